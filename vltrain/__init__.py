@@ -1,0 +1,34 @@
+"""Fine-tune and serve vision-language and mixture-of-experts models. What is exported here is public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vltrain.cli import run_server, run_training
+    from vltrain.engine.api import Engine
+    from vltrain.engine.outputs import Answer
+    from vltrain.errors import UserError
+    from vltrain.training.recipe import Recipe
+    from vltrain.training.run_folder import Run
+    from vltrain.training.trainer import train
+
+__version__ = "0.1.0"
+__all__ = ["Answer", "Engine", "Recipe", "Run", "UserError", "run_server", "run_training", "train"]
+
+# Resolved on first use, so that serving never imports DeepSpeed and `--help` never imports torch.
+_HOMES = {
+    "Answer": "vltrain.engine.outputs",
+    "Engine": "vltrain.engine.api",
+    "Recipe": "vltrain.training.recipe",
+    "Run": "vltrain.training.run_folder",
+    "UserError": "vltrain.errors",
+    "run_server": "vltrain.cli",
+    "run_training": "vltrain.cli",
+    "train": "vltrain.training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vltrain' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""What the hardware offers: device, dtype, memory and threads."""

@@ -1,0 +1,55 @@
+"""The device that a process computes on, and the dtype that suits it."""
+
+import logging
+
+import psutil
+import torch
+
+from vltrain.errors import UserError, suggestion
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def claim_device(local_rank: int = 0) -> torch.device:
+    """This rank's GPU, made current, or the CPU when there is no GPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if local_rank >= torch.cuda.device_count():
+        raise UserError(f"rank {local_rank} has no GPU: this host has {torch.cuda.device_count()}. Start fewer ranks.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def runs_natively(dtype: torch.dtype, device: torch.device) -> bool:
+    if dtype == torch.float32:
+        return True
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    return dtype == torch.bfloat16 and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_dtype(name: str, preferred: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype called `name`. `auto` is `preferred`, unless the device would only emulate that."""
+    if name != "auto":
+        if name not in DTYPES:
+            raise UserError(f"unknown dtype '{name}'. {suggestion(name, ['auto', *DTYPES])}")
+        return DTYPES[name]
+    if runs_natively(preferred, device):
+        return preferred
+    logger.info("Using float32: this %s has no %s arithmetic.", device.type.upper(), dtype_name(preferred))
+    return torch.float32
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)
+    host = psutil.virtual_memory()
+    return host.available, host.total
