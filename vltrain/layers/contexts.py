@@ -1,0 +1,82 @@
+"""Where attention finds its keys and values: in the batch itself, or in a paged cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vltrain.ops.attention import causal_mask, packed_attention, paged_attention
+
+
+class AttentionContext(Protocol):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
+        """q: [T, H, D]; k, v: [T, KV, D]. Returns [T, H, D]."""
+
+
+@dataclass(frozen=True)
+class PackedContext:
+    """Whole sequences laid end to end."""
+
+    lengths: Sequence[int]
+    causal: bool = True
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
+        return packed_attention(q, k, v, self.lengths, causal=self.causal, scale=scale, window=window)
+
+
+@dataclass
+class _Call:
+    """Sequences that share one attention call."""
+
+    rows: Tensor  # [B, Q]: the queries' rows in the batch
+    indices: Tensor  # [B, Q]: their places in their own sequences
+    slots: Tensor  # [B, L]
+    masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None) -> Tensor:
+        if window not in self.masks:
+            self.masks[window] = causal_mask(self.indices, self.slots.shape[1], window)
+        return self.masks[window]
+
+
+class PagedContext:
+    """The next tokens of sequences whose earlier keys and values are in `pool` [layers, 2, slots, KV, D].
+
+    `slots[i]` lists the pool rows of all tokens of sequence i; its last `lengths[i]` are the ones in this batch.
+    """
+
+    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int]) -> None:
+        def on_device(rows: Sequence[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.stack(rows)).to(pool.device)
+
+        self.pool = pool
+        self.new_slots = on_device([np.concatenate([own[-new:] for own, new in zip(slots, lengths, strict=True)])])[0]
+        starts = list(accumulate(lengths, initial=0))
+        alike = defaultdict(list)  # by query count, and by length within a factor of two, which bounds the padding
+        for index, (own, new) in enumerate(zip(slots, lengths, strict=True)):
+            alike[new, max(len(own), 128).bit_length()].append(index)
+        self.calls = []
+        for (new, _), members in alike.items():
+            longest = max(len(slots[i]) for i in members)
+            self.calls.append(
+                _Call(
+                    rows=on_device([np.arange(new) + starts[i] for i in members]),
+                    indices=on_device([np.arange(-new, 0) + len(slots[i]) for i in members]),
+                    # Padding repeats a written slot: an unwritten one may hold NaN, which a mask doesn't hide.
+                    slots=on_device([np.pad(slots[i], (0, longest - len(slots[i])), "edge") for i in members]),
+                )
+            )
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
+        keys, values = self.pool[layer]
+        keys.index_copy_(0, self.new_slots, k)
+        values.index_copy_(0, self.new_slots, v)
+        output = q.new_empty(q.shape)
+        for call in self.calls:
+            output[call.rows] = paged_attention(q[call.rows], keys, values, call.slots, call.mask(window), scale)
+        return output

@@ -1,0 +1,39 @@
+"""A plain or gated feed-forward layer, divided along its inner width."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from vltrain.layers.linear import Linear
+from vltrain.ops.linear import ACTIVATIONS
+from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.shards import Split
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    inner: int
+    activation: str
+    gated: bool
+    bias: bool
+
+
+class MLP(nn.Module):
+    """Any inner width splits: padding units start at zero, get no gradient, and so stay at zero."""
+
+    def __init__(self, config: MLPConfig, width: int, mesh: Mesh, output_width: int | None = None) -> None:
+        super().__init__()
+        self.config = config
+        inner = Split(config.inner, mesh.tensor)
+        self.up = Linear(Split(width), {"gate": inner, "up": inner} if config.gated else inner, config.bias, "mlp")
+        self.down = Linear(inner, Split(output_width or width), config.bias, "mlp")
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.config.gated:
+            return self.down(gate(self.up(x), self.config.activation))
+        return self.down(self.up(x, self.config.activation))
+
+
+def gate(gate_and_up: Tensor, activation: str) -> Tensor:
+    gates, values = gate_and_up.chunk(2, -1)
+    return ACTIVATIONS[activation](gates) * values

@@ -1,0 +1,93 @@
+"""The mixture-of-experts layer: stacked experts, and no token dropped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vltrain.layers.linear import Linear
+from vltrain.layers.mlp import MLP, MLPConfig, gate
+from vltrain.ops.grouped import grouped_linear
+from vltrain.parallel.collectives import sum_gradients, sum_outputs
+from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.shards import Split
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    experts: int
+    top_k: int
+    inner: int
+    activation: str
+    renormalise: bool
+    shared: MLPConfig | None = None
+
+
+class Routing(NamedTuple):
+    """What one layer's router decided."""
+
+    probabilities: Tensor  # [T, experts], float32
+    chosen: Tensor  # [T, top_k]
+
+    def choices(self) -> Tensor:
+        """[T, experts]: 1 where the token went."""
+        return torch.zeros_like(self.probabilities).scatter_(1, self.chosen, 1.0)
+
+
+class ExpertLinear(Linear):
+    """A linear layer per expert. Its caller opens and closes the tensor-parallel region, once for all experts."""
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+        y = grouped_linear(x, self.weight, ends)
+        if (factors := self.lora_factors()) is None:
+            return y
+        a, b = factors
+        low = grouped_linear(x, a, ends) * self.lora_scale
+        parts = zip(low.chunk(len(self.lora_widths), 1), b.split(self.lora_widths, 1), strict=True)
+        return y + torch.cat([grouped_linear(low_part, b_part, ends) for low_part, b_part in parts], 1)
+
+
+class MoE(nn.Module):
+    """Tensor parallelism divides every expert's inner width, so all ranks have the same work whatever the routing."""
+
+    def __init__(self, config: MoEConfig, width: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.config, self.group = config, mesh.tensor
+        inner, stack = Split(config.inner, mesh.tensor), (config.experts,)
+        self.router = Linear(Split(width), Split(config.experts), bias=False)
+        self.expert_up = ExpertLinear(Split(width), {"expert_gate": inner, "expert_up": inner}, False, "experts", stack)
+        self.expert_down = ExpertLinear(inner, Split(width), False, "experts", stack)
+        if config.shared:
+            self.shared = MLP(config.shared, width, mesh)
+            self.shared_gate = Linear(Split(width), Split(1), bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+        config = self.config
+        probabilities = self.router(x).float().softmax(-1)
+        weights, chosen = probabilities.topk(config.top_k)
+        if config.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        experts, order = chosen.flatten().sort(stable=True)
+        ends = torch.searchsorted(experts, torch.arange(config.experts, device=x.device), right=True, out_int32=True)
+        rows = sum_gradients(x, self.group).index_select(0, order // config.top_k)
+        # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
+        row_weights = sum_gradients(weights, self.group).flatten()[order, None].to(x.dtype)
+        rows = self.expert_down(gate(self.expert_up(rows, ends), config.activation) * row_weights, ends)
+        y = sum_outputs(rows.index_select(0, order.argsort()).unflatten(0, (-1, config.top_k)).sum(1), self.group)
+        if config.shared:
+            y = y + F.sigmoid(self.shared_gate(x)) * self.shared(x)
+        return y, Routing(probabilities, chosen)
+
+
+def balancing_loss(routings: Sequence[Routing], lengths: Sequence[int]) -> Tensor:
+    """The sum over the packed records of `experts · Σₑ fₑ·pₑ`, averaged over the layers.
+
+    fₑ is the share of a record's tokens that chose expert e, and pₑ its mean probability. Even routing scores top_k.
+    """
+    probabilities = torch.stack([routing.probabilities for routing in routings], 1).split(list(lengths))
+    choices = torch.stack([routing.choices() for routing in routings], 1).split(list(lengths))
+    products = torch.stack([p.mean(0) * f.mean(0) for p, f in zip(probabilities, choices, strict=True)])
+    return products.mean(1).sum() * products.shape[-1]

@@ -1,0 +1,47 @@
+"""Attention over packed sequences and over a paged cache. No mask ever spans more than one sequence."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: bool, scale: float, window: int | None = None
+) -> Tensor:
+    """Self-attention within each of the sequences that lie end to end in q [T, H, D] and k, v [T, KV, D]."""
+    runs = [(length, len(list(same))) for length, same in groupby(lengths)]  # equal neighbours share a call
+    sizes = [length * count for length, count in runs]
+    outputs = []
+    for (length, count), *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+        mask = None
+        if window is not None and window < length:
+            mask = causal_mask(torch.arange(length, device=q.device)[None], length, window)
+        batched = (tensor.unflatten(0, (count, length)) for tensor in qkv)
+        outputs.append(attention(*batched, mask=mask, causal=causal and mask is None, scale=scale).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def paged_attention(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """q [B, Q, H, D] against the rows `slots` [B, L] of the pools `keys` and `values` [slots, KV, D]."""
+    k, v = (pool.index_select(0, slots.flatten()).unflatten(0, slots.shape) for pool in (keys, values))
+    return attention(q, k, v, mask=mask, scale=scale)
+
+
+def causal_mask(query_indices: Tensor, length: int, window: int | None) -> Tensor:
+    """[B, 1, Q, length]: which keys the queries at `query_indices` [B, Q] of their sequences may see."""
+    distance = query_indices[:, None, :, None] - torch.arange(length, device=query_indices.device)
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """q [B, Q, H, D] against k, v [B, L, KV, D]."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped).transpose(
+        1, 2
+    )

@@ -1,0 +1,1 @@
+"""The mesh, collectives with gradients, and shard specs."""
