@@ -1,0 +1,80 @@
+"""Write what a LoRA run trained in PEFT's format."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vltrain.checkpoint.export import Reader, write_files
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.lora import LoraSettings, projections
+from vltrain.checkpoint.names import part_path, published_name, stored_tensors
+from vltrain.models.model import Model
+
+_PREFIX = "base_model.model."
+
+
+@dataclass
+class Adapter:
+    config: dict[str, Any]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def write(self, target: Path) -> None:
+        target.mkdir(parents=True)
+        write_files(target, {"adapter_config.json": self.config})
+        save_file(self.tensors, target / "adapter_model.safetensors", {"format": "pt"})
+        shutil.copymode(target / "adapter_config.json", target / "adapter_model.safetensors")
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self.tensors[_PREFIX + name] = tensor.to("cpu", torch.float32, copy=True).contiguous()
+
+
+def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader) -> Adapter:
+    """The LoRA factors, and whole copies of what was tuned in full. Every rank must call this."""
+    family = weights.folder.family
+    names = family.layouts[family.adapter_layout]
+    adapter = Adapter(
+        {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": weights.folder.name,
+            "r": settings.rank,
+            "lora_alpha": settings.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "inference_mode": True,
+            "target_modules": [],
+        }
+    )
+    for path, linear in model.linears():
+        if linear.lora_a is None or linear.lora_b is None:
+            continue
+        all_a = linear.shards["lora_a"].gather(read(linear.lora_a))[""]
+        all_b = linear.shards["lora_b"].gather(read(linear.lora_b))
+        groups = projections(path, linear, family.layouts[0]).values()
+        for parts, a in zip(groups, all_a.split(settings.rank, -2), strict=True):
+            module = published_name(names, f"{part_path(path, parts[0])}.weight").removesuffix(".weight")
+            adapter.config["target_modules"].append(module)
+            adapter.add(f"{module}.lora_A.weight", a)
+            adapter.add(f"{module}.lora_B.weight", torch.cat([all_b[part] for part in parts], -2))
+
+    whole_modules = set()
+    for name, stored in stored_tensors(weights.skeleton, names).items():
+        if model.get_parameter(stored.pieces[0].parameter).requires_grad:
+            parts_ = [
+                weights.skeleton.shard_of(piece.parameter).gather(read(model.get_parameter(piece.parameter)))[
+                    piece.part
+                ]
+                for piece in stored.pieces
+            ]
+            adapter.add(name, stored.assemble(parts_))
+            whole_modules.add(name.rpartition(".")[0])
+    outermost = [
+        name for name in sorted(whole_modules) if not any(name.startswith(f"{other}.") for other in whole_modules)
+    ]
+    adapter.config["modules_to_save"] = outermost or None
+    return adapter

@@ -1,0 +1,94 @@
+"""A model's folder, local or from the Hugging Face hub."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from vltrain.errors import UserError, located
+from vltrain.models.families import FAMILIES
+
+SETTINGS_FILE = "vltrain.json"
+EXPORT_FORMAT = 1
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")  # Python files are copied, never run
+
+
+class ModelFolder:
+    """Opening one reads and checks its config. Weights are fetched only when asked for."""
+
+    def __init__(self, model: str | Path) -> None:
+        self.name = str(model)
+        local = Path(model).expanduser()
+        self._on_hub = not local.is_dir()
+        self.path = _download(self.name, SMALL_FILES) if self._on_hub else local
+        self.raw_config = self.read_json("config.json")
+        if not self.raw_config:
+            raise UserError(f"{self.name} has no config.json. Give a model's folder, such as a run's export/.")
+        with located(str(self.path / "config.json")):
+            model_type = self.raw_config.get("model_type")
+            if not isinstance(model_type, str) or model_type not in FAMILIES:
+                raise UserError(
+                    f"model_type {model_type!r} is not supported. Use a model of type {', '.join(FAMILIES)}."
+                )
+            if self.raw_config.get("quantization_config"):
+                raise UserError("quantization_config is not implemented. Use the model's unquantised weights.")
+            self.family = FAMILIES[model_type]
+            self.config = self.family.read(self.raw_config)
+        self.settings = self.read_json(SETTINGS_FILE)
+        if self.settings.get("format", EXPORT_FORMAT) != EXPORT_FORMAT:
+            raise UserError(
+                f"{self.name} is an export of format {self.settings['format']}. Upgrade vltrain to open it."
+            )
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a file, or an empty one when the folder has no such file."""
+        path = self.path / name
+        if not path.is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
+        if not isinstance(content, dict):
+            raise UserError(f"{path} must hold a JSON object. Repair it or download it again.")
+        return content
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    @property
+    def stored_dtype(self) -> str:
+        return self.raw_config.get("dtype") or self.raw_config.get("torch_dtype") or "float32"
+
+    def weight_files(self) -> list[Path]:
+        index = self.read_json("model.safetensors.index.json")
+        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+        if any(Path(name).name != name for name in names):
+            raise UserError(f"{self.path}/model.safetensors.index.json names a file outside its folder.")
+        folder = _download(self.name, tuple(names), revision=self.path.name) if self._on_hub else self.path
+        for name in names:
+            if not (folder / name).is_file():
+                raise UserError(
+                    f"{folder / name} is missing. Weights must be in safetensors files: fetch or convert them."
+                )
+        return [folder / name for name in names]
+
+
+def _download(repository: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
+    cure = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
+    try:
+        validate_repo_id(repository)
+    except HFValidationError:
+        raise UserError(f"there is no folder '{repository}'. {cure}") from None
+    try:
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+        )
+    except Exception as error:  # the hub client passes on its transport's errors as well as its own
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        raise UserError(f"'{repository}' is not a folder, and the hub did not give it ({reason}). {cure}") from None

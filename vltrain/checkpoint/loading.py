@@ -1,0 +1,118 @@
+"""Check a checkpoint against its config, and read each rank's slices of it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Stored, closest_layout
+from vltrain.errors import UserError
+from vltrain.models.model import Model
+from vltrain.parallel.mesh import SINGLE, Mesh
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Weights:
+    """A folder's tensors, known from their headers to be exactly those that its config calls for."""
+
+    def __init__(self, folder: ModelFolder, mesh: Mesh = SINGLE) -> None:
+        self.folder, self.mesh = folder, mesh
+        self.skeleton = Model(folder.config, mesh)
+        self.files, shapes, dtypes = _read_headers(folder.weight_files())
+        self.stored = closest_layout(self.skeleton, folder.family.layouts, shapes)
+        self.tied_copy: str | None = None  # the head's name, when a tied checkpoint stores it all the same
+        if folder.config.decoder.tied:
+            head = self.stored.pop(self.name_of(TIED_HEAD))
+            self.tied_copy = head.name if head.name in shapes else None
+        prefixes = folder.family.unused(folder.raw_config)
+        self.unused = [name for name in shapes if name.endswith("rotary_emb.inv_freq") or name.startswith(prefixes)]
+
+        self._refuse("the checkpoint lacks", [name for name in self.stored if name not in shapes])
+        self._refuse("the model has no use for", sorted(shapes.keys() - {*self.stored, *self.unused, self.tied_copy}))
+        for name, tensor in self.stored.items():
+            if shapes[name] != tensor.shape:
+                raise UserError(
+                    f"{self.files[name]}: {name} has shape {list(shapes[name])}, but config.json calls for "
+                    f"{list(tensor.shape)}. Use the config that belongs to these weights."
+                )
+            if dtypes[name] not in _FLOATS:
+                raise UserError(f"{self.files[name]}: {name} is stored as {dtypes[name]}. Use unquantised weights.")
+
+    def name_of(self, parameter: str) -> str:
+        return next(name for name, tensor in self.stored.items() if tensor.pieces[0].parameter == parameter)
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        # The file is mapped anew each time, so that the pages of earlier tensors don't stay resident.
+        with safe_open(self.files[name], "pt") as file:
+            return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Model:
+        """This rank's share of the model, frozen."""
+        if self.tied_copy:
+            self._check_tie(self.tied_copy)
+        if skipped := [*self.unused, *([self.tied_copy] if self.tied_copy else [])]:
+            logger.info("Not loading %s: the model doesn't use them.", _some(skipped))
+        model = Model(self.folder.config, self.mesh)
+        values = {name: torch.zeros(p.shape, dtype=dtype, device=device) for name, p in model.named_parameters()}
+        for tensor in self.stored.values():
+            start = 0
+            for piece in tensor.pieces:
+                target = values[piece.parameter] if tensor.expert is None else values[piece.parameter][tensor.expert]
+                if held := piece.split.held:
+                    rows = self._read_range(tensor, piece.dim, start + piece.split.start, held)
+                    target.narrow(piece.dim, piece.offset, held).copy_(rows)
+                start += piece.split.size
+        model.set_parameters(values)
+        return model
+
+    def _read_range(self, tensor: Stored, dim: int, start: int, length: int) -> Tensor:
+        if tensor.kernel:
+            return self.read(tensor.name).flatten(1)
+        index = [slice(None)] * len(tensor.shape)
+        index[dim] = slice(start, start + length)
+        if tensor.transposed:
+            return self.read(tensor.name, (*index[:-2], index[-1], index[-2])).mT
+        return self.read(tensor.name, tuple(index))
+
+    def _check_tie(self, head: str) -> None:
+        embedding = self.name_of(EMBEDDING)
+        rows, step = self.stored[embedding].shape[0], 8192
+        for chunk in (slice(start, min(start + step, rows)) for start in range(0, rows, step)):
+            if not torch.equal(self.read(head, (chunk,)).float(), self.read(embedding, (chunk,)).float()):
+                raise UserError(
+                    f"{self.folder.name}: config.json ties {head} to {embedding}, but the stored tensors differ. "
+                    "Set tie_word_embeddings to false."
+                )
+
+    def _refuse(self, fault: str, names: list[str]) -> None:
+        if names:
+            raise UserError(
+                f"{self.folder.name}: {fault} {_some(names)}. Use weights and a config.json that belong together."
+            )
+
+
+def _read_headers(paths: Sequence[Path]) -> tuple[dict[str, Path], dict[str, tuple[int, ...]], dict[str, str]]:
+    files: dict[str, Path] = {}
+    shapes, dtypes = {}, {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if name in files:
+                        raise UserError(f"{name} is in both {files[name]} and {path}. Fetch the model again.")
+                    header = file.get_slice(name)
+                    files[name], shapes[name], dtypes[name] = path, tuple(header.get_shape()), header.get_dtype()
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
+    return files, shapes, dtypes
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,0 +1,1 @@
+"""The shared model blocks, and one short file per family."""

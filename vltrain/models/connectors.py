@@ -1,0 +1,94 @@
+"""What turns a tower's output into the language model's input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vltrain.layers.linear import Linear
+from vltrain.layers.mlp import MLP, MLPConfig
+from vltrain.layers.norm import Norm, NormConfig
+from vltrain.layers.rotary import base_frequencies
+from vltrain.models.batch import Grid
+from vltrain.models.tower import TowerConfig, patch_coordinates
+from vltrain.ops.attention import attention
+from vltrain.parallel.mesh import ALONE, Mesh
+from vltrain.parallel.shards import Split
+
+
+@dataclass(frozen=True)
+class MergerConfig:
+    """Joins each square of patches into one token: by a linear map alone, or by a norm and an MLP."""
+
+    norm: NormConfig | None = None
+
+
+@dataclass(frozen=True)
+class ResamplerConfig:
+    """Sums up each view in a fixed number of tokens, by cross-attention from learned queries."""
+
+    queries: int
+    head_size: int
+    norm: NormConfig
+
+
+class _Merge(nn.Module):
+    def __init__(self, config: MergerConfig, tower: TowerConfig, width: int, mesh: Mesh, norm_after: bool) -> None:
+        super().__init__()
+        self.merged_width = tower.width * tower.merge**2
+        self.norm_width = self.merged_width if norm_after else tower.width
+        self.norm = Norm(config.norm, self.norm_width) if config.norm else None
+        self.project: nn.Module
+        if config.norm:
+            self.project = MLP(
+                MLPConfig(self.merged_width, "gelu", gated=False, bias=True), self.merged_width, mesh, width
+            )
+        else:
+            self.project = Linear(Split(self.merged_width), Split(width), bias=False, lora_target="mlp")
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self.norm:
+            states = self.norm(states.reshape(-1, self.norm_width))
+        return self.project(states.reshape(-1, self.merged_width))
+
+
+class Merger(nn.Module):
+    def __init__(self, config: MergerConfig, tower: TowerConfig, width: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.last = _Merge(config, tower, width, mesh, norm_after=False)
+        self.taps = nn.ModuleList(_Merge(config, tower, width, mesh, norm_after=True) for _ in tower.taps)
+
+    def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
+        merges = [self.last, *self.taps]
+        return torch.cat([merge(slab) for merge, slab in zip(merges, states.chunk(len(merges), 1), strict=True)], 1)
+
+
+class Resampler(nn.Module):
+    def __init__(self, config: ResamplerConfig, tower: TowerConfig, width: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.head_size, self.width = config.head_size, width
+        whole = Split(width)
+        heads = Split(width, mesh.tensor if width // config.head_size % mesh.tensor.size == 0 else ALONE)
+        self.queries = nn.Parameter(torch.empty(config.queries, width))
+        self.widen = Linear(Split(tower.width), whole, False, "mlp") if tower.width != width else nn.Identity()
+        self.query_norm, self.state_norm, self.output_norm = (Norm(config.norm, width) for _ in range(3))
+        self.q, self.k, self.v = (Linear(whole, heads, bias=True) for _ in range(3))
+        self.output = Linear(heads, whole, bias=True)
+        self.project = Linear(whole, whole, bias=False)
+
+    def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
+        states = self.state_norm(self.widen(states))
+        codes = torch.cat([self._position_code(grid, states.device) for grid in grids]).to(states.dtype)
+        q, k, v = (
+            projected.unflatten(1, (-1, self.head_size))[None]
+            for projected in (self.q(self.query_norm(self.queries)), self.k(states + codes), self.v(states))
+        )
+        sizes = [rows * columns for rows, columns in grids]
+        views = zip(k.split(sizes, 1), v.split(sizes, 1), strict=True)
+        summaries = torch.cat([attention(q, keys, values, scale=self.head_size**-0.5)[0] for keys, values in views])
+        return self.project(self.output_norm(self.output(summaries.flatten(1))))
+
+    def _position_code(self, grid: Grid, device: torch.device) -> Tensor:
+        y, x = patch_coordinates(grid, 1).to(device)[..., None] * base_frequencies(10000.0, self.width // 2).to(device)
+        return torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], 1)

@@ -1,0 +1,76 @@
+"""The language model of every family."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from vltrain.layers.block import Block, BlockConfig, run_block
+from vltrain.layers.contexts import AttentionContext
+from vltrain.layers.embedding import Embedding
+from vltrain.layers.moe import MoEConfig, Routing
+from vltrain.layers.norm import Norm
+from vltrain.layers.rotary import Rotary
+from vltrain.models.batch import Batch
+from vltrain.models.heads import LanguageHead
+from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.shards import Split
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    width: int
+    blocks: tuple[BlockConfig, ...]
+    rotary: Rotary
+    max_length: int
+    tied: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    balancing_weight: float = 0.0
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        return [index for index, block in enumerate(self.blocks) if isinstance(block.mlp, MoEConfig)]
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor  # [wanted rows, width], normalised
+    routings: dict[int, Routing]  # by layer
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.config = config
+        vocabulary = Split(config.vocabulary, mesh.tensor)
+        self.embedding = Embedding(vocabulary, config.width)
+        self.layers = nn.ModuleList(
+            Block(block, config.width, index, mesh) for index, block in enumerate(config.blocks)
+        )
+        self.norm = Norm(config.blocks[-1].norm, config.width)
+        self.head = LanguageHead(vocabulary, config.width, config.logit_scale)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(
+        self, batch: Batch, features: Tensor | None, context: AttentionContext, recompute: bool = False
+    ) -> Decoded:
+        """features: [N, width · k]. The first slab replaces the media's tokens; slab i + 1 is added after layer i."""
+        x = self.embedding(batch.tokens)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
+        deep_features: list[Tensor] = []
+        if features is not None:
+            # With no rows to fill this still joins the tower to the graph, as ZeRO needs on a rank without images.
+            first, *deep_features = features.index_select(0, batch.feature_rows).split(self.config.width, 1)
+            x = x.index_copy(0, batch.media_rows, first)
+        rotation = self.config.rotary.at(batch.positions)
+        routings = {}
+        for index, block in enumerate(self.layers):
+            x, routing = run_block(block, x, rotation, context, recompute)
+            if routing is not None:
+                routings[index] = routing
+            if index < len(deep_features):
+                x = x.index_add(0, batch.media_rows, deep_features[index])
+        return Decoded(self.norm(x.index_select(0, batch.rows)), routings)
