@@ -1,0 +1,138 @@
+"""A checked, indexed set of training examples."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vltrain.data.files import read_lines
+from vltrain.data.records import Record
+from vltrain.errors import UserError, located
+from vltrain.inputs.conversation import Conversation, sources
+from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_length: int
+    truncate: bool
+    skip_faults: bool
+
+
+class Dataset:
+    """Opening one checks every record, from its text and its media's headers.
+
+    The good lines are copied to a temporary file: memory then holds only a few numbers per record, and an edit to
+    the data during a run changes nothing.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        pipeline: Pipeline,
+        limits: Limits,
+        max_records: int | None = None,
+        decode: bool = False,
+    ) -> None:
+        self.pipeline, self.limits = pipeline, limits
+        self.lengths, self.patches = array("q"), array("q")
+        self.skipped: dict[str, None] = {}  # the faults, in order, each once
+        self._files = files
+        self._file_numbers, self._lines, self._offsets = array("q"), array("q"), array("q", [0])
+        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the dataset)
+        digest, truncated, bare_tags = hashlib.sha256(), [], []
+        lines = ((number, *line) for number, path in enumerate(self._files) for line in read_lines(path))
+        for number, line, text in lines:
+            record = Record(self._files[number], line, text)
+            try:
+                with located(record.where):
+                    conversation = record.conversation()
+                    whole = pipeline.encode_example(conversation)
+                    encoded = self._fit(whole)
+                    for source in sources(conversation):
+                        source.load() if decode else source.check()
+            except UserError as fault:
+                self.report(str(fault))
+                continue
+            truncated += [record.where] * (len(encoded) < len(whole))
+            bare_tags += [record.where] * _has_bare_tag(conversation)
+            digest.update(content := text.encode() + b"\n")
+            self._offsets.append(self._offsets[-1] + self._copy.write(content))
+            self._file_numbers.append(number)
+            self._lines.append(line)
+            self.lengths.append(len(encoded))
+            self.patches.append(sum(rows * columns for layout in encoded.layouts for rows, columns in layout.grids))
+            if len(self) == max_records:
+                break
+        self._copy.flush()
+        self.fingerprint = digest.hexdigest()
+        if not self.lengths:
+            reason = (
+                f"All {len(self.skipped)} records were skipped; the first: {next(iter(self.skipped))}"
+                if self.skipped
+                else "Add records."
+            )
+            raise UserError(f"{', '.join(map(str, files))} has nothing to learn from. {reason}")
+        if truncated:
+            logger.warning(
+                "%d record(s) were cut to %d tokens, the first at %s.", len(truncated), limits.max_length, truncated[0]
+            )
+        if bare_tags:
+            logger.warning(
+                "%d record(s) have a media tag but no media, so it stays text; the first at %s.",
+                len(bare_tags),
+                bare_tags[0],
+            )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def close(self) -> None:
+        self._copy.close()
+
+    def record(self, index: int) -> Record:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        text = os.pread(self._copy.fileno(), end - start, start).decode()
+        return Record(self._files[self._file_numbers[index]], self._lines[index], text)
+
+    def encode(self, record: Record) -> Encoded:
+        return self._fit(self.pipeline.encode_example(record.conversation()))
+
+    def report(self, fault: str) -> None:
+        """Stop at a bad record, or note that it is skipped."""
+        if not self.limits.skip_faults:
+            raise UserError(f"{fault} To leave out such records, set data.on_error to skip.") from None
+        self.skipped[fault] = None
+
+    def _fit(self, encoded: Encoded) -> Encoded:
+        limit = self.limits.max_length
+        if not encoded.trained.any():
+            raise UserError("the record has nothing to learn from. Add an assistant's turn to train on.")
+        if len(encoded) <= limit:
+            return encoded
+        over = f"the record has {len(encoded)} tokens, more than data.max_length ({limit})"
+        if encoded.media_end > limit:
+            raise UserError(
+                f"{over}, and its last image or video, which is never cut, ends at token {encoded.media_end}. "
+                "Raise data.max_length, or lower media.max_image_tokens."
+            )
+        if not self.limits.truncate:
+            raise UserError(f"{over}. Raise data.max_length, or set data.too_long to truncate.")
+        if not encoded.trained[:limit].any():
+            raise UserError(
+                f"{over}, and cutting it removes the whole answer, leaving nothing to learn from. Raise "
+                "data.max_length."
+            )
+        return encoded.truncated(limit)
+
+
+def _has_bare_tag(conversation: Conversation) -> bool:
+    questions = "".join(turn.text for turn in conversation if turn.role == "user")
+    return not sources(conversation) and ("<image>" in questions or "<video>" in questions)

@@ -1,0 +1,67 @@
+"""Which records make up each step, and how ranks and micro-batches divide them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step's records depend on the seed and the step alone."""
+
+    records: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.records // self.batch_size)
+
+    def records_of(self, step: int) -> list[int]:
+        """Steps count from 1. An epoch's last batch is short."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        return _order(self.records, self.seed, epoch)[batch * self.batch_size :][: self.batch_size].tolist()
+
+
+@lru_cache(maxsize=2)
+def _order(records: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState's stream is frozen across NumPy versions, unlike Generator's.
+    return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(records)
+
+
+def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's items. The costliest item left goes to the rank with the least work so far."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        rank = loads.index(min(loads))
+        shares[rank].append(item)
+        loads[rank] += costs[item]
+    return shares
+
+
+def fill_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """First fit, longest first. An item over the capacity goes alone."""
+    bins: list[list[int]] = []
+    room: list[int] = []
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        index = next((index for index, left in enumerate(room) if lengths[item] <= left), len(bins))
+        if index == len(bins):
+            bins.append([])
+            room.append(capacity)
+        bins[index].append(item)
+        room[index] -= lengths[item]
+    return bins
+
+
+def fill_in_order(lengths: Sequence[int], capacity: int) -> list[slice]:
+    """Runs of neighbours that fit the capacity together. An item over it goes alone."""
+    starts, used = [0], 0
+    for item, length in enumerate(lengths):
+        if used and used + length > capacity:
+            starts.append(item)
+            used = 0
+        used += length
+    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True)]

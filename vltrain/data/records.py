@@ -1,0 +1,56 @@
+"""One line of a dataset, as a conversation."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vltrain.errors import UserError
+from vltrain.inputs.conversation import Turn, parse_conversation
+
+_SHAPE = '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}], "images": [...]}'
+_MEDIA_KEYS = {"image": ("images", "image")}
+# These would change the prompt, so passing over them would train on something else than the user meant.
+_UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects", "video", "videos")
+
+
+@dataclass(frozen=True)
+class Record:
+    file: Path
+    line: int
+    text: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def conversation(self) -> list[Turn]:
+        fields = self._fields()
+        for key in _UNREAD_KEYS:
+            if fields.get(key):
+                raise UserError(f'the field "{key}" is not supported. Put its content into the messages, or remove it.')
+        attached = {}
+        for kind, keys in _MEDIA_KEYS.items():
+            given = [fields[key] for key in keys if fields.get(key) is not None]
+            if sum(map(bool, given)) > 1:
+                raise UserError(f'the record has both "{keys[0]}" and "{keys[1]}". Keep one.')
+            if given:
+                value = max(given, key=bool)
+                attached[kind] = value if isinstance(value, list) else [value]
+        return parse_conversation(fields["messages"], self.file.parent, attached)
+
+    def _fields(self) -> dict[str, Any]:
+        if re.search("[\udc80-\udcff]", self.text):
+            raise UserError("the line is not UTF-8. Save the file as UTF-8.")
+        try:
+            fields = json.loads(self.text)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"not valid JSON ({error.msg} at column {error.colno}). Write one whole record per line."
+            ) from None
+        except RecursionError:
+            raise UserError(f"the JSON is nested too deeply. Write each line as {_SHAPE}.") from None
+        if not isinstance(fields, dict) or "messages" not in fields:
+            raise UserError(f'the record has no "messages". Write each line as {_SHAPE}.')
+        return fields

@@ -1,0 +1,1 @@
+"""The one path from a conversation to tokens, positions, labels and media."""

@@ -1,0 +1,95 @@
+"""A conversation as marked-up text, and where the answers lie in it."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.errors import UserError
+from vltrain.inputs.conversation import Conversation, Turn
+from vltrain.inputs.processors.base import Processor
+from vltrain.inputs.template import ChatTemplate
+from vltrain.inputs.tokenizer import MarkedTokenizer, Vocabulary
+
+_QUESTION, _ANSWER = Turn("user", ("probequestion",)), Turn("assistant", ("probeanswer",))
+
+
+class ChatFormat:
+    """Learns from a few trial renderings how the template opens and closes turns."""
+
+    def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, processor: Processor, template: str | None) -> None:
+        self.template = ChatTemplate(folder, vocabulary.named, template)
+        self._processor = processor
+
+        def trial(*turns: Turn, prompt: bool = False) -> str:
+            return self.template.render([self._message(turn, str) for turn in turns], prompt)
+
+        history, prompt = trial(_QUESTION, _ANSWER, _QUESTION), trial(_QUESTION, prompt=True)
+        before, _, after = history.partition(_ANSWER.text)
+        closers = [token for token in vocabulary.added if token.strip() and after.lstrip().startswith(token)]
+        if not closers:
+            raise UserError(
+                f"the chat template of {folder.name} ends no answer with a special token, so the model could not learn "
+                "to stop. Name another Jinja file under the recipe's chat_template."
+            )
+        self.end_of_turn = max(closers, key=len)
+        self._closing = after[: after.index(self.end_of_turn)] + self.end_of_turn
+        gap = before.removeprefix(prompt)
+        self.answer_gap = gap if gap.isspace() else ""  # what the template, not the answer, puts after the prompt
+
+        stops = [self.end_of_turn, *processor.stop_tokens]
+        listed = (folder.generation_config or folder.raw_config).get("eos_token_id")
+        if listed is None:
+            stops += [vocabulary.named["eos_token"]] if "eos_token" in vocabulary.named else []
+        listed_ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        self.stop_ids: list[int] = list(dict.fromkeys([*listed_ids, *map(vocabulary.id_of, stops)]))
+
+        with suppress(UserError):  # not every template takes a system turn
+            prompt += trial(Turn("system", ("probesystem",)), _QUESTION)
+        markers = {
+            *(token for token in vocabulary.added if token.strip() and token in history),
+            *(token for token, entry in vocabulary.added.items() if entry.special and token in prompt),
+            *(vocabulary.named.get(f"{role}_token") for role in ("bos", "eos", "pad", "unk")),
+            *(vocabulary.backend.id_to_token(stop) for stop in self.stop_ids),
+            *processor.markers,
+        }
+        self.tokenizer = MarkedTokenizer(vocabulary, markers & vocabulary.added.keys())
+
+    def render(self, conversation: Conversation, media_texts: Sequence[str], generation_prompt: bool) -> str:
+        """Sealed text (see `MarkedTokenizer`), with each image or video written out as `media_texts` says."""
+        messages = [self._message(turn, self.tokenizer.escape) for turn in conversation]
+        text = self.template.render(messages, generation_prompt)
+        return self.tokenizer.seal(self._processor.expand(text, conversation, media_texts))
+
+    def render_with_answers(
+        self, conversation: Conversation, media_texts: Sequence[str]
+    ) -> tuple[str, list[tuple[int, int]]]:
+        """The whole conversation, and the character range of each trained answer with its end-of-turn token."""
+        text = self.render(conversation, media_texts, generation_prompt=False)
+        end_of_turn, find_markers = self.tokenizer.aliases[self.end_of_turn], self.tokenizer.alias_pattern.finditer
+        marker_ends = [0, *(marker.end() for marker in find_markers(text))]
+        answers = []
+        for index, turn in enumerate(conversation):
+            if turn.role != "assistant" or not turn.trained:
+                continue
+            if index == 0:
+                raise UserError("the conversation opens with an answer. Put a user's turn before it.")
+            # Templates may rewrite earlier turns, so the prompt is matched by its markers, not as a prefix.
+            prompt = self.render(conversation[:index], media_texts, generation_prompt=True)
+            prompt_ends = [0, *(marker.end() for marker in find_markers(prompt))]
+            start = marker_ends[min(len(prompt_ends), len(marker_ends)) - 1]
+            start += len(os.path.commonprefix([prompt[prompt_ends[-1] :], text[start:]]))  # noqa: RUF071 (not paths)
+            if end_of_turn not in text[start:] and index == len(conversation) - 1:
+                text += self.tokenizer.seal(self._closing)
+            end = text.find(end_of_turn, start)
+            if end < 0 or turn.text.strip()[-1:] not in text[start:end]:
+                raise UserError(
+                    f"the chat template doesn't write message {index + 1} where it prompts for it. Use another."
+                )
+            answers.append((start, end + len(end_of_turn)))
+        return text, answers
+
+    def _message(self, turn: Turn, escape: Callable[[str], str]) -> dict[str, Any]:
+        parts = [escape(part) if isinstance(part, str) else part for part in turn.parts]
+        return {"role": turn.role, "content": self._processor.content(parts)}

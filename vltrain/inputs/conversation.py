@@ -1,0 +1,150 @@
+"""Messages as users write them, turned into typed turns."""
+
+import base64
+import binascii
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vltrain.errors import UserError, suggestion
+from vltrain.inputs.images import ImageSource
+
+Source = ImageSource
+Part = str | Source
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_PART_KINDS = {"image": "image", "image_url": "image"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: tuple[Part, ...]
+    trained: bool = True  # only ever applies to an assistant's turn
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+Conversation = Sequence[Turn]
+
+
+def sources(conversation: Conversation) -> list[Source]:
+    return [part for turn in conversation for part in turn.parts if not isinstance(part, str)]
+
+
+def parse_conversation(
+    messages: Any, folder: Path | None, attached: Mapping[str, Sequence[Any]] | None = None
+) -> list[Turn]:
+    """Paths are relative to `folder`; without one, local files are refused.
+
+    `attached` holds a record's media by kind. For those kinds a tag such as `<image>` in a question, or a typed part
+    with no content, stands for the next one. Media that nothing refers to open the first user turn.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UserError('messages must be a list with at least one {"role": ..., "content": ...} object.')
+    reader = _Reader(folder, attached or {})
+    turns = [reader.turn(message, number) for number, message in enumerate(messages, 1)]
+    unplaced: list[Part] = []
+    for kind, waiting in reader.waiting.items():
+        if waiting and len(waiting) < reader.counts[kind]:
+            raise reader.mismatch(kind, "fewer")
+        unplaced += [reader.source(kind, value) for value in waiting]
+    if unplaced:
+        first = next((index for index, turn in enumerate(turns) if turn.role == "user"), None)
+        if first is None:
+            raise UserError("there are media but no user turn to show them in. Add one.")
+        turns[first] = replace(turns[first], parts=(*unplaced, *turns[first].parts))
+    return turns
+
+
+class _Reader:
+    def __init__(self, folder: Path | None, attached: Mapping[str, Sequence[Any]]) -> None:
+        self.folder = folder
+        self.waiting = {kind: deque(values) for kind, values in attached.items()}
+        self.counts = {kind: len(values) for kind, values in attached.items()}
+
+    def turn(self, message: Any, number: int) -> Turn:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise UserError(f'message {number} has no role. Write it as {{"role": ..., "content": ...}}.')
+        role = _ROLES.get(message["role"].strip().lower())
+        if role is None:
+            raise UserError(
+                f"message {number} has the unknown role '{message['role']}'. {suggestion(message['role'], _ROLES)}"
+            )
+        if message.get("tool_calls") or message.get("function_call"):
+            raise UserError(f"message {number} holds a tool call, which is not supported. Write the call as text.")
+        content = message.get("content")
+        if isinstance(content, str):
+            parts = self._split_at_tags(content) if role != "assistant" else [content]
+        elif isinstance(content, list | tuple):
+            parts = [self._part(part, number) for part in content]
+        else:
+            raise UserError(
+                f"the content of message {number} is {content!r}. Give a string, in quotes, or a list of parts."
+            )
+        if role == "assistant" and not all(isinstance(part, str) for part in parts):
+            raise UserError(f"message {number} has media in an assistant's turn. Move them to a user's turn.")
+        flags = [message[key] for key in ("weight", "loss") if message.get(key) is not None]
+        if any(flag not in (0, 1) for flag in flags):
+            raise UserError(f"the weight or loss of message {number} must be 0, 1, false or true.")
+        turn = Turn(role, tuple(parts), trained=all(flags))
+        if re.search("[\ud800-\udfff]", turn.text):
+            raise UserError(f"message {number} holds half of a surrogate pair, which is not text. Remove it.")
+        return turn
+
+    def _split_at_tags(self, text: str) -> list[Part]:
+        if not self.waiting:
+            return [text]
+        pieces = re.split(f"<({'|'.join(self.waiting)})>", text)
+        return [self._next(piece) if index % 2 else piece for index, piece in enumerate(pieces) if piece]
+
+    def _part(self, part: Any, number: int) -> Part:
+        name = part.get("type") if isinstance(part, Mapping) else None
+        if name == "text" and isinstance(part.get("text"), str):
+            return str(part["text"])
+        if not isinstance(name, str) or name not in _PART_KINDS:
+            known = ", ".join(_PART_KINDS)
+            raise UserError(
+                f"message {number} has a part of type {name!r} that can't be read. Use text (a string), {known}."
+            )
+        value = next((part[key] for key in (name, "url", "path") if part.get(key) is not None), None)
+        if isinstance(value, Mapping) and "url" in value:
+            value = value["url"]
+        return self._next(_PART_KINDS[name]) if value is None else self.source(_PART_KINDS[name], value)
+
+    def _next(self, kind: str) -> Source:
+        if not self.waiting.get(kind):
+            raise self.mismatch(kind, "more")
+        return self.source(kind, self.waiting[kind].popleft())
+
+    def mismatch(self, kind: str, comparison: str) -> UserError:
+        return UserError(
+            f"the messages have {comparison} <{kind}> tags or empty {kind} parts than the {self.counts.get(kind, 0)} "
+            f"{kind}(s) given. Give one for each; to keep a tag as text, put it in a part of type text."
+        )
+
+    def source(self, kind: str, value: Any) -> Source:
+        return ImageSource(value if isinstance(value, Image.Image) else self._file(kind, value))
+
+    def _file(self, kind: str, value: Any) -> Path | bytes:
+        if isinstance(value, bytes):
+            return value
+        if not isinstance(value, str | Path) or not str(value):
+            raise UserError(f"an {kind} is given as {str(value)[:60]!r}. Give a path or a data URL.")
+        text = str(value)
+        if text.startswith("data:"):
+            try:
+                return base64.b64decode("".join(text.partition(";base64,")[2].split()), validate=True)
+            except (binascii.Error, ValueError):
+                raise UserError(f"an {kind}'s data URL is not valid base64. Encode it again.") from None
+        if self.folder is None or re.match(r"https?://", text, re.IGNORECASE):
+            cure = "Send it as a base64 data URL." if self.folder is None else "Download it and give its path."
+            raise UserError(f"the {kind} {text[:80]} is not fetched. {cure}")
+        return self.folder / Path(text.removeprefix("file://")).expanduser()

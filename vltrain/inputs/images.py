@@ -1,0 +1,109 @@
+"""The one image loader: upright, transparency on white, eight bits, first frame."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from vltrain.errors import UserError
+
+pillow_heif.register_heif_opener()
+
+# Named one by one, since some of Pillow's other readers start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
+
+class ImageSource:
+    """An image as a file, as encoded bytes, or already in memory. Nothing is decoded until it is needed."""
+
+    kind = "image"
+
+    def __init__(self, data: Path | bytes | Image.Image) -> None:
+        self.data = data
+
+    def __str__(self) -> str:
+        return str(self.data) if isinstance(self.data, Path) else "<inline image>"
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """Upright width and height, from the header."""
+        with self._open() as image:
+            # Pillow's TIFF reader reports the upright size by itself.
+            turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            if not image.width or not image.height:
+                raise ValueError("it has no pixels")
+            return (image.height, image.width) if turned else image.size
+
+    def load(self) -> Image.Image:
+        with self._open() as image:
+            image.load()
+            return _to_rgb(ImageOps.exif_transpose(image))
+
+    def check(self) -> None:
+        """Catch a half-written file, whose header reads well, without decoding the files that end as they should."""
+        with self._open() as image:
+            ending = _ENDINGS.get(image.format or "")
+            if ending and isinstance(self.data, Path):
+                with self.data.open("rb") as file:
+                    file.seek(-len(ending), io.SEEK_END)
+                    if file.read() != ending:
+                        image.load()
+
+    def digest(self) -> bytes:
+        if isinstance(self.data, Image.Image):
+            return hashlib.sha256(f"{self.size}".encode() + self.load().tobytes()).digest()
+        with self._faults():
+            return hashlib.sha256(self.data.read_bytes() if isinstance(self.data, Path) else self.data).digest()
+
+    @contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        with self._faults():
+            if isinstance(self.data, Image.Image):
+                yield self.data
+            else:
+                Image.init()
+                formats = [name for name in FORMATS if name in Image.OPEN]
+                with Image.open(
+                    self.data if isinstance(self.data, Path) else io.BytesIO(self.data), formats=formats
+                ) as image:
+                    yield image
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise UserError(f"the image {self} does not exist. Correct its path.") from None
+        except UnidentifiedImageError:
+            raise UserError(
+                f"{self} is damaged, or is not an image. Replace it with one of {', '.join(FORMATS)}."
+            ) from None
+        except Image.DecompressionBombError as error:
+            raise UserError(f"the image {self} is too large ({error}). Scale it down.") from None
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            raise UserError(f"the image {self} is damaged or unreadable ({error}). Replace it.") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    values = np.asarray(image)
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    grey = np.rint(np.clip(values * (255 / white), 0, 255)).astype(np.uint8)
+    if (transparent := image.info.get("transparency")) is not None:
+        grey[values == transparent] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,112 @@
+"""Tokenising in which only the template can write a turn or media marker."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tokenizers
+from transformers import AutoTokenizer, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.errors import UserError
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class Vocabulary:
+    """The model's tokenizer, as transformers sets it up."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        if not any((folder.path / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise UserError(f"{folder.name} has no tokenizer.json. Copy the model's tokenizer files into it.")
+        # MiniCPM-V's own tokenizer class is Qwen2's with some added properties.
+        own_code = folder.read_json("tokenizer_config.json").get("tokenizer_class", "").startswith("MiniCPMV")
+        try:
+            loaded = (Qwen2Tokenizer if own_code else AutoTokenizer).from_pretrained(
+                folder.path, trust_remote_code=False
+            )
+        except Exception as error:  # the loaders of the several file formats share no error type
+            raise UserError(f"the tokenizer of {folder.name} can't be read ({error}). Fetch its files again.") from None
+        self.backend: Any = loaded.backend_tokenizer
+        self.named: dict[str, str] = {
+            key: token for key, token in loaded.special_tokens_map.items() if isinstance(token, str)
+        }
+        self.added: dict[str, Any] = {
+            token.content: token for token in self.backend.get_added_tokens_decoder().values()
+        }
+        self.size: int = max(self.backend.get_vocab().values()) + 1
+        self._byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+
+    def id_of(self, token: str) -> int:
+        return int(self.backend.token_to_id(token))
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens))
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """A token may hold part of a character."""
+        token: str = self.backend.id_to_token(token_id) or ""
+        if token in self.added:
+            return token.encode()
+        if self._byte_level:
+            return b"".join(
+                bytes([_BYTE_OF[character]]) if character in _BYTE_OF else character.encode() for character in token
+            )
+        return bytes.fromhex(token[3:5]) if re.fullmatch("<0x..>", token) else token.replace("▁", " ").encode()
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: np.ndarray
+    offsets: np.ndarray  # [T, 2], into the sealed text
+    is_marker: np.ndarray
+
+
+class MarkedTokenizer:
+    """Tokenises a whole rendered conversation at once, in three steps.
+
+    `escape` breaks up the markers in a user's text with a secret string before rendering. `seal` then swaps the
+    markers that are still whole, the template's, for secret aliases, and mends the broken ones. `encode` runs a copy
+    of the tokenizer that knows the markers only by their aliases.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, markers: Collection[str]) -> None:
+        # Digits pass unchanged through a template's filters.
+        self._secret = str(10**30 + secrets.randbelow(10**30))
+        self.aliases = {marker: f"\ufdd0{self._secret[::-1]}:{vocabulary.id_of(marker)}\ufdd1" for marker in markers}
+        self.alias_pattern = re.compile(f"\ufdd0{self._secret[::-1]}:\\d+\ufdd1")
+        self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+        self._beginnings = tuple({marker[:length] for marker in markers for length in range(1, len(marker))})
+
+        state = json.loads(vocabulary.backend.to_str())
+        renamed = {}
+        for token in state["added_tokens"]:
+            if token["content"] in self.aliases:
+                token["content"] = self.aliases[token["content"]]
+            renamed[token["content"]] = token["id"]
+        state.update(truncation=None, padding=None, post_processor=None)
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(state))
+        # The copy numbers its added tokens afresh.
+        self._true_ids = np.arange(vocabulary.size + len(renamed))
+        self._is_marker = np.zeros(len(self._true_ids), dtype=bool)
+        for content, true_id in renamed.items():
+            self._true_ids[self._backend.token_to_id(content)] = true_id
+            self._is_marker[self._backend.token_to_id(content)] = bool(self.alias_pattern.fullmatch(content))
+
+    def escape(self, text: str) -> str:
+        text = self._markers.sub(lambda marker: marker[0][0] + self._secret + marker[0][1:], text)
+        # The next part of the message could complete a marker that this one begins.
+        return text + self._secret if text.endswith(self._beginnings) else text
+
+    def seal(self, rendered: str) -> str:
+        return self._markers.sub(lambda marker: self.aliases[marker[0]], rendered).replace(self._secret, "")
+
+    def encode(self, sealed: str) -> Tokenized:
+        encoding = self._backend.encode_batch([sealed], add_special_tokens=False)[0]  # unlike encode, frees the GIL
+        ids = np.array(encoding.ids, dtype=np.int64)
+        return Tokenized(self._true_ids[ids], np.array(encoding.offsets).reshape(-1, 2), self._is_marker[ids])
