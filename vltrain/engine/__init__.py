@@ -1,0 +1,1 @@
+"""Generation: scheduler, paged KV cache, media cache and sampler."""

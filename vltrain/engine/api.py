@@ -1,0 +1,49 @@
+"""The public engine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.outputs import Answer
+from vltrain.engine.service import Service
+from vltrain.errors import UserError, located
+from vltrain.inputs.conversation import parse_conversation
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    """Generates from a model folder or hub id. Calls from several threads share its batches.
+
+    The keyword options are the server's flags with underscores, such as `dtype` and `tensor_parallel_size`.
+    """
+
+    def __init__(self, model: str | Path, **options: Any) -> None:
+        self._service = Service(model, EngineOptions.of(options))
+
+    def chat(self, conversations: Sequence[Messages], **sampling: Any) -> list[Answer]:
+        """An answer to each list of messages, in order. The keywords are the chat route's, such as `max_tokens`."""
+        if isinstance(conversations, str) or any(isinstance(messages, Mapping) for messages in conversations):
+            raise UserError("chat takes a list of conversations. For a single one, write chat([messages]).")
+        settings = self._service.core.sampling(sampling)
+        prompts = []
+        for number, messages in enumerate(conversations, 1):
+            with located(f"conversation {number}"):
+                prompts.append(self._service.prompt(parse_conversation(messages, Path()), settings))
+        return list(self._service.answers(prompts, settings))
+
+    def stream(self, messages: Messages, **sampling: Any) -> Iterator[Answer]:
+        """One answer, in pieces as they are made. Dropping the iterator cancels the rest."""
+        settings = self._service.core.sampling(sampling)
+        return self._service.stream(self._service.prompt(parse_conversation(messages, Path()), settings), settings)
+
+    def close(self) -> None:
+        """Fail the requests under way, and stop the other ranks."""
+        self._service.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,68 @@
+"""Choosing each request's next token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vltrain.engine.options import Sampling
+from vltrain.engine.outputs import Logprob
+from vltrain.engine.request import Request
+from vltrain.inputs.tokenizer import Vocabulary
+
+
+def sample(logits: Tensor, requests: Sequence[Request], known_tokens: int) -> list[int]:
+    """logits: [len(requests), vocabulary]. A head may have more rows than the tokenizer has tokens; those never win."""
+    tokens = []
+    for scores, request in zip(logits[:, :known_tokens], requests, strict=True):
+        scores = _adjusted(scores, request)
+        if request.sampling.temperature > 1e-5:
+            # The largest p / Exp(1) is a draw from p, and needs no wait for the device.
+            noise = torch.empty_like(scores).exponential_(generator=request.generator).clamp_(min=1e-30)
+            scores = distribution(scores, request.sampling) / noise
+        tokens.append(scores.argmax())
+    return torch.stack(tokens).tolist() if tokens else []
+
+
+def _adjusted(logits: Tensor, request: Request) -> Tensor:
+    sampling, scores = request.sampling, logits.clone()
+
+    def ids(tokens: Sequence[int]) -> Tensor:
+        return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+
+    if sampling.logit_bias:
+        scores[ids(list(sampling.logit_bias))] += logits.new_tensor(list(sampling.logit_bias.values()))
+    if sampling.repetition_penalty != 1:
+        seen = ids([token for token in {*request.prompt.tokens.tolist(), *request.output} if token < len(scores)])
+        penalty, old = sampling.repetition_penalty, scores[seen]
+        scores[seen] = torch.where(old > 0, old / penalty, old * penalty)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = torch.zeros_like(scores).index_add_(0, ids(request.output), scores.new_ones(len(request.output)))
+        scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    if len(request.output) < sampling.min_tokens:
+        scores[ids([token for token in request.stop_ids if token < len(scores)])] = -torch.inf
+    return scores
+
+
+def distribution(scores: Tensor, sampling: Sampling) -> Tensor:
+    """Probabilities after temperature, top-k, top-p and min-p, in that order; not normalised."""
+    scores = (scores - scores.max()) / sampling.temperature
+    if 0 < sampling.top_k < len(scores):
+        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[-1], -torch.inf)
+    probabilities = scores.softmax(0)
+    if sampling.top_p < 1:
+        ordered, order = probabilities.sort(descending=True)
+        beyond = ordered.cumsum(0) - ordered >= sampling.top_p
+        beyond[0] = False
+        probabilities = probabilities.scatter(0, order, ordered.masked_fill(beyond, 0))
+    return probabilities.masked_fill(probabilities < sampling.min_p * probabilities.max(), 0)
+
+
+def logprob_of(logits: Tensor, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
+    logprobs = logits.log_softmax(0)
+    values, ids = logprobs[: vocabulary.size].topk(alternatives)
+    top = [
+        Logprob(other, vocabulary.bytes_of(other), value)
+        for other, value in zip(ids.tolist(), values.tolist(), strict=True)
+    ]
+    return Logprob(token, vocabulary.bytes_of(token), logprobs[token].item(), top)
