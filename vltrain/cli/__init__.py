@@ -1,0 +1,37 @@
+"""The commands. Each imports what is heavy only when it runs."""
+
+import sys
+from pathlib import Path
+
+import typer
+
+from vltrain.cli.generate import generate
+from vltrain.cli.serve import serve
+from vltrain.cli.train import train, train_rank
+
+
+def _application(**settings: bool) -> typer.Typer:
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, **settings)  # type: ignore[arg-type]
+
+
+def main() -> None:
+    """The `vltrain` command."""
+    application = _application(no_args_is_help=True)
+    application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
+    for command in (train, generate, serve):
+        application.command()(command)
+    application()
+
+
+def run_training() -> None:
+    """Be one rank of a training job, as the command line says. This is what a launcher starts."""
+    application = _application()
+    application.command()(train_rank)
+    application(sys.argv[1:])
+
+
+def run_server(folder: Path | None = None) -> None:
+    """Serve as the command line says. If `folder` holds a model, that is the default one."""
+    application = _application()
+    application.command()(serve)
+    application(default_map={"model": str(folder)} if folder and (folder / "config.json").is_file() else None)

@@ -1,0 +1,3 @@
+from vltrain.cli import main
+
+main()

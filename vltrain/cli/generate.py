@@ -1,0 +1,54 @@
+"""`vltrain generate`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vltrain.cli.options import Dtype, MaxImageTokens, Model, TensorParallelSize
+from vltrain.errors import UserError, command_line
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, typer.Option(help="One question; its answer is streamed.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Shown before the prompt; may be repeated.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for the prompt.")] = None,
+    records: Annotated[
+        Path | None, typer.Option("--input", help="Records in JSON Lines, in place of a prompt.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="A new file for their answers, a line each, in order.")] = None,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
+    dtype: Dtype = "auto",
+    tensor_parallel_size: TensorParallelSize = 1,
+    max_image_tokens: MaxImageTokens = None,
+) -> None:
+    """Answer one prompt, or every record of a dataset."""
+    with command_line():
+        if (prompt is None) == (records is None) or (records is None) != (output is None):
+            raise UserError("give either --prompt, or --input with --output.")
+        if records and (image or system):
+            raise UserError("media and system messages belong in the records of --input. Drop those flags.")
+        if output and output.exists():
+            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+
+        from vltrain.engine.answer_file import answer_file
+        from vltrain.engine.options import EngineOptions
+        from vltrain.engine.service import Service
+        from vltrain.inputs.conversation import parse_conversation
+
+        options = {"dtype": dtype, "tensor_parallel_size": tensor_parallel_size, "max_image_tokens": max_image_tokens}
+        with closing(Service(model, EngineOptions.of(options))) as service:
+            sampling = service.core.sampling({"max_tokens": max_tokens, "temperature": temperature, "seed": seed})
+            if records and output:
+                answer_file(service, records, output, sampling)
+                return
+            parts: list[dict[str, Any]] = [{"type": "image", "image": path} for path in image or []]
+            messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system is not None else []
+            messages.append({"role": "user", "content": [*parts, {"type": "text", "text": prompt}]})
+            for piece in service.stream(service.prompt(parse_conversation(messages, Path()), sampling), sampling):
+                print(piece, end="", flush=True)
+            print()

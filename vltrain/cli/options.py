@@ -1,0 +1,12 @@
+"""Flags that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="A model's folder, or a hub id.", show_default=False)]
+Dtype = Annotated[
+    str, typer.Option(help="auto (the checkpoint's, if the device runs it), float32, bfloat16 or float16.")
+]
+TensorParallelSize = Annotated[int, typer.Option(help="Ranks to divide the model over; they are started for you.")]
+MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]

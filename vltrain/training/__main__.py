@@ -1,0 +1,5 @@
+"""`deepspeed --module vltrain.training recipe.yaml`."""
+
+import vltrain
+
+vltrain.run_training()

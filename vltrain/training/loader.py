@@ -1,0 +1,115 @@
+"""One rank's micro-batches for each step, prepared in the background."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vltrain.data.dataset import Dataset
+from vltrain.data.packing import NOTHING, Segment, pack
+from vltrain.data.plan import Plan, fill_bins, share_out
+from vltrain.engine.media_encoder import FeatureCache
+from vltrain.errors import UserError, located
+from vltrain.models.batch import Batch
+from vltrain.training.world import World
+
+_STEPS_AHEAD = 1
+_PATCHES_PER_TOKEN = 4  # roughly, in cost; only the balance among ranks depends on it
+
+
+@dataclass(frozen=True)
+class Example:
+    segment: Segment  # its rows are the tokens just before the targets
+    targets: np.ndarray
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    targets: Tensor
+    records: int  # 0 in a batch that only keeps this rank in step with the others
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "MicroBatch":
+        targets = np.concatenate([NOTHING.rows, *(example.targets for example in examples)])
+        return MicroBatch(
+            pack([example.segment for example in examples] or [NOTHING]), torch.from_numpy(targets), len(examples)
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    """This rank's micro-batches, with counts over all ranks."""
+
+    number: int
+    indices: Sequence[int]
+    micro_batches: Sequence[MicroBatch]
+    records: int
+    tokens: int
+    targets: int
+    has_media: bool
+
+
+def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
+    record = dataset.record(index)
+    with located(record.where):
+        encoded = dataset.encode(record)
+        media = dataset.pipeline.media(encoded)
+        cache.preload(media)
+    trained = np.flatnonzero(encoded.trained)
+    return Example(
+        Segment(encoded.tokens, encoded.positions, trained - 1, 0, encoded.spans, media), encoded.tokens[trained]
+    )
+
+
+def own_share(dataset: Dataset, indices: Sequence[int], world: World) -> list[int]:
+    costs = [dataset.lengths[index] + dataset.patches[index] // _PATCHES_PER_TOKEN for index in indices]
+    return [indices[item] for item in share_out(costs, world.mesh.data.size)[world.mesh.data.rank]]
+
+
+class Loader:
+    def __init__(
+        self, dataset: Dataset, plan: Plan, micro_batch_tokens: int, cache: FeatureCache, world: World
+    ) -> None:
+        self.dataset, self.plan, self.micro_batch_tokens, self.cache, self.world = (
+            dataset,
+            plan,
+            micro_batch_tokens,
+            cache,
+            world,
+        )
+
+    def steps(self, last: int) -> Iterator[Step]:
+        # Threads will do: decoding, resizing and tokenising all release the GIL.
+        pool = ThreadPoolExecutor(1 if self.world.device.type == "cpu" else 8, thread_name_prefix="vltrain-loader")
+        loading: deque[list[Future[Example]]] = deque()
+        try:
+            for number in range(1, last + 1):
+                for ahead in range(number + len(loading), min(number + _STEPS_AHEAD, last) + 1):
+                    share = own_share(self.dataset, self.plan.records_of(ahead), self.world)
+                    loading.append([pool.submit(load_example, self.dataset, index, self.cache) for index in share])
+                yield self._assemble(number, loading.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _assemble(self, number: int, loading: Sequence[Future[Example]]) -> Step:
+        examples, faults = [], []
+        for future in loading:
+            try:
+                examples.append(future.result())
+            except UserError as fault:  # some damage shows only in a full decode
+                faults.append(str(fault))
+        lengths = [len(example.segment.tokens) for example in examples]
+        bins = fill_bins(lengths, self.micro_batch_tokens)
+        targets, media = sum(len(e.targets) for e in examples), sum(len(e.segment.media) for e in examples)
+        shares = self.world.gather_shares((faults, len(bins), (len(examples), sum(lengths), targets, media)))
+        for fault_ in (fault for share in shares for fault in share[0]):
+            self.dataset.report(fault_)
+        bins += [[]] * (max(share[1] for share in shares) - len(bins))
+        records, tokens, targets, media = np.sum([share[2] for share in shares], axis=0).tolist()
+        micro_batches = [MicroBatch.of([examples[item] for item in items]) for items in bins]
+        return Step(number, self.plan.records_of(number), micro_batches, records, tokens, targets, media > 0)

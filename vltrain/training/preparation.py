@@ -1,0 +1,112 @@
+"""Everything about a run that can be checked before any weight is read."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.dataset import Dataset, Limits
+from vltrain.data.files import find_files
+from vltrain.errors import UserError, located
+from vltrain.inputs.pipeline import Pipeline
+from vltrain.inputs.processors.base import MediaSettings
+from vltrain.training.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Materials:
+    pipeline: Pipeline
+    train: Dataset
+    validation: Dataset | None
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [self.train, *([self.validation] if self.validation else [])]
+
+    @property
+    def fingerprint(self) -> str:
+        return "+".join(dataset.fingerprint for dataset in self.datasets)
+
+    def close(self) -> None:
+        for dataset in self.datasets:
+            dataset.close()
+
+
+def prepare(recipe: Recipe) -> Materials:
+    with located(recipe.where("model")):
+        folder = ModelFolder(recipe.model)
+    _check_against_model(recipe, folder)
+    files = {}
+    for key in ("train", "validation"):
+        entries = getattr(recipe.data, key) or []
+        with located(recipe.where(f"data.{key}")):
+            files[key] = find_files([entries] if isinstance(entries, str) else entries)
+    template = _read_template(recipe)
+    with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
+        pipeline = Pipeline(folder, MediaSettings(recipe.media.max_image_tokens), template)
+
+    max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
+    if max_length < recipe.data.max_length:
+        logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
+    limits = Limits(max_length, recipe.data.too_long == "truncate", recipe.data.on_error == "skip")
+    train = Dataset(files["train"], pipeline, limits)
+    # Validation images are decoded now: damage found at the last evaluation would cost the whole run.
+    validation = (
+        Dataset(files["validation"], pipeline, limits, recipe.eval.max_records, decode=True)
+        if files["validation"]
+        else None
+    )
+    for component in recipe.tune.trained():
+        if component != "language" and not any(train.patches):
+            raise UserError(
+                f"{recipe.where(f'tune.{component}')}: tune.{component} would get no gradient, since no training "
+                "record "
+                "has an image or video. Set it to frozen."
+            )
+    _warn_of_idle_settings(recipe, folder)
+    return Materials(pipeline, train, validation)
+
+
+def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
+    trained = recipe.tune.trained()
+    if not trained:
+        raise UserError(f"{recipe.where('tune')}: every component is frozen. Set tune.language to lora or full.")
+    for component in trained:
+        if component != "language" and not folder.config.tower:
+            raise UserError(
+                f"{recipe.where(f'tune.{component}')}: {folder.name} has no {component} component. Set it to frozen."
+            )
+    with located(recipe.where("parallel.tensor")):
+        folder.config.check_tensor_parallel(recipe.parallel.tensor)
+
+
+def _read_template(recipe: Recipe) -> str | None:
+    try:
+        return Path(recipe.chat_template).expanduser().read_text("utf-8-sig") if recipe.chat_template else None
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"{recipe.where('chat_template')}: the template can't be read ({error}). Name a Jinja file."
+        ) from None
+
+
+def _warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
+    trained, rates = recipe.tune.trained(), recipe.train.lr
+    idle = {
+        "train.save_every": ("save_every" in recipe.train.model_fields_set, "this version writes no checkpoints"),
+        "train.lr": (isinstance(rates, dict) and rates.keys() - trained.keys(), "it names a frozen component"),
+        "train.router_aux_loss": (
+            recipe.train.router_aux_loss not in ("auto", 0) and not folder.config.decoder.sparse_layers,
+            "the model has no experts",
+        ),
+        "tune.lora": (
+            recipe.tune.lora.model_fields_set and "lora" not in trained.values(),
+            "no component is tuned by LoRA",
+        ),
+        "media": (recipe.media.model_fields_set and not folder.config.tower, "the model takes no media"),
+        "eval": (recipe.eval.model_fields_set and not recipe.data.validation, "there is no data.validation"),
+    }
+    for key, (applies, reason) in idle.items():
+        if applies:
+            logger.warning("%s: %s has no effect: %s.", recipe.where(key), key, reason)

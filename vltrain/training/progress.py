@@ -1,0 +1,48 @@
+"""What a person sees while a run goes on: a bar on a terminal, plain lines in a log."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class ProgressDisplay:
+    def __init__(self, steps: int, visible: bool) -> None:
+        self._steps, self._step_seconds, self._last_line = steps, 0.0, -float("inf")
+        self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
+        columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=self._console, disable=not (visible and self._console.is_terminal))
+        self._task = self._bar.add_task("", total=steps)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        step, seconds = metrics["step"], metrics["seconds"]
+        # Recent steps count most, since steps get faster as the feature cache fills.
+        self._step_seconds += (seconds - self._step_seconds) / min(step, 10)
+        left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))
+        status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and (step == self._steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
+            self._last_line = time.monotonic()
+            self._console.print(f"step {step}/{self._steps}  {status}")
+
+    def evaluating(self) -> None:
+        self._bar.update(self._task, description="evaluating")
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._bar.update(self._task, description="")
+        self._console.print(
+            f"evaluation at step {step}:  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        )
