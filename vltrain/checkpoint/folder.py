@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import tqdm, validate_repo_id
 
 from vltrain.errors import UserError, located
 from vltrain.models.families import FAMILIES
@@ -79,6 +79,11 @@ class ModelFolder:
         return [folder / name for name in names]
 
 
+class _BarForLongWaits(tqdm):
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **{**settings, "delay": 2})
+
+
 def _download(repository: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
     cure = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
     try:
@@ -86,9 +91,8 @@ def _download(repository: str, patterns: tuple[str, ...], revision: str | None =
     except HFValidationError:
         raise UserError(f"there is no folder '{repository}'. {cure}") from None
     try:
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
-        )
+        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
+        return Path(snapshot_download(repository, revision=revision, tqdm_class=_BarForLongWaits, **wanted))
     except Exception as error:  # the hub client passes on its transport's errors as well as its own
         reason = str(error).strip().split("\n")[0] or type(error).__name__
         raise UserError(f"'{repository}' is not a folder, and the hub did not give it ({reason}). {cure}") from None

@@ -137,13 +137,13 @@ class _Reader:
         if isinstance(value, bytes):
             return value
         if not isinstance(value, str | Path) or not str(value):
-            raise UserError(f"an {kind} is given as {str(value)[:60]!r}. Give a path or a data URL.")
+            raise UserError(f"the {kind} is given as {str(value)[:60]!r}. Give a path or a data URL.")
         text = str(value)
         if text.startswith("data:"):
             try:
                 return base64.b64decode("".join(text.partition(";base64,")[2].split()), validate=True)
             except (binascii.Error, ValueError):
-                raise UserError(f"an {kind}'s data URL is not valid base64. Encode it again.") from None
+                raise UserError(f"the {kind}'s data URL is not valid base64. Encode it again.") from None
         if self.folder is None or re.match(r"https?://", text, re.IGNORECASE):
             cure = "Send it as a base64 data URL." if self.folder is None else "Download it and give its path."
             raise UserError(f"the {kind} {text[:80]} is not fetched. {cure}")

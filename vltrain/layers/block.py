@@ -1,9 +1,11 @@
 """The pre-norm transformer block of every decoder and vision tower."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
 from vltrain.layers.attention import Attention, AttentionConfig
 from vltrain.layers.contexts import AttentionContext
@@ -44,9 +46,27 @@ def run_block(
     """With `recompute`, the block's activations are rebuilt during backward instead of kept."""
     if not recompute:
         return block(x, rotation, context)
-    # Stopping the second forward early would skip the hooks that release ZeRO-3's weights, and the shapes of
-    # released weights can't be compared.
-    with set_checkpoint_early_stop(False):
-        return checkpoint(
-            block, x, rotation, context, use_reentrant=False, preserve_rng_state=False, determinism_check="none"
-        )
+
+    def forward(x: Tensor) -> tuple[Tensor, Routing | None]:
+        x, routing = block(x, rotation, context)
+        return _RecomputeFirst.apply(x), routing
+
+    # The shapes of weights that ZeRO-3 has released can't be compared.
+    return checkpoint(forward, x, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
+
+
+class _RecomputeFirst(torch.autograd.Function):
+    """Sets off the second forward pass before the block's backward begins.
+
+    Otherwise the last layer's backward would, and ZeRO-3 would then release the weights just gathered for it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x.new_empty(0))
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        _ = ctx.saved_tensors
+        return grad

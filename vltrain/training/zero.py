@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ class Zero:
         # Its shared-memory collectives would be compiled at start-up.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        # It calls collectives by their older names, which a user can do nothing about.
+        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
         elements = sum(parameter.numel() for group in groups for parameter in group.parameters)
         config = engine_config(recipe, dtype, elements)
         self._engine = deepspeed.initialize(model=module, optimizer=self._adam, mpu=_MeshView(mesh), config=config)[0]
