@@ -1,0 +1,81 @@
+"""The commands, as a user types them, with the real launchers."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.runs import FULL, column, recipe_for, run
+from tests.support.samples import chat, conversations, noise, read_rows, write_records
+from vltrain import Engine, Run
+
+ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+RECORDS = conversations(with_images=True)
+
+
+def call(program, *arguments):
+    # A compiler that is called fails the run.
+    environment = {**os.environ, "CC": "false", "CXX": "false"}
+    command = [BIN / program, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def launch(recipe, *overrides):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    return call("deepspeed", "--num_gpus=2", f"--master_port={port}", "launch/train.py", recipe, *overrides)
+
+
+@pytest.fixture
+def recipe(tiny, tmp_path):
+    recipe = recipe_for(tiny("idefics3"), write_records(tmp_path / "train.jsonl", RECORDS), tmp_path / "run", tune=FULL)
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json", exclude_unset=True)))
+    return recipe
+
+
+def test_deepspeed_starts_two_ranks_without_a_compiler(recipe, tmp_path):
+    result = launch(tmp_path / "recipe.yaml", "parallel.zero=3", f"output={tmp_path / 'launched'}")
+    assert result.returncode == 0, result.stderr
+    assert "2 CPU rank(s)" in result.stderr or "2 CUDA rank(s)" in result.stderr
+    assert "tokens/s" in result.stderr and "left" in result.stderr
+    assert column(Run(tmp_path / "launched"), "loss") == pytest.approx(column(run(recipe), "loss"), rel=1e-5)
+
+
+def test_a_fault_on_two_ranks_is_one_message(recipe, tmp_path):
+    (tmp_path / "train-1.png").unlink()
+    result = launch(tmp_path / "recipe.yaml")
+    assert result.returncode == 2
+    assert result.stderr.count("train.jsonl:4: the image") == 1 and "Traceback" not in result.stderr
+
+
+def test_vltrain_train_reports_a_bad_recipe(recipe, tmp_path):
+    result = call("vltrain", "train", tmp_path / "recipe.yaml", "train.epocs=2")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "Did you mean 'epochs'?" in result.stderr
+
+
+def test_generate_one_prompt(tiny, tmp_path):
+    noise(50, 30).save(image := tmp_path / "image.png")
+    result = call("vltrain", "generate", tiny("idefics3"), "--prompt=What?", "--image", image, "--max-tokens=6")
+    with Engine(tiny("idefics3")) as engine:
+        assert result.stdout == engine.chat([chat([image, "What?"])], max_tokens=6, temperature=0)[0] + "\n"
+
+
+def test_generate_a_dataset(tiny, tmp_path):
+    files = ["--input", write_records(tmp_path / "in.jsonl", RECORDS), "--output", tmp_path / "out.jsonl"]
+    assert call("vltrain", "generate", tiny("idefics3"), *files, "--max-tokens=6").returncode == 0
+    with Engine(tiny("idefics3")) as engine:
+        answers = engine.chat([messages[:-1] for messages in RECORDS], max_tokens=6, temperature=0)
+    assert [row["answer"] for row in read_rows(tmp_path / "out.jsonl")] == answers
+    assert "already exists" in call("vltrain", "generate", tiny("idefics3"), *files).stderr
+
+
+def test_serving_never_imports_deepspeed():
+    check = (
+        "import sys, vltrain.cli, vltrain.serve.server; from vltrain import Engine; print('deepspeed' in sys.modules)"
+    )
+    assert call("python", "-c", check).stdout == "False\n"

@@ -1,0 +1,29 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import tiny as tiny_models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models lose more to waking threads than they gain
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(name)` is the folder of a small random checkpoint that transformers wrote."""
+    return cache(lambda name: tiny_models.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of outside data and specifications."""
+    path = Path(os.environ.get("VLTRAIN_REFERENCE_DIR", Path(__file__).parents[2] / "shared")).resolve()
+    if not (path / "data").is_dir():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"no reference data at {path}; set VLTRAIN_REFERENCE_DIR")
+    return path

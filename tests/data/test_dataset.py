@@ -1,0 +1,137 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.ours import example, pipeline_of
+from tests.support.samples import chat, noise, write_records
+from vltrain import UserError
+from vltrain.data.dataset import Dataset, Limits
+from vltrain.data.files import find_files, read_lines
+from vltrain.data.records import Record
+
+GOOD = chat(["Hi"], "Hello")
+
+
+@pytest.fixture(scope="module")
+def pipeline(tiny):
+    return pipeline_of(tiny("idefics3"))
+
+
+@pytest.fixture
+def load(pipeline, tmp_path):
+    def load(*records, max_length=2048, truncate=False, skip=False):
+        return Dataset([write_records(tmp_path / "data.jsonl", records)], pipeline, Limits(max_length, truncate, skip))
+
+    return load
+
+
+def tagged(question, **fields):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "ok"}], **fields}
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ("{'messages': []}", "not valid JSON"),
+        ('{"text": "hi"}', 'no "messages"'),
+        (chat(["No answer"]), "nothing to learn from. Add an assistant"),
+        ([{"role": "usr", "content": "Hi"}], r"unknown role 'usr'. Did you mean 'user'\?"),
+        ([{"role": "user", "content": 7}], "is 7. Give a string"),
+        (tagged("<image>", images=["gone.png"]), "gone.png does not exist. Correct its path"),
+        (tagged("<image>", images=["data.jsonl"]), "damaged, or is not an image. Replace it"),
+        (tagged("<image><image>", images=[noise(8, 8)]), "more <image> tags .* than the 1 image"),
+        (tagged("<image>", images=[noise(8, 8)] * 2), "fewer <image> tags .* than the 2 image"),
+        (tagged("Hi", tools=[{"name": "f"}]), '"tools" is not supported'),
+        (
+            chat(["long " * 500], "ok"),
+            r"more than data.max_length \(2048\). Raise data.max_length, or set data.too_long",
+        ),
+    ],
+)
+def test_a_bad_record_names_its_file_line_and_cure(load, record, message):
+    with pytest.raises(UserError, match=f"data.jsonl:3: .*{message}"):
+        load(GOOD, "", record)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_a_half_written_image_is_found_before_training(load, tmp_path, suffix):
+    noise(200, 200).save(path := tmp_path / f"half.{suffix}")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(UserError, match=f"data.jsonl:1: .*half.{suffix} is damaged"):
+        load(tagged("<image>", images=[path.name]))
+
+
+def test_tags_and_typed_parts_are_the_same_record(load):
+    image = noise(40, 20)
+    dataset = load(chat([image, "What?"], "ok"), tagged("<image>What?", images=[image]), tagged("What?", image=image))
+    first, *others = (dataset.encode(dataset.record(index)).tokens.tolist() for index in range(3))
+    assert others == [first, first]
+
+
+def test_truncation_never_cuts_an_image(load, pipeline):
+    """T1: at every limit the record is refused, or keeps all of its image and part of an answer."""
+    record = [*chat(["Hi"], "Hello"), *chat([noise(20, 8), "What is it?"], "noise")]
+    whole, kept = example(pipeline, record), 0
+    for limit in range(1, len(whole)):
+        try:
+            dataset = load(record, max_length=limit, truncate=True)
+        except UserError as error:
+            assert "data.jsonl:1" in str(error) and "never cut" in str(error)
+            assert limit <= whole.spans[-1].start + whole.spans[-1].length
+        else:
+            encoded = dataset.encode(dataset.record(0))
+            assert encoded.tokens.tolist() == whole.tokens[:limit].tolist()
+            assert encoded.spans == whole.spans and limit > whole.spans[-1].start + whole.spans[-1].length
+            kept += 1
+    assert kept > 10
+
+
+def test_truncation_that_removes_the_answer_is_reported(load):
+    """T3."""
+    long = chat(["a long question " * 3], "ok")
+    with pytest.raises(UserError, match=r"data.jsonl:1: .*removes the whole answer"):
+        load(long, max_length=16, truncate=True)
+    with pytest.raises(UserError, match=r"data.jsonl has nothing to learn from. All 2 records were skipped"):
+        load(long, long, max_length=16, truncate=True, skip=True)
+    with pytest.raises(UserError, match=r"data.jsonl has nothing to learn from. Add records"):
+        load()
+
+
+def test_files_folders_and_globs(tmp_path):
+    paths = [write_records(tmp_path / name, [GOOD]) for name in ("a.jsonl", "b [1].jsonl")]
+    assert (
+        find_files([str(tmp_path)]) == find_files([f"{tmp_path}/*.jsonl"]) == find_files(list(map(str, paths))) == paths
+    )
+    with pytest.raises(UserError, match=r"no JSON Lines file at .*c\.jsonl"):
+        find_files([str(tmp_path / "c.jsonl")])
+
+
+@given(
+    st.lists(st.none() | st.text(st.characters(codec="utf-8")), max_size=6),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_lines_come_back_with_their_numbers(tmp_path_factory, values, encoding, newline):
+    path = tmp_path_factory.getbasetemp() / "lines.jsonl"
+    lines = ["" if value is None else json.dumps([value], ensure_ascii=False) for value in values]
+    path.write_bytes(newline.join(lines).encode(encoding))
+    expected = [(number, [value]) for number, value in enumerate(values, 1) if value is not None]
+    assert [(number, json.loads(text)) for number, text in read_lines(path)] == expected
+
+
+WORDS = st.sampled_from(["role", "content", "type", "text", "image", "image_url", "url", "user", "assistant", "weight"])
+JSON = st.recursive(
+    st.none() | st.integers(0, 2) | WORDS | st.just("<image>"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+)
+
+
+@given(st.lists(st.fixed_dictionaries({"role": WORDS, "content": JSON}) | JSON, max_size=3), JSON)
+def test_any_record_gives_turns_or_a_message(tmp_path_factory, messages, images):
+    record = Record(tmp_path_factory.getbasetemp() / "x.jsonl", 1, json.dumps({"messages": messages, "images": images}))
+    try:
+        assert len(record.conversation()) == len(messages)
+    except UserError as error:
+        assert str(error).endswith((".", "?"))

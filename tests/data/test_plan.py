@@ -1,0 +1,43 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vltrain.data.plan import Plan, fill_bins, fill_in_order, share_out
+
+LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=30)
+
+
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(0, 2**63 - 1), st.integers(0, 3))
+def test_an_epoch_has_each_record_once(records, batch_size, seed, epoch):
+    plan = Plan(records, batch_size, seed)
+    steps = [plan.records_of(epoch * plan.steps_per_epoch + step + 1) for step in range(plan.steps_per_epoch)]
+    assert sorted(index for step in steps for index in step) == list(range(records))
+    assert all(len(step) == batch_size for step in steps[:-1])
+
+
+def test_the_order_follows_the_seed_and_the_epoch():
+    orders = [Plan(30, 30, seed).records_of(step) for seed, step in ((0, 1), (0, 2), (1, 1), (0, 1))]
+    assert orders[0] == orders[3] and len(set(map(tuple, orders))) == 3
+
+
+@given(LENGTHS, st.integers(1, 5))
+def test_ranks_get_every_item_once_and_even_work(costs, ranks):
+    shares = share_out(costs, ranks)
+    assert sorted(item for share in shares for item in share) == list(range(len(costs)))
+    loads = [sum(costs[item] for item in share) for share in shares]
+    assert len(loads) == ranks and max(loads) - min(loads) <= max(costs)
+
+
+@given(LENGTHS, st.integers(1, 80))
+def test_bins_fit_and_no_two_could_be_one(lengths, capacity):
+    bins = fill_bins(lengths, capacity)
+    assert sorted(item for items in bins for item in items) == list(range(len(lengths)))
+    loads = [sum(lengths[item] for item in items) for items in bins]
+    assert all(load <= capacity or len(items) == 1 for load, items in zip(loads, bins, strict=True))
+    assert len(bins) == 1 or sum(sorted(loads)[:2]) > capacity
+
+
+@given(LENGTHS, st.integers(1, 80))
+def test_runs_keep_the_order_and_fit(lengths, capacity):
+    runs = [lengths[run] for run in fill_in_order(lengths, capacity)]
+    assert [length for run in runs for length in run] == lengths
+    assert all(sum(run) <= capacity or len(run) == 1 for run in runs)

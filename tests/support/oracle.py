@@ -1,0 +1,57 @@
+"""transformers on a model folder, used with no further arguments."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers as hf
+from huggingface_hub import hf_hub_download
+
+
+class Oracle:
+    def __init__(self, model):
+        config = Path(model, "config.json") if Path(model).is_dir() else Path(hf_hub_download(model, "config.json"))
+        self.sees = "vision_config" in json.loads(config.read_text())
+        loader = hf.AutoModelForImageTextToText if self.sees else hf.AutoModelForCausalLM
+        self.model, info = loader.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+        assert not any(info.values()), info
+        self.processor = (hf.AutoProcessor if self.sees else hf.AutoTokenizer).from_pretrained(model)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+
+    def inputs(self, messages, prompt=False):
+        if not self.sees:
+            messages = [{**m, "content": "".join(part["text"] for part in m["content"])} for m in messages]
+        return self.processor.apply_chat_template(
+            messages, add_generation_prompt=prompt, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+
+    @torch.no_grad()
+    def logits(self, messages):
+        return self.model(**self.inputs(messages)).logits[0]
+
+    def trained(self, messages):
+        """Each answer runs from the end of its prompt to its end-of-turn token, before the template's newline."""
+        mask = torch.zeros(self.inputs(messages)["input_ids"].shape[1], dtype=torch.bool)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                start = self.inputs(messages[:index], prompt=True)["input_ids"].shape[1]
+                mask[start : self.inputs(messages[: index + 1])["input_ids"].shape[1] - 1] = True
+        return mask
+
+    def loss(self, conversations):
+        """The mean over all trained tokens."""
+        losses = []
+        for messages in conversations:
+            inputs, trained = self.inputs(messages), self.trained(messages)[1:]
+            logits, targets = self.model(**inputs).logits[0, :-1], inputs["input_ids"][0, 1:]
+            losses.append(torch.nn.functional.cross_entropy(logits[trained], targets[trained], reduction="none"))
+        return torch.cat(losses).mean()
+
+    def greedy(self, messages, max_tokens, **settings):
+        inputs = self.inputs(messages, prompt=True)
+        # A tiny head has rows that are no token, which vltrain never picks.
+        unknown = list(range(len(self.tokenizer), self.model.get_output_embeddings().out_features)) or None
+        output = self.model.generate(
+            **inputs, max_new_tokens=max_tokens, do_sample=False, suppress_tokens=unknown, **settings
+        )
+        return output[0, inputs["input_ids"].shape[1] :].tolist()

@@ -1,0 +1,50 @@
+"""Real ranks over gloo, forked from one process that has done the imports."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["vltrain.training.trainer", "tests.support.preload"])
+_SECONDS = 240
+
+
+def run_ranks(count, function, *arguments):
+    """Each rank's result. A failure or a hang on any rank fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        task = pickle.dumps((function, arguments))
+        ranks = [_CONTEXT.Process(target=_rank, args=(rank, count, Path(folder), task)) for rank in range(count)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + _SECONDS
+        while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        codes = [process.exitcode for process in ranks]
+        for process in ranks:
+            process.kill()
+            process.join()
+        errors = "\n".join(path.read_text() for path in Path(folder).glob("*.error"))
+        assert codes == [0] * count, f"exit codes {codes}\n{errors}"
+        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def _rank(rank, count, folder, task):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    torch.set_num_threads(1)
+    try:
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=count)
+        function, arguments = pickle.loads(task)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
+        dist.barrier()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)

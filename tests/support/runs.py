@@ -1,0 +1,73 @@
+"""Training runs on real DeepSpeed, and the plain torch loop that they must equal."""
+
+import peft
+import torch
+
+from tests.support.oracle import Oracle
+from tests.support.ranks import run_ranks
+from vltrain import Recipe, train
+
+# A large epsilon keeps Adam from hiding a gradient's scale.
+ADAM = {"lr": 0.02, "adam_eps": 0.1, "weight_decay": 0.1, "max_grad_norm": 1.0}
+FULL = {"vision": "full", "connector": "full", "language": "full"}
+LORA = {"vision": "lora", "connector": "lora", "language": "lora", "lora": {"rank": 4, "alpha": 12}}
+
+
+def recipe_for(model, data, output, /, **sections):
+    """Two steps in float32, each over the whole of a small dataset."""
+    defaults = {
+        "data": {"train": data},
+        "train": {
+            **ADAM,
+            **{"steps": 2, "batch_size": 64, "schedule": "constant", "warmup_steps": 0},
+            **{"dtype": "float32", "router_aux_loss": 0},
+        },
+    }
+    merged = {key: {**defaults.get(key, {}), **sections.get(key, {})} for key in {*defaults, *sections}}
+    return Recipe(model=model, output=output, **merged)
+
+
+def run(recipe, ranks=1):
+    return train(recipe) if ranks == 1 else run_ranks(ranks, train, recipe)[0]
+
+
+def column(finished, key):
+    return [row[key] for row in finished.metrics if key in row]
+
+
+def weights_of(model):
+    return {name: tensor.detach().clone() for name, tensor in model.state_dict().items()}
+
+
+def plain_loop(model, conversations, adapter=None, steps=2):
+    """transformers and torch alone, on all weights or from an adapter's. Gives the weights, losses and norms."""
+    oracle = Oracle(model)
+    if adapter:
+        oracle.model = peft.PeftModel.from_pretrained(oracle.model, adapter, is_trainable=True)
+    trained = [parameter for parameter in oracle.model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": ADAM["weight_decay"]},
+        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=ADAM["lr"], eps=ADAM["adam_eps"])
+    losses, norms = [], []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = oracle.loss(conversations)
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, ADAM["max_grad_norm"]).item())
+        optimizer.step()
+    return weights_of(oracle.model.merge_and_unload() if adapter else oracle.model), losses, norms
+
+
+def assert_same_update(finished, model, expected):
+    """Each tensor's error is measured against the size of its own update, down to float32's rounding."""
+    weights, losses, norms = expected
+    torch.testing.assert_close(column(finished, "loss"), losses, rtol=1e-5, atol=0)
+    torch.testing.assert_close(column(finished, "grad_norm"), norms, rtol=1e-4, atol=0)
+    before, after = weights_of(Oracle(model).model), weights_of(Oracle(finished.export).model)
+    assert any(not torch.equal(before[name], weights[name]) for name in before)
+    for name, start in before.items():
+        error, update = (after[name] - weights[name]).norm(), (weights[name] - start).norm()
+        assert error <= 1e-4 * update + 2e-7 * start.norm(), f"{name}: off by {error:.3g} in an update of {update:.3g}"

@@ -1,0 +1,94 @@
+"""Generation during training (T20, T21)."""
+
+import pytest
+import torch
+
+from tests.support.oracle import Oracle
+from tests.support.ranks import run_ranks
+from tests.support.runs import FULL, LORA, column, recipe_for, run
+from tests.support.samples import conversations, read_rows, write_records
+from vltrain import Engine, train
+
+RECORDS = conversations(with_images=True)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_records(tmp_path_factory.mktemp("data") / "records.jsonl", RECORDS)
+
+
+def with_and_without_evaluation(model, data, folder, tune, parallel):
+    settings = {"tune": tune, "parallel": parallel, "media": {"feature_cache_mb": 0}}
+    settings["train"] = {"steps": 3, "batch_size": 3}
+    evaluation = {"data": {"validation": data}, "eval": {"every": 1, "max_new_tokens": 5}}
+    plain = train(recipe_for(model, data, folder / "plain", **settings))
+    return plain, train(recipe_for(model, data, folder / "evaluated", **settings, **evaluation))
+
+
+@pytest.mark.parametrize(
+    ("tune", "parallel"),
+    [(LORA, {"zero": 1}), (FULL, {"zero": 2}), (FULL, {"zero": 3}), ({}, {"zero": 3}), (LORA, {"tensor": 2})],
+)
+def test_evaluation_sees_the_live_weights_and_changes_nothing(tiny, data, tmp_path, tune, parallel):
+    plain, evaluated = run_ranks(2, with_and_without_evaluation, tiny("idefics3"), data, tmp_path, tune, parallel)[0]
+    assert column(evaluated, "loss") == column(plain, "loss")
+    assert (evaluated.export / "model.safetensors").read_bytes() == (plain.export / "model.safetensors").read_bytes()
+
+    oracle, losses = Oracle(evaluated.export), column(evaluated, "eval/loss")
+    assert len(set(losses)) == 3
+    with torch.no_grad():
+        assert losses[-1] == pytest.approx(oracle.loss(RECORDS).item(), rel=1e-5)
+    rows = read_rows(evaluated.folder / "generations/step-3.jsonl")
+    assert [row["reference"] for row in rows] == [messages[-1]["content"][0]["text"] for messages in RECORDS]
+    answers = [
+        oracle.tokenizer.decode(oracle.greedy(messages[:-1], 5), skip_special_tokens=True) for messages in RECORDS
+    ]
+    assert [row["answer"].strip() for row in rows] == [answer.strip() for answer in answers]
+
+
+def gathers_for(recipes):
+    """How often ZeRO-3 gathers weights in each run."""
+    counts, real = [], torch.distributed.all_gather_into_tensor
+
+    def counted(*arguments, **keywords):
+        counts[-1] += 1
+        return real(*arguments, **keywords)
+
+    torch.distributed.all_gather_into_tensor = counted
+    for recipe in recipes:
+        counts.append(0)
+        train(recipe)
+    return counts
+
+
+def test_zero_3_gathers_once_however_long_the_answers(tiny, data, tmp_path):
+    """T20, with three prompts for two ranks."""
+    recipes = [
+        recipe_for(
+            *(tiny("idefics3"), data, tmp_path / str(tokens)),
+            parallel={"zero": 3},
+            data={"validation": data},
+            eval={"max_new_tokens": tokens, "max_records": 3},
+        )
+        for tokens in (2, 64)
+    ]
+    for short, long in run_ranks(2, gathers_for, recipes):
+        assert short == long > 0
+    rows = [read_rows(tmp_path / str(tokens) / "generations/step-2.jsonl") for tokens in (2, 64)]
+    assert len(rows[1]) == 3
+    assert max(len(row["answer"]) for row in rows[1]) > 5 * max(len(row["answer"]) for row in rows[0])
+
+
+def test_weights_that_would_not_fit_are_reported_before_training(tiny, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("vltrain.training.trainer.memory", lambda device: (1000, 1000))
+    with pytest.raises(ValueError, match="evaluation gathers"):
+        run(recipe_for(tiny("idefics3"), data, tmp_path / "run", parallel={"zero": 3}, data={"validation": data}))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_rank_with_no_record_to_evaluate(tiny, data, tmp_path):
+    settings = {"data": {"validation": data}, "eval": {"max_records": 1, "max_new_tokens": 4}}
+    finished = run(recipe_for(tiny("idefics3"), data, tmp_path, train={"batch_size": 1}, **settings), ranks=2)
+    (row,) = read_rows(finished.folder / "generations/step-2.jsonl")
+    with Engine(finished.export) as engine:
+        assert engine.chat([RECORDS[0][:-1]], max_tokens=4, temperature=0) == [row["answer"]]

@@ -1,0 +1,132 @@
+"""Components, rates, the feature cache and the run folder."""
+
+import json
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import get_scheduler
+
+from tests.support.ours import Ours, example
+from tests.support.runs import LORA, column, recipe_for, run
+from tests.support.samples import chat, conversations, noise, write_records
+from vltrain import Recipe, UserError
+from vltrain.engine.media_encoder import MediaEncoder
+from vltrain.training.recipe import Train
+from vltrain.training.tuning import rate_factor
+
+PREFIXES = {"vision": "model.vision_model", "connector": "model.connector", "language": "model.text_model"}
+
+
+@pytest.fixture
+def recipe(tiny, tmp_path):
+    data = write_records(tmp_path / "train.jsonl", conversations(with_images=True))
+    return lambda output="run", **sections: recipe_for(tiny("idefics3"), data, tmp_path / output, **sections)
+
+
+def changed_components(base, finished):
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, finished.export))
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    return {component for component, prefix in PREFIXES.items() if any(name.startswith(prefix) for name in changed)}
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+@pytest.mark.parametrize("component", PREFIXES)
+def test_only_the_chosen_component_learns(recipe, tiny, component, mode):
+    """T16, under activation checkpointing."""
+    finished = run(recipe(tune={"language": "frozen", component: mode}, train={"activation_checkpointing": True}))
+    assert changed_components(tiny("idefics3"), finished) == {component}
+    assert min(column(finished, f"grad_norm/{component}")) > 0
+
+
+def test_each_component_has_its_own_rate(recipe, tiny):
+    finished = run(recipe(tune=LORA, train={"lr": {"vision": 0.01, "connector": 0, "language": 0.02}}))
+    assert changed_components(tiny("idefics3"), finished) == {"vision", "language"}
+    assert column(finished, "lr/vision") == [0.01, 0.01]
+
+
+def test_a_tower_that_gets_no_gradient_stops_the_run(tiny, tmp_path):
+    """T16: no answer follows the image."""
+    data = write_records(tmp_path / "train.jsonl", [[*chat(["Hi"], "Hello"), *chat([noise(20, 20), "See?"])]])
+    with pytest.raises(UserError, match="vision component got no gradient in step 1"):
+        run(recipe_for(tiny("idefics3"), data, tmp_path / "run", tune={"vision": "lora"}))
+
+
+def test_a_frozen_tower_keeps_no_activations(tiny):
+    ours, saved = Ours(tiny("idefics3")), []
+    ours.model.connector.requires_grad_(True)
+    media = ours.pipeline.media(example(ours.pipeline, chat([noise(64, 64), "What?"], "noise")))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        features = MediaEncoder(ours.model, ours.cache, frozen_stages=1)(media)
+    assert features.requires_grad
+    assert saved == [(media[0].tokens, 4 * 24)]  # the connector's input alone
+
+
+@pytest.mark.parametrize("connector", ["frozen", "full"])
+def test_the_feature_cache_is_used_and_changes_nothing(recipe, connector):
+    cached, uncached = (
+        run(
+            recipe(
+                str(size),
+                tune={"connector": connector},
+                media={"feature_cache_mb": size},
+                train={"steps": 6, "batch_size": 1, "seed": 1},
+            )
+        )
+        for size in (64, 0)
+    )
+    assert column(cached, "feature_cache_hits")[-1] > 0 == column(uncached, "feature_cache_hits")[-1]
+    assert column(cached, "loss") == pytest.approx(column(uncached, "loss"), abs=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_decay_is_that_of_transformers(schedule):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs = get_scheduler(schedule, optimizer, num_warmup_steps=3, num_training_steps=20).lr_lambdas[0]
+    ours = [rate_factor(Train(schedule=schedule), step, 20) for step in range(1, 21)]
+    assert ours == pytest.approx([1 / 3, 2 / 3, 1, *map(theirs, range(3, 20))])
+
+
+def test_the_run_folder(recipe):
+    finished = run(recipe(train={"steps": None, "epochs": 2, "batch_size": 3}))
+    assert column(finished, "step") == [1, 2, 3, 4]
+    assert all({"loss", "grad_norm", "lr", "tokens_per_s", "seconds"} <= row.keys() for row in finished.metrics)
+    facts = json.loads((finished.folder / "run.json").read_text())
+    assert facts["ranks"] == 1
+    assert facts["weight_bytes"] == sum(t.nbytes for t in load_file(finished.export / "model.safetensors").values())
+    filled_in = yaml.safe_load((finished.folder / "recipe.yaml").read_text())
+    assert filled_in["data"]["max_length"] == 2048
+    assert Recipe.from_file(finished.folder / "recipe.yaml").filled_in() == filled_in
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_finished_run_is_never_overwritten(recipe, tmp_path):
+    before = snapshot(run(recipe()).folder)
+    with pytest.raises(UserError, match=r"different recipe \(train.seed was 0, and is now 1\)"):
+        run(recipe(train={"seed": 1}))
+    run(recipe())
+    write_records(tmp_path / "train.jsonl", [chat(["Other"], "data")])
+    with pytest.raises(UserError, match="on different data"):
+        run(recipe())
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_folder_of_something_else_is_left_alone(recipe, tmp_path):
+    (tmp_path / "run/export").mkdir(parents=True)
+    with pytest.raises(UserError, match="is not a run"):
+        run(recipe())
+    assert (tmp_path / "run/export").exists()
+
+
+def test_skipped_records_are_listed(tiny, tmp_path):
+    records = [chat(["Hi"], "Hello"), "{broken", chat([{"type": "image", "image": "gone.png"}], "x")]
+    data = write_records(tmp_path / "train.jsonl", records)
+    finished = run(recipe_for(tiny("idefics3"), data, tmp_path / "run", data={"on_error": "skip"}))
+    assert [line.split(": ")[0] for line in (finished.folder / "skipped.txt").read_text().splitlines()] == [
+        f"{data}:2",
+        f"{data}:3",
+    ]

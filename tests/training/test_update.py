@@ -1,0 +1,89 @@
+"""No layout changes the update: each one equals a plain torch loop over transformers (T12, T13, T14)."""
+
+from functools import cache
+
+import pytest
+
+from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run
+from tests.support.samples import chat, noise, write_records
+from vltrain.data.plan import fill_bins, share_out
+from vltrain.training.preparation import prepare
+
+# Answers of 1 to 99 tokens. The one record with images outweighs all others together.
+RECORDS = [
+    chat([noise(64, 64), "and", noise(50, 30, 1), "What are they?"], "noise"),
+    chat(["Short?"], "x"),
+    chat(["Long?"], "q" * 99),
+    chat(["Some?"], "some words"),
+    chat(["More?"], "more words than before"),
+]
+UNEVEN = {"micro_batch_tokens": 70}
+LAYOUTS = {
+    "one batch": (1, {}),
+    "uneven micro-batches": (1, UNEVEN),
+    "two ranks": (2, UNEVEN),
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_records(tmp_path_factory.mktemp("data") / "train.jsonl", RECORDS)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, data, tmp_path_factory):
+    @cache
+    def of(mode):
+        if mode == "full":
+            return plain_loop(tiny("idefics3"), RECORDS)
+        # A run that doesn't move gives PEFT our initial factors.
+        still = recipe_for(tiny("idefics3"), data, tmp_path_factory.mktemp("still"), tune=LORA, train={"lr": 0})
+        return plain_loop(tiny("idefics3"), RECORDS, run(still).adapter)
+
+    return of
+
+
+@pytest.fixture
+def check(tiny, data, expected, tmp_path):
+    def check(mode, ranks, **sections):
+        recipe = recipe_for(tiny("idefics3"), data, tmp_path, tune=FULL if mode == "full" else LORA, **sections)
+        assert_same_update(run(recipe, ranks), tiny("idefics3"), expected(mode))
+
+    return check
+
+
+def test_the_two_ranks_differ_in_images_and_in_micro_batches(tiny, data, tmp_path):
+    dataset = prepare(recipe_for(tiny("idefics3"), data, tmp_path)).train
+    shares = share_out(
+        [tokens + patches // 4 for tokens, patches in zip(dataset.lengths, dataset.patches, strict=True)], 2
+    )
+    assert [any(dataset.patches[index] for index in share) for share in shares] == [True, False]
+    assert [len(fill_bins([dataset.lengths[index] for index in share], 70)) for share in shares] == [1, 3]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_full_tuning(check, zero, layout):
+    ranks, settings = LAYOUTS[layout]
+    check("full", ranks, train=settings, parallel={"zero": zero})
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_lora_on_two_ranks(check, zero):
+    check("lora", 2, train=UNEVEN, parallel={"zero": zero})
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_optimizer_offload(check, zero):
+    check("full", 2, train=UNEVEN, parallel={"zero": zero, "offload": True})
+
+
+@pytest.mark.parametrize(("mode", "zero"), [("lora", 2), ("lora", 3), ("full", 3)])
+def test_activation_checkpointing(check, mode, zero):
+    """T16: the tower's adapters get their gradients too."""
+    check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
+
+
+@pytest.mark.parametrize(("mode", "ranks", "zero"), [("full", 2, 1), ("lora", 2, 2), ("full", 4, 3)])
+def test_tensor_parallel(check, mode, ranks, zero):
+    check(mode, ranks, train=UNEVEN, parallel={"zero": zero, "tensor": 2})
