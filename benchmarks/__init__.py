@@ -1,0 +1,1 @@
+"""vltrain beside its peers, on the same work in one run."""

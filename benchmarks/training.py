@@ -1,0 +1,80 @@
+"""A LoRA recipe in vltrain and in TRL's SFTTrainer: `python -m benchmarks.training recipe.yaml`.
+
+Each trains for one epoch, in a fresh process, on all records of the dataset's first images. Images therefore recur
+as often as in an epoch over the whole set. The clock covers every step with its data loading, and no start-up.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from vltrain import Recipe
+from vltrain.platform.device import choose_dtype, claim_device, dtype_name
+
+
+def write_subset(source: Path, target: Path, images: int) -> int:
+    records = [json.loads(line) for line in source.read_text("utf-8").splitlines()]
+    kept = list(dict.fromkeys(record["images"][0] for record in records))[:images]
+    subset = [
+        {"messages": record["messages"], "images": [str(source.parent.resolve() / record["images"][0])]}
+        for record in records
+        if record["images"][0] in kept
+    ]
+    target.write_text("".join(json.dumps(record) + "\n" for record in subset), "utf-8")
+    return len(subset)
+
+
+def train_ours(recipe: Recipe) -> float:
+    from vltrain import train
+
+    return sum(row["seconds"] for row in train(recipe).metrics)
+
+
+def train_trl(recipe: Recipe) -> float:
+    from benchmarks.trl_peer import train
+
+    return train(recipe)
+
+
+def measured(train: Callable[[Recipe], float], recipe: Recipe) -> tuple[float, float]:
+    """Seconds in training steps, and the peak memory in GB of the device that did the work."""
+    seconds = train(recipe)
+    if torch.cuda.is_available():
+        return seconds, torch.cuda.max_memory_reserved() / 1e9
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("--images", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=1, help="the sides alternate, and the medians are compared")
+    options = parser.parse_args()
+    recipe = Recipe.from_file(options.recipe, ["data.validation=", "eval=", "train.activation_checkpointing=false"])
+    recipe.train.dtype = dtype_name(choose_dtype(recipe.train.dtype, torch.bfloat16, claim_device()))  # type: ignore[assignment]
+    sides = {"TRL": train_trl, "vltrain": train_ours}
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+    with tempfile.TemporaryDirectory() as scratch:
+        records = write_subset(Path(str(recipe.data.train)), Path(scratch, "train.jsonl"), options.images)
+        recipe.data.train = f"{scratch}/train.jsonl"
+        for round_number in range(options.rounds):
+            for name, train in sides.items():
+                recipe.output = f"{scratch}/{name}-{round_number}"
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    seconds, gigabytes = process.submit(measured, train, recipe).result()
+                results[name].append((records / seconds, gigabytes))
+                print(f"{name:<8} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
+    speed, memory = (median(r[i] for r in results["vltrain"]) / median(r[i] for r in results["TRL"]) for i in (0, 1))
+    print(f"{records} records, {recipe.train.dtype}: {speed:.2f} times TRL's speed, in {memory:.2f} times its memory")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`make demo`: SmolVLM learns to read shipping labels into JSON."""
