@@ -89,10 +89,10 @@ def _private_group(rank: int, size: int, path: str, device: torch.device) -> Gro
     """Leaves torch's default group alone, which the caller's program or another engine may be using."""
     store = dist.FileStore(path, size)
     if device.type == "cuda":
-        return Group(rank, size, dist.ProcessGroupNCCL(store, rank, size))
+        return Group(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
     gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     gloo._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    return Group(rank, size, dist.ProcessGroupGloo(store, rank, size, gloo))  # type: ignore[call-arg, arg-type]
+    return Group(rank, size, dist.ProcessGroupGloo(store, rank, size, gloo))
 
 
 def _follow(connection: Connection) -> None:

@@ -54,7 +54,7 @@ class ChatFormat:
             *(vocabulary.backend.id_to_token(stop) for stop in self.stop_ids),
             *processor.markers,
         }
-        self.tokenizer = MarkedTokenizer(vocabulary, markers & vocabulary.added.keys())
+        self.tokenizer = MarkedTokenizer(vocabulary, [token for token in vocabulary.added if token in markers])
 
     def render(self, conversation: Conversation, media_texts: Sequence[str], generation_prompt: bool) -> str:
         """Sealed text (see `MarkedTokenizer`), with each image or video written out as `media_texts` says."""

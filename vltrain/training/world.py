@@ -54,7 +54,7 @@ class World:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run the action on rank 0, and give every rank its result or its user error."""
-        return self.gather(self.together(action if self.rank == 0 else lambda: None))[0]  # type: ignore[arg-type, return-value]
+        return self.gather(self.together(action if self.rank == 0 else lambda: None))[0]  # type: ignore[return-value]
 
 
 def launched_ranks() -> int:

@@ -133,9 +133,9 @@ class Zero:
             return StepResult(float("inf"), {})
         squares = dict.fromkeys(self._components, 0.0)
         for index, norm in enumerate(self._group_norms):
-            group = self._engine.optimizer.sub_group_to_group_id[index] if self.partitions_weights else index
+            owner = self._engine.optimizer.sub_group_to_group_id[index] if self.partitions_weights else index
             # A negative norm is DeepSpeed's mark for one that isn't finite.
-            squares[self._components[group]] += float(norm) ** 2 if norm >= 0 else float("inf")
+            squares[self._components[owner]] += float(norm) ** 2 if norm >= 0 else float("inf")
         return StepResult(sum(squares.values()) ** 0.5, {name: square**0.5 for name, square in squares.items()})
 
     @contextmanager
