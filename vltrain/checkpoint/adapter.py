@@ -1,11 +1,13 @@
 """Write what a LoRA run trained in PEFT's format."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from einops import rearrange
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from vltrain.checkpoint.export import Reader, write_files
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import LoraSettings, projections
 from vltrain.checkpoint.names import part_path, published_name, stored_tensors
+from vltrain.layers.moe import ExpertLinear
 from vltrain.models.model import Model
 
 _PREFIX = "base_model.model."
@@ -31,6 +34,26 @@ class Adapter:
 
     def add(self, name: str, tensor: Tensor) -> None:
         self.tensors[_PREFIX + name] = tensor.to("cpu", torch.float32, copy=True).contiguous()
+
+    def add_linear(self, module: str, a: Tensor, b: Tensor) -> None:
+        self.config["target_modules"].append(module)
+        self.add(f"{module}.lora_A.weight", a)
+        self.add(f"{module}.lora_B.weight", b)
+
+    def add_experts(self, parameter: str, a: Tensor, each_b: Sequence[Tensor], is_inner: bool) -> None:
+        """PEFT has one pair of factors for a stack of experts, and nests the wrapper of a module's first stack.
+
+        Projections with factors of their own become one update of their joint rank, with a block-diagonal B.
+        """
+        self.config.setdefault("target_parameters", []).append(parameter)
+        module, _, leaf = parameter.rpartition(".")
+        if len(each_b) > 1:
+            for key, base in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+                self.config[key] = {rf".*\.{leaf}": self.config[base] * len(each_b)}
+        b = torch.stack([torch.block_diag(*expert) for expert in zip(*each_b, strict=True)])
+        module += ".base_layer" * is_inner
+        self.add(f"{module}.lora_A.weight", rearrange(a, "experts rank i -> (experts rank) i"))
+        self.add(f"{module}.lora_B.weight", rearrange(b, "experts o rank -> o (rank experts)"))
 
 
 def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader) -> Adapter:
@@ -56,22 +79,24 @@ def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read:
         all_a = linear.shards["lora_a"].gather(read(linear.lora_a))[""]
         all_b = linear.shards["lora_b"].gather(read(linear.lora_b))
         groups = projections(path, linear, family.layouts[0]).values()
-        for parts, a in zip(groups, all_a.split(settings.rank, -2), strict=True):
-            module = published_name(names, f"{part_path(path, parts[0])}.weight").removesuffix(".weight")
-            adapter.config["target_modules"].append(module)
-            adapter.add(f"{module}.lora_A.weight", a)
-            adapter.add(f"{module}.lora_B.weight", torch.cat([all_b[part] for part in parts], -2))
+        targets = [published_name(names, f"{part_path(path, parts[0])}.weight") for parts in groups]
+        each_b = [torch.cat([all_b[part] for part in parts], -2) for parts in groups]
+        if isinstance(linear, ExpertLinear):
+            adapter.add_experts(targets[0], all_a, each_b, is_inner=path.endswith("expert_up"))
+        else:
+            for target, a, b in zip(targets, all_a.split(settings.rank), each_b, strict=True):
+                adapter.add_linear(target.removesuffix(".weight"), a, b)
 
     whole_modules = set()
     for name, stored in stored_tensors(weights.skeleton, names).items():
         if model.get_parameter(stored.pieces[0].parameter).requires_grad:
-            parts_ = [
+            whole = (
                 weights.skeleton.shard_of(piece.parameter).gather(read(model.get_parameter(piece.parameter)))[
                     piece.part
                 ]
                 for piece in stored.pieces
-            ]
-            adapter.add(name, stored.assemble(parts_))
+            )
+            adapter.add(name, stored.assemble(list(whole)))
             whole_modules.add(name.rpartition(".")[0])
     outermost = [
         name for name in sorted(whole_modules) if not any(name.startswith(f"{other}.") for other in whole_modules)

@@ -59,9 +59,8 @@ def write_export(
             if path.is_file() and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, target / path.name)
     script = package_files(__package__).joinpath("server.py.in").read_text("utf-8")
-    write_files(
-        target, {**files, "config.json": _with_dtype(source.raw_config, dtype_name(dtype)), "server.py": script}
-    )
+    config: Any = files.get("config.json", source.raw_config)
+    write_files(target, {**files, "config.json": _with_dtype(config, dtype_name(dtype)), "server.py": script})
     _write_shards(target, tensors, dtype)
 
 

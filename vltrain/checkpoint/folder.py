@@ -37,7 +37,10 @@ class ModelFolder:
             if self.raw_config.get("quantization_config"):
                 raise UserError("quantization_config is not implemented. Use the model's unquantised weights.")
             self.family = FAMILIES[model_type]
-            self.config = self.family.read(self.raw_config)
+            try:
+                self.config = self.family.read(self.raw_config)
+            except (LookupError, TypeError, ArithmeticError) as error:
+                raise UserError(f"a value is missing or impossible ({error!r}). Restore the published file.") from None
         self.settings = self.read_json(SETTINGS_FILE)
         if self.settings.get("format", EXPORT_FORMAT) != EXPORT_FORMAT:
             raise UserError(

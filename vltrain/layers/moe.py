@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
 from vltrain.layers.mlp import MLP, MLPConfig, gate
 from vltrain.ops.grouped import grouped_linear
@@ -24,6 +25,10 @@ class MoEConfig:
     activation: str
     renormalise: bool
     shared: MLPConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.experts and not 1 <= self.top_k <= self.experts:
+            raise UserError(f"num_experts_per_tok = {self.top_k} must be between 1 and the {self.experts} experts.")
 
 
 class Routing(NamedTuple):
