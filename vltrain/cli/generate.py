@@ -14,6 +14,7 @@ def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Option(help="One question; its answer is streamed.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Shown before the prompt; may be repeated.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="Shown after the images; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for the prompt.")] = None,
     records: Annotated[
         Path | None, typer.Option("--input", help="Records in JSON Lines, in place of a prompt.")
@@ -30,7 +31,7 @@ def generate(
     with command_line():
         if (prompt is None) == (records is None) or (records is None) != (output is None):
             raise UserError("give either --prompt, or --input with --output.")
-        if records and (image or system):
+        if records and (image or video or system):
             raise UserError("media and system messages belong in the records of --input. Drop those flags.")
         if output and output.exists():
             raise UserError(f"{output} already exists. Remove it, or name another --output.")
@@ -47,6 +48,7 @@ def generate(
                 answer_file(service, records, output, sampling)
                 return
             parts: list[dict[str, Any]] = [{"type": "image", "image": path} for path in image or []]
+            parts += [{"type": "video", "video": path} for path in video or []]
             messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system is not None else []
             messages.append({"role": "user", "content": [*parts, {"type": "text", "text": prompt}]})
             for piece in service.stream(service.prompt(parse_conversation(messages, Path()), sampling), sampling):

@@ -57,7 +57,9 @@ class Dataset:
                     whole = pipeline.encode_example(conversation)
                     encoded = self._fit(whole)
                     for source in sources(conversation):
-                        source.load() if decode else source.check()
+                        source.check()
+                    for layout in encoded.layouts if decode else ():
+                        pipeline.processor.decode(layout)
             except UserError as fault:
                 self.report(str(fault))
                 continue

@@ -10,9 +10,9 @@ from vltrain.errors import UserError
 from vltrain.inputs.conversation import Turn, parse_conversation
 
 _SHAPE = '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}], "images": [...]}'
-_MEDIA_KEYS = {"image": ("images", "image")}
+_MEDIA_KEYS = {"image": ("images", "image"), "video": ("videos", "video")}
 # These would change the prompt, so passing over them would train on something else than the user meant.
-_UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects", "video", "videos")
+_UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Record:
             if given:
                 value = max(given, key=bool)
                 attached[kind] = value if isinstance(value, list) else [value]
-        return parse_conversation(fields["messages"], self.file.parent, attached)
+        return parse_conversation(_messages(fields), self.file.parent, attached)
 
     def _fields(self) -> dict[str, Any]:
         if re.search("[\udc80-\udcff]", self.text):
@@ -51,6 +51,16 @@ class Record:
             ) from None
         except RecursionError:
             raise UserError(f"the JSON is nested too deeply. Write each line as {_SHAPE}.") from None
-        if not isinstance(fields, dict) or "messages" not in fields:
-            raise UserError(f'the record has no "messages". Write each line as {_SHAPE}.')
+        if not isinstance(fields, dict):
+            raise UserError(f"the record is not an object. Write each line as {_SHAPE}.")
         return fields
+
+
+def _messages(fields: dict[str, Any]) -> Any:
+    """A prompt and its completion, or the chosen one of a pair, are one conversation that trains only the latter."""
+    if "messages" in fields:
+        return fields["messages"]
+    prompt, answer = fields.get("prompt"), fields.get("completion", fields.get("chosen"))
+    if not isinstance(prompt, list) or not isinstance(answer, list):
+        raise UserError(f'the record has no "messages". Write each line as {_SHAPE}.')
+    return [*({**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in prompt), *answer]

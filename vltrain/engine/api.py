@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from PIL import Image
+
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
 from vltrain.engine.service import Service
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import parse_conversation
+from vltrain.inputs.images import ImageSource
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -37,6 +40,11 @@ class Engine:
         """One answer, in pieces as they are made. Dropping the iterator cancels the rest."""
         settings = self._service.core.sampling(sampling)
         return self._service.stream(self._service.prompt(parse_conversation(messages, Path()), settings), settings)
+
+    def encode_image(self, image: str | Path | bytes | Image.Image) -> dict[str, Any]:
+        """A message part that holds the image's embeddings, and stands in for its pixels with this model."""
+        source = ImageSource(Path(image).expanduser() if isinstance(image, str | Path) else image)
+        return {"type": "image_embeds", "image_embeds": self._service.features(source), "image_sizes": source.size}
 
     def close(self) -> None:
         """Fail the requests under way, and stop the other ranks."""

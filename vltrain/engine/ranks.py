@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -62,9 +63,8 @@ class Ranks:
 
     def announce(self, work: Work) -> None:
         for _, connection in self._followers:
-            for segment in work.segments:
-                for item in segment.media:
-                    item.load()
+            for item in chain(work.media_alone, *(segment.media for segment in work.segments)):
+                item.load()
             connection.send(work)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from vltrain.engine.options import EngineOptions
 from vltrain.engine.scheduler import BLOCK_TOKENS, blocks_for
 from vltrain.errors import UserError
 from vltrain.layers.contexts import PagedContext
+from vltrain.models.batch import Media
 from vltrain.models.model import Model
 from vltrain.parallel.collectives import all_reduce
 from vltrain.platform.device import memory
@@ -25,6 +27,7 @@ class Work:
 
     segments: Sequence[Segment]
     slots: Sequence[np.ndarray]
+    media_alone: Sequence[Media] = ()  # in place of segments, when only the features are wanted
 
 
 class Runner:
@@ -70,7 +73,9 @@ class Runner:
 
     @torch.no_grad()
     def run(self, work: Work) -> Tensor:
-        """Logits for the segments that ask for a row."""
+        """Logits for the segments that ask for a row, or the features of `media_alone`."""
+        if work.media_alone:
+            return cast(Tensor, self.encoder(work.media_alone))
         batch = pack(work.segments).to(self.device)
         context = PagedContext(self.pool, work.slots, batch.lengths)
         decoder = self.model.decoder

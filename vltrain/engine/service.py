@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.engine.core import Core
 from vltrain.engine.options import EngineOptions, Sampling
 from vltrain.engine.outputs import Answer
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.request import Listener, Request
+from vltrain.engine.runner import Work
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.images import ImageSource
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
 
@@ -61,10 +65,34 @@ class Service:
         return request
 
     def submit(self, request: Request) -> None:
+        self._send(partial(self.core.scheduler.add, request))
+
+    def features(self, image: ImageSource) -> Tensor:
+        """What the decoder would get for the image."""
+        processor = self.core.pipeline.processor
+        work = Work((), (), [processor.media(layout) for layout in processor.layouts([image])])
+        self.ranks.runner.encoder.cache.preload(work.media_alone)
+        results: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
+
+        def compute() -> None:
+            result = None
+            try:
+                if not self._stopped:
+                    self.ranks.announce(work)
+                    result = self.ranks.runner.run(work).cpu()
+            finally:
+                results.put(result)
+
+        self._send(compute)
+        if (features := results.get()) is None:
+            raise EngineStopped("the engine has stopped")
+        return features
+
+    def _send(self, command: Callable[[], None]) -> None:
         with self._lock:
             if self._stopped:
                 raise self._stopped
-            self._inbox.put(partial(self.core.scheduler.add, request))
+            self._inbox.put(command)
 
     def cancel(self, request: Request) -> None:
         """Harmless once the request has finished."""

@@ -38,6 +38,10 @@ class ChatFormat:
         gap = before.removeprefix(prompt)
         self.answer_gap = gap if gap.isspace() else ""  # what the template, not the answer, puts after the prompt
 
+        # Qwen3's template opens a closing answer with an empty thought, which the model then learns to write.
+        opening = trial(_QUESTION, _ANSWER).partition(_ANSWER.text)[0]
+        self.answer_opening = opening[len(prompt) :].strip() if opening.startswith(prompt) else ""
+
         stops = [self.end_of_turn, *processor.stop_tokens]
         listed = (folder.generation_config or folder.raw_config).get("eos_token_id")
         if listed is None:

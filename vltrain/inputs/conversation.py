@@ -9,16 +9,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vltrain.errors import UserError, suggestion
+from vltrain.inputs.embeddings import ImageEmbeddings
 from vltrain.inputs.images import ImageSource
+from vltrain.inputs.videos import FrameList, VideoFile
 
-Source = ImageSource
+Source = ImageSource | ImageEmbeddings | VideoFile | FrameList
 Part = str | Source
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_PART_KINDS = {"image": "image", "image_url": "image"}
+_PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+# Other tools read these from a part. Passing over them would show the model something else than the user meant.
+_PART_SETTINGS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"),
+    *("fps", "nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
+)
+_FRAMES_URL = re.compile("data:video/(?:jpeg|png);base64,")
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,8 @@ class _Reader:
         name = part.get("type") if isinstance(part, Mapping) else None
         if name == "text" and isinstance(part.get("text"), str):
             return str(part["text"])
+        if name == "image_embeds":
+            return ImageEmbeddings(part)
         if not isinstance(name, str) or name not in _PART_KINDS:
             known = ", ".join(_PART_KINDS)
             raise UserError(
@@ -117,7 +128,18 @@ class _Reader:
         value = next((part[key] for key in (name, "url", "path") if part.get(key) is not None), None)
         if isinstance(value, Mapping) and "url" in value:
             value = value["url"]
-        return self._next(_PART_KINDS[name]) if value is None else self.source(_PART_KINDS[name], value)
+        source = self._next(_PART_KINDS[name]) if value is None else self.source(_PART_KINDS[name], value)
+        settings = {key: part[key] for key in _PART_SETTINGS if part.get(key) is not None}
+        if isinstance(source, FrameList) and "fps" in settings:
+            source.fps = settings.pop("fps")
+            if type(source.fps) not in (int, float) or not 1e-3 <= source.fps <= 1e3:
+                raise UserError(f"the fps in message {number} must be a number from 0.001 to 1000.")
+        if settings:
+            raise UserError(
+                f"message {number} sets {next(iter(settings))} for one {source.kind}, which is not supported. Remove "
+                "it: the recipe's media settings apply to all."
+            )
+        return source
 
     def _next(self, kind: str) -> Source:
         if not self.waiting.get(kind):
@@ -131,7 +153,18 @@ class _Reader:
         )
 
     def source(self, kind: str, value: Any) -> Source:
-        return ImageSource(value if isinstance(value, Image.Image) else self._file(kind, value))
+        if kind == "image":
+            return self._image(value)
+        if isinstance(value, str) and (prefix := _FRAMES_URL.match(value)):
+            value = [f"data:;base64,{frame}" for frame in value[prefix.end() :].split(",")]
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 4 and value.shape[-1] == 3:
+            value = list(map(Image.fromarray, value))
+        if isinstance(value, list | tuple) and value:
+            return FrameList([self._image(frame) for frame in value])
+        return VideoFile(self._file(kind, value))
+
+    def _image(self, value: Any) -> ImageSource:
+        return ImageSource(value if isinstance(value, Image.Image) else self._file("image", value))
 
     def _file(self, kind: str, value: Any) -> Path | bytes:
         if isinstance(value, bytes):

@@ -1,6 +1,7 @@
 """The input pipeline that training, evaluation and serving share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,11 +47,12 @@ class Pipeline:
 
     def export_files(self) -> Files:
         """What an export must hold for any tool to prepare inputs, and stop, as this pipeline does."""
+        files: dict[str, Any] = dict(self.processor.export_files())
         return {
-            **self.processor.export_files(),
+            **files,
             **self.format.template.export_files(),
             "generation_config.json": self._generation_config(),
-            SETTINGS_FILE: {"format": EXPORT_FORMAT},
+            SETTINGS_FILE: {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {})},
         }
 
     def _generation_config(self) -> dict[str, object]:

@@ -24,7 +24,7 @@ from vltrain.training.world import World
 
 Row = dict[str, Any]
 
-METRICS = {"exact_match": lambda row: row["answer"].strip() == row["reference"].strip()}
+METRICS = {"exact_match": lambda answer, reference: answer.strip() == reference.strip()}
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,10 @@ class Evaluator:
         shares = self.world.gather_shares((loss, targets, rows))
         ordered = [row for _, row in sorted(item for share in shares for item in share[2].items())]
         metrics = {"loss": sum(share[0] for share in shares) / sum(share[1] for share in shares)}
+        opening = self.dataset.pipeline.format.answer_opening
+        pairs = [[row[key].strip().removeprefix(opening) for key in ("answer", "reference")] for row in ordered]
         for name in self.recipe.eval.metrics:
-            metrics[name] = sum(map(METRICS[name], ordered)) / len(ordered)
+            metrics[name] = sum(METRICS[name](*pair) for pair in pairs) / len(pairs)
         return Evaluation(metrics, ordered)
 
     def _loss(self, twin: Model, cache: FeatureCache) -> tuple[float, int]:

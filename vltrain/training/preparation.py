@@ -9,7 +9,7 @@ from vltrain.data.dataset import Dataset, Limits
 from vltrain.data.files import find_files
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaSettings
+from vltrain.inputs.processors.base import FrameSampling, MediaSettings
 from vltrain.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,8 @@ def prepare(recipe: Recipe) -> Materials:
             files[key] = find_files([entries] if isinstance(entries, str) else entries)
     template = _read_template(recipe)
     with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
-        pipeline = Pipeline(folder, MediaSettings(recipe.media.max_image_tokens), template)
+        video = FrameSampling(recipe.media.video.fps, recipe.media.video.max_frames)
+        pipeline = Pipeline(folder, MediaSettings(recipe.media.max_image_tokens, video), template)
 
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
     if max_length < recipe.data.max_length:

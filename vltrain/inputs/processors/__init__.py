@@ -2,8 +2,16 @@
 
 from vltrain.inputs.processors.base import Processor
 from vltrain.inputs.processors.idefics3 import Idefics3Processor
+from vltrain.inputs.processors.minicpmv import MiniCPMVProcessor
+from vltrain.inputs.processors.qwen_vl import Qwen2VLProcessor, Qwen3VLProcessor, Qwen25VLProcessor
+from vltrain.inputs.processors.smolvlm import SmolVLMProcessor
 
 PROCESSORS: dict[str, type[Processor]] = {
     "text": Processor,
     "idefics3": Idefics3Processor,
+    "minicpmv": MiniCPMVProcessor,
+    "qwen2_5_vl": Qwen25VLProcessor,
+    "qwen2_vl": Qwen2VLProcessor,
+    "qwen3_vl": Qwen3VLProcessor,
+    "smolvlm": SmolVLMProcessor,
 }

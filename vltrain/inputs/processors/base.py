@@ -3,20 +3,29 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
+from transformers.video_utils import VideoMetadata
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, Part, Source, sources
+from vltrain.inputs.embeddings import ImageEmbeddings
 from vltrain.inputs.images import ImageSource
 from vltrain.inputs.tokenizer import Vocabulary
+from vltrain.inputs.videos import Clip, FrameList, Timeline, VideoFile
 from vltrain.models.batch import Grid, Media
+
+
+class FrameSampling(NamedTuple):
+    fps: float = 2.0
+    max_frames: int = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class MediaSettings:
     """Each is the model's own setting when left out."""
 
     max_image_tokens: int | None = None
+    video: FrameSampling | None = None
 
 
 @dataclass(frozen=True)
@@ -34,40 +44,103 @@ class Run:
     positions: np.ndarray | None = None  # [3, length], from the run's start; by default they count on like text
 
 
-@dataclass(frozen=True)
-class MediaLayout:
+class Arrangement(NamedTuple):
     """How one image or video enters a prompt, worked out from its header."""
 
-    source: Source
     text: str  # has one feature token for each run
     runs: Sequence[Run]
     grids: tuple[Grid, ...]
-    decode: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True)
+class MediaLayout:
+    content: ImageSource | ImageEmbeddings | Clip
+    text: str
+    runs: Sequence[Run]
+    grids: tuple[Grid, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(run.length for run in self.runs)
 
 
 class Processor:
     placeholders: tuple[str, ...] = ()  # what the template writes for an image or video
     feature_tokens: tuple[str, ...] = ()  # the tokens that features replace
-    markers: tuple[str, ...] = ()  # all tokens that `MediaLayout.text` may hold
+    markers: tuple[str, ...] = ()  # all tokens that `Arrangement.text` may hold
     stop_tokens: tuple[str, ...] = ()  # beside those of the generation config
 
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         self.folder, self.vocabulary, self.settings = folder, vocabulary, settings
+        self.sampling = FrameSampling()
+
+    # What a family overrides.
 
     def content(self, parts: Sequence[Part]) -> Any:
         """A message's content, in the form that this family's templates take."""
         return "".join(part for part in parts if isinstance(part, str))
 
-    def layouts(self, media: Sequence[Source]) -> list[MediaLayout]:
-        """For all media of a conversation, in order."""
-        return [self.image_layout(source) for source in media]
+    def arrange_image(self, width: int, height: int) -> Arrangement:
+        raise self._refusal("images")
 
-    def image_layout(self, image: ImageSource) -> MediaLayout:
-        raise UserError(f"{self.folder.name} takes no images. Remove them, or use a vision-language model.")
+    def arrange_grid(self, grid: Grid) -> Arrangement:
+        """For embeddings that come with their grid of patches."""
+        raise UserError(f"{self.folder.name} takes no image_grid_thw. Give image_sizes, the image's width and height.")
+
+    def image_patches(self, image: Image.Image, grids: Sequence[Grid]) -> np.ndarray:
+        raise NotImplementedError
+
+    def pick_frames(self, timeline: Timeline) -> Sequence[int]:
+        """Which frames of a video file the model sees, under `self.sampling`."""
+        raise self._refusal("video")
+
+    def arrange_video(self, clip: Clip) -> Arrangement:
+        raise self._refusal("video")
+
+    def video_patches(self, clip: Clip, grids: Sequence[Grid]) -> np.ndarray:
+        raise NotImplementedError
 
     def export_files(self) -> Files:
         """The processor's files, holding the settings in use."""
         return {}
+
+    # What all families share.
+
+    def choose_sampling(self, stated_fps: float | None, stated_max_frames: int | None) -> FrameSampling:
+        """The caller's setting, or else what the model's files state, or else the default."""
+        default = FrameSampling()
+        return self.settings.video or FrameSampling(stated_fps or default.fps, stated_max_frames or default.max_frames)
+
+    def layouts(self, media: Sequence[Source]) -> list[MediaLayout]:
+        """For all media of a conversation, in order."""
+        return [self._layout(source) for source in media]
+
+    def _layout(self, source: Source) -> MediaLayout:
+        if isinstance(source, ImageSource):
+            return MediaLayout(source, *self.arrange_image(*source.size))
+        if isinstance(source, ImageEmbeddings):
+            return self._embeddings_layout(source)
+        clip = self._clip(source)
+        return MediaLayout(clip, *self.arrange_video(clip))
+
+    def _clip(self, video: VideoFile | FrameList) -> Clip:
+        if isinstance(video, VideoFile):
+            return Clip(video, video.timeline, tuple(map(int, self.pick_frames(video.timeline))))
+        count = len(video.images)
+        kept = min(count, self.sampling.max_frames)
+        timeline = Timeline.steady(count, video.fps or self.sampling.fps)
+        return Clip(video, timeline, tuple(index * count // kept for index in range(kept)))
+
+    def _embeddings_layout(self, embeddings: ImageEmbeddings) -> MediaLayout:
+        config, size, grid = self.folder.config, embeddings.size, embeddings.grid
+        layout = MediaLayout(embeddings, *(self.arrange_image(*size) if size else self.arrange_grid(grid or (0, 0))))
+        expected = [layout.tokens, config.decoder.width * (1 + len(config.tower.taps if config.tower else ()))]
+        if list(embeddings.features.shape) != expected:
+            raise UserError(
+                f"image_embeds has shape {list(embeddings.features.shape)}, but this model gives {expected} for such "
+                "an image. Compute them with the same model and max_image_tokens."
+            )
+        return layout
 
     def expand(self, text: str, conversation: Conversation, media_texts: Sequence[str]) -> str:
         """Swap the placeholders in a rendered conversation, which may be the start of a longer one."""
@@ -80,30 +153,33 @@ class Processor:
 
     def media(self, layout: MediaLayout) -> Media:
         """Reads the content for its key, and leaves the decoding for whoever needs the pixels."""
-        key = hashlib.sha256(layout.source.digest() + f"{layout.grids}{self._fingerprint}".encode()).hexdigest()
-        return Media(key, layout.grids, sum(run.length for run in layout.runs), layout.decode)
+        content = layout.content
+        source, frames = (content.video, content.indices) if isinstance(content, Clip) else (content, ())
+        key = hashlib.sha256(source.digest() + f"{frames}{layout.grids}{self._fingerprint}".encode()).hexdigest()
+        encoded = isinstance(content, ImageEmbeddings)
+        return Media(key, layout.grids, layout.tokens, partial(self.decode, layout), encoded)
+
+    def decode(self, layout: MediaLayout) -> np.ndarray:
+        content = layout.content
+        if isinstance(content, ImageEmbeddings):
+            return content.features
+        if isinstance(content, Clip):
+            return self.video_patches(content, layout.grids)
+        return self.image_patches(content.load(), layout.grids)
 
     @cached_property
     def _fingerprint(self) -> str:
         return json.dumps(self.export_files(), sort_keys=True)
 
+    def _refusal(self, media: str) -> UserError:
+        return UserError(f"{self.folder.name} takes no {media}. Leave such media out, or use a model that does.")
 
-class ProcessorFiles:
-    """A folder's image or video settings, in a file of their own or in a section of processor_config.json."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        names = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-        self.contents = {name: content for name in names if (content := folder.read_json(name))}
-        self.general = self.contents.get(names[0], {})
-        self._images = [self.general.get("image_processor"), self.contents.get(names[1])]
-        self._videos = [self.general.get("video_processor"), self.contents.get(names[2])]
-        if not any(self._images):
-            raise UserError(f"{folder.name} has no preprocessor_config.json. Copy the model's processor files into it.")
+def typed_content(parts: Sequence[Part]) -> list[dict[str, str]]:
+    """For the templates that take a list of parts."""
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts or [""]]
 
-    @property
-    def image(self) -> dict[str, Any]:
-        return next(section for section in self._images if section)
 
-    def update_image(self, **settings: Any) -> None:
-        for section in filter(None, self._images):
-            section.update(settings)
+def metadata_of(timeline: Timeline) -> Any:
+    """For transformers' frame samplers."""
+    return VideoMetadata(total_num_frames=len(timeline), fps=timeline.fps, duration=timeline.duration)

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
+from PIL import Image
 from transformers.models.idefics3 import image_processing_idefics3 as reference
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Part
-from vltrain.inputs.images import ImageSource
-from vltrain.inputs.processors.base import MediaLayout, MediaSettings, Processor, ProcessorFiles, Run
+from vltrain.inputs.processors.base import Arrangement, MediaSettings, Processor, Run, typed_content
+from vltrain.inputs.processors.files import ProcessorFiles
 from vltrain.inputs.tokenizer import Vocabulary
+from vltrain.models.batch import Grid
 
 IMAGE, FENCE, WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 WHOLE_VIEW = f"{FENCE}{WHOLE}{IMAGE}{FENCE}"
@@ -61,27 +63,18 @@ class Idefics3Processor(Processor):
         self.files.update_image(do_resize=True, do_image_splitting=side > 1, size={"longest_edge": side * self.tile})
 
     def content(self, parts: Sequence[Part]) -> Any:
-        return [self._typed(part) for part in parts or [""]]
+        return typed_content(parts)
 
-    def _typed(self, part: Part) -> dict[str, str]:
-        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+    def arrange_image(self, width: int, height: int) -> Arrangement:
+        rows, columns = self._tiling(width, height)
+        lines = ("".join(FENCE + _tile_name(row, column) + IMAGE for column in range(columns)) for row in range(rows))
+        text, views = "".join(f"{line}\n" for line in lines) + "\n" * bool(rows) + WHOLE_VIEW, rows * columns + 1
+        return Arrangement(text, [self.tile_run] * views, (self.grid,) * views)
 
-    def image_layout(self, image: ImageSource) -> MediaLayout:
-        rows, columns = self._tiling(*image.size)
-        lines = (
-            "".join(FENCE + _tile_name(row, column) + IMAGE for column in range(columns)) + "\n" for row in range(rows)
-        )
-        views = rows * columns + 1
-
-        def decode() -> np.ndarray:
-            pixels = self.images([[image.load()]], return_tensors="pt", input_data_format="channels_first")[
-                "pixel_values"
-            ][0]
-            assert len(pixels) == views, f"{image} gave {len(pixels)} tiles where its header promised {views}"
-            return self.patches(pixels)
-
-        text = "".join(lines) + "\n" * bool(rows) + WHOLE_VIEW
-        return MediaLayout(image, text, [self.tile_run] * views, (self.grid,) * views, decode)
+    def image_patches(self, image: Image.Image, grids: Sequence[Grid]) -> np.ndarray:
+        (views,) = self.images([[image]], return_tensors="pt", input_data_format="channels_first")["pixel_values"]
+        assert len(views) == len(grids), f"{image.size} gave {len(views)} tiles where its header promised {len(grids)}"
+        return self.patches(views)
 
     def patches(self, views: torch.Tensor) -> np.ndarray:
         pattern = "n c (h a y) (w b x) -> (n h w a b) (c y x)"
