@@ -1,19 +1,24 @@
 """Loading and export go through one reversible name map, and a checkpoint's faults are named."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close
 from tests.support.ranks import run_ranks
 from tests.support.samples import chat
-from tests.support.tiny import MODELS, edited_copy
+from tests.support.tiny import MODELS, TEXT, conversations_for, edited_copy
 from vltrain import UserError
 from vltrain.checkpoint.export import merged_tensors, write_export
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
 from vltrain.parallel.mesh import SINGLE, Mesh
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -88,3 +93,41 @@ def test_an_unsupported_config_value_is_named(tiny, tmp_path, changes, message):
 def test_an_export_of_a_later_format_is_refused(tiny, tmp_path):
     with pytest.raises(UserError, match=r"format 2\. Upgrade"):
         Ours(edited_copy(tiny("llama"), tmp_path / "model", "vltrain.json", format=2))
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen2_moe", "granitemoe", "qwen3_vl_moe"])
+def test_the_other_layout_loads_and_is_exported_as_given(tiny, tmp_path, name):
+    """transformers' names in memory; for Qwen3-VL-MoE, the published orientation of the experts."""
+    path = shutil.copytree(tiny(name), tmp_path / "model") / "model.safetensors"
+    tensors = {
+        key: (tensor.mT if name == "qwen3_vl_moe" and ".experts." in key else tensor).clone().contiguous()
+        for key, tensor in Oracle(tiny(name)).model.state_dict().items()
+    }
+    assert {key: t.shape for key, t in tensors.items()} != {key: t.shape for key, t in load_file(path).items()}
+    save_file(tensors, path)
+    messages = conversations_for(name)[-1:]
+    assert_all_close(Ours(path.parent).packed(messages), Ours(tiny(name)).packed(messages), 0)
+    torch.testing.assert_close(reexported([path.parent])[0], tensors, rtol=0, atol=0)
+
+
+def peak_growth_while_loading(folder, dtype):
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    weights = Weights(ModelFolder(folder), Mesh.over_world(dist.get_world_size()))
+    weights.load(dtype, torch.device("cpu"))  # so that the code's own pages are in
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    model = weights.load(dtype, torch.device("cpu"))
+    return (kilobytes("VmHWM") - before) * 1024, sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_loading_holds_the_rank_s_share_and_one_tensor(tmp_path):
+    model = hf.Qwen2ForCausalLM(
+        hf.Qwen2Config(**{**TEXT, "hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 4})
+    )
+    model.save_pretrained(tmp_path)
+    sizes = [parameter.nbytes for parameter in model.parameters()]
+    for growth, held in run_ranks(2, peak_growth_while_loading, tmp_path, torch.bfloat16):
+        assert held < 0.26 * sum(sizes)
+        assert held / 2 < growth <= held + max(sizes) + 2**21  # the last for Python's own objects

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.ours import example, pipeline_of
-from tests.support.samples import chat, noise, write_records
+from tests.support.samples import chat, noise, turn, write_records
 from vltrain import UserError
 from vltrain.data.dataset import Dataset, Limits
 from vltrain.data.files import find_files, read_lines
@@ -68,6 +68,13 @@ def test_tags_and_typed_parts_are_the_same_record(load):
     dataset = load(chat([image, "What?"], "ok"), tagged("<image>What?", images=[image]), tagged("What?", image=image))
     first, *others = (dataset.encode(dataset.record(index)).tokens.tolist() for index in range(3))
     assert others == [first, first]
+
+
+@pytest.mark.parametrize("key", ["completion", "chosen"])
+def test_a_prompt_with_its_answer_trains_only_the_answer(load, pipeline, key):
+    dataset = load({"prompt": [*GOOD, *chat(["More?"])], key: [turn("assistant", "Yes")]})
+    encoded = dataset.encode(dataset.record(0))
+    assert pipeline.vocabulary.decode(encoded.tokens[encoded.trained].tolist(), True) == " Yes"
 
 
 def test_truncation_never_cuts_an_image(load, pipeline):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.oracle import Oracle
 from tests.support.samples import chat, conversations
-from tests.support.tiny import MODELS, VISION_MODELS, edited_copy
+from tests.support.tiny import MODELS, conversations_for, edited_copy
 from vltrain import Engine, UserError
 
 PROMPTS = [messages[:-1] for messages in conversations(with_images=True)]
@@ -32,7 +32,7 @@ def token_ids(answers):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_answers(tiny, name):
-    prompts, oracle = [messages[:-1] for messages in conversations(name in VISION_MODELS)], Oracle(tiny(name))
+    prompts, oracle = [messages[:-1] for messages in conversations_for(name)], Oracle(tiny(name))
     with Engine(tiny(name), max_num_batched_tokens=37) as engine:
         answers = engine.chat(prompts, temperature=0, max_tokens=8)
     assert token_ids(answers) == [oracle.greedy(messages, 8) for messages in prompts]

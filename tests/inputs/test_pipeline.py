@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support import tokenizers
 from tests.support.oracle import Oracle
 from tests.support.ours import example, pipeline_of, prompt
-from tests.support.samples import chat, conversations, noise, turn
-from tests.support.tiny import MODELS, VISION_MODELS
+from tests.support.samples import chat, noise, turn
+from tests.support.tiny import MODELS, conversations_for
 from vltrain import UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.inputs.pipeline import Pipeline
@@ -29,7 +29,7 @@ def trained_text(pipeline, messages):
 @pytest.mark.parametrize("name", MODELS)
 def test_labels_are_the_answers_and_their_end_of_turn(tiny, name):
     pipeline, oracle = pipeline_of(tiny(name)), Oracle(tiny(name))
-    for messages in conversations(name in VISION_MODELS):
+    for messages in conversations_for(name):
         assert example(pipeline, messages).trained.tolist() == oracle.trained(messages).tolist()
 
 

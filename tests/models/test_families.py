@@ -6,8 +6,8 @@ import torch
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close, example, sharded_logits
 from tests.support.ranks import run_ranks
-from tests.support.samples import chat, conversations, noise
-from tests.support.tiny import MODELS, VISION_MODELS
+from tests.support.samples import chat, noise
+from tests.support.tiny import MODELS, VISION_MODELS, conversations_for
 
 TOLERANCE = 1e-4
 
@@ -15,7 +15,7 @@ TOLERANCE = 1e-4
 class Case:
     def __init__(self, name, folder):
         self.folder, self.ours, self.oracle = folder, Ours(folder), Oracle(folder)
-        self.conversations = conversations(name in VISION_MODELS)
+        self.conversations = conversations_for(name)
         self.logits = [self.oracle.logits(messages) for messages in self.conversations]
 
 
@@ -29,6 +29,11 @@ def test_tokens_are_those_of_transformers(case):
         assert (
             example(case.ours.pipeline, messages).tokens.tolist() == case.oracle.inputs(messages).input_ids[0].tolist()
         )
+
+
+def test_positions_are_those_of_transformers(case):
+    for messages in case.conversations:
+        assert example(case.ours.pipeline, messages).positions.tolist() == case.oracle.positions(messages).tolist()
 
 
 def test_logits_alone(case):

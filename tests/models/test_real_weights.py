@@ -5,9 +5,12 @@ import pytest
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close, example, sharded_logits
 from tests.support.ranks import run_ranks
-from tests.support.samples import chat, noise, turn
+from tests.support.runs import column, recipe_for, run
+from tests.support.samples import chat, noise, turn, video
+from vltrain import Engine
 
 TOLERANCE = 1e-3
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXTS = [
     chat(["Name the capital of France."], "Paris."),
     [turn("system", "Be brief."), *chat(["2 + 2?"], "4"), *chat(["And in Chinese?"], "四 (sì)")],
@@ -43,3 +46,38 @@ def test_one_rank(case):
 def test_three_tensor_parallel_ranks(case):
     for packed, paged, _ in run_ranks(3, sharded_logits, case.model, case.conversations, case.settings):
         assert_all_close([*packed, *paged], case.logits * 2, TOLERANCE)
+
+
+def assert_same_greedy_answers(model, prompts, tokens):
+    oracle = Oracle(model)
+    expected = [oracle.greedy(messages, tokens) for messages in prompts]
+    del oracle
+    with Engine(model, dtype="float32", max_model_len=2048) as engine:
+        answers = engine.chat(prompts, max_tokens=tokens, temperature=0)
+    assert [answer.token_ids for answer in answers] == expected
+    return answers
+
+
+def test_smolvlm2_describes_a_real_clip_as_transformers_does(reference):
+    question = chat([video(reference / "data/videos/bigbuckbunny.mp4"), "Which animal is in this video?"])
+    (answer,) = assert_same_greedy_answers("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", [question], 16)
+    assert answer.prompt_tokens > 5 * 64
+
+
+@pytest.mark.full
+def test_granite_answers_as_transformers_does():
+    answers = assert_same_greedy_answers(GRANITE, [messages[:-1] for messages in TEXTS], 24)
+    assert "Paris" in answers[0]
+
+
+@pytest.mark.full
+def test_granite_learns_under_lora(reference, tmp_path):
+    data = {"validation": reference / "data/hh-helpful/validation.jsonl"}
+    settings = {"steps": 8, "batch_size": 2, "lr": 3e-4, "adam_eps": 1e-8, "dtype": "auto"}
+    evaluation = {"at_start": True, "max_records": 8, "metrics": []}
+    recipe = recipe_for(
+        GRANITE, reference / "data/hh-helpful/train.jsonl", tmp_path, data=data, train=settings, eval=evaluation
+    )
+    before, after = column(run(recipe), "eval/loss")
+    print(f"held-out loss {before:.3f} before, {after:.3f} after")
+    assert after < 0.9 * before

@@ -6,6 +6,16 @@ from pathlib import Path
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
+from transformers.video_utils import load_video
+
+
+def _fetch_with_pyav(self, videos, sample_indices_fn=None):
+    if isinstance(videos, list):
+        return list(zip(*(_fetch_with_pyav(self, video, sample_indices_fn) for video in videos), strict=True))
+    return load_video(videos, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+
+hf.BaseVideoProcessor.fetch_videos = _fetch_with_pyav  # its default decoder is another package
 
 
 class Oracle:
@@ -13,7 +23,9 @@ class Oracle:
         config = Path(model, "config.json") if Path(model).is_dir() else Path(hf_hub_download(model, "config.json"))
         self.sees = "vision_config" in json.loads(config.read_text())
         loader = hf.AutoModelForImageTextToText if self.sees else hf.AutoModelForCausalLM
-        self.model, info = loader.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+        # Its plain loop over experts shares no kernel with us, and takes sizes that aren't aligned.
+        settings = {"dtype": torch.float32, "experts_implementation": "eager"}
+        self.model, info = loader.from_pretrained(model, output_loading_info=True, **settings)
         assert not any(info.values()), info
         self.processor = (hf.AutoProcessor if self.sees else hf.AutoTokenizer).from_pretrained(model)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
@@ -25,17 +37,25 @@ class Oracle:
             messages, add_generation_prompt=prompt, tokenize=True, return_dict=True, return_tensors="pt"
         )
 
+    def positions(self, messages):
+        """[3, T]."""
+        inputs = self.inputs(messages)
+        if hasattr(self.model.model, "get_rope_index"):
+            return self.model.model.get_rope_index(**inputs)[0][:, 0]
+        return torch.arange(inputs.input_ids.shape[1]).expand(3, -1)
+
     @torch.no_grad()
     def logits(self, messages):
         return self.model(**self.inputs(messages)).logits[0]
 
     def trained(self, messages):
-        """Each answer runs from the end of its prompt to its end-of-turn token, before the template's newline."""
+        """Each answer runs from the end of its prompt to its end-of-turn token, before the newline that may follow."""
         mask = torch.zeros(self.inputs(messages)["input_ids"].shape[1], dtype=torch.bool)
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 start = self.inputs(messages[:index], prompt=True)["input_ids"].shape[1]
-                mask[start : self.inputs(messages[: index + 1])["input_ids"].shape[1] - 1] = True
+                tokens = self.inputs(messages[: index + 1])["input_ids"][0]
+                mask[start : len(tokens) - (self.tokenizer.decode(tokens[-1]) == "\n")] = True
         return mask
 
     def loss(self, conversations):

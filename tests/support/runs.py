@@ -44,6 +44,11 @@ def plain_loop(model, conversations, adapter=None, steps=2):
     oracle = Oracle(model)
     if adapter:
         oracle.model = peft.PeftModel.from_pretrained(oracle.model, adapter, is_trainable=True)
+        for name, parameter in oracle.model.named_parameters():
+            # Where PEFT joins the experts' gate and up factors, only B's two diagonal blocks are factors.
+            if "experts.base_layer.lora_B" in name and oracle.model.active_peft_config.rank_pattern:
+                block = torch.ones(parameter.shape[0] // 2, parameter.shape[1] // 2)
+                parameter.register_hook(lambda grad, block=block: grad * torch.block_diag(block, block))
     trained = [parameter for parameter in oracle.model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": ADAM["weight_decay"]},

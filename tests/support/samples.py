@@ -1,13 +1,46 @@
 """Seeded images, conversations and datasets."""
 
 import json
+import tempfile
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image
 
 
 def noise(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def write_video(path, frames, fps=10, stamps=None, rotation=0, codec="libx264", **container_options):
+    """`stamps` are the frames' times in milliseconds, for a rate that varies."""
+    with av.open(str(path), "w", options=container_options) as container:
+        stream = container.add_stream(codec, rate=fps)
+        stream.width, stream.height = frames[0].size
+        stream.codec_context.gop_size = 8
+        if stamps:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index, image in enumerate(frames):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts = stamps[index] if stamps else index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def video(content, **settings):
+    return {"type": "video", "video": str(content) if isinstance(content, Path) else content, **settings}
+
+
+@cache
+def _clip():
+    folder = tempfile.TemporaryDirectory()
+    return folder, write_video(Path(folder.name, "clip.mp4"), [noise(48, 32, seed) for seed in range(37)])
 
 
 def turn(role, *parts):
@@ -25,7 +58,7 @@ def chat(question, answer=None):
     return [turn("user", *question), *([turn("assistant", answer)] if answer is not None else [])]
 
 
-def conversations(with_images):
+def conversations(with_images, with_video=False):
     """Text, one image, and several images of different sizes over two turns. Answers differ much in length."""
     texts = [
         chat(["Say the word, café."], "x"),
@@ -37,6 +70,7 @@ def conversations(with_images):
         *texts,
         chat([noise(50, 37, 1), "What is it?"], "noise"),
         [*chat(["Compare", noise(30, 90, 2), "with", noise(64, 64, 3)], "alike"), *chat([noise(120, 20, 4)], "thin")],
+        *([chat(["Watch", video(_clip()[1]), "What happens?"], "flicker")] if with_video else []),
     ]
 
 

@@ -12,6 +12,13 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 
+QWEN_VL_TOKENS = [*CHATML_TOKENS, "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_VL = CHATML.replace(
+    "{{ m.content }}",
+    "{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else '<|vision_start|><|' ~ p.type ~ '_pad|><|vision_end|>' }}{% endfor %}",
+)
+
 IDEFICS_TOKENS = [
     *CHATML_TOKENS,
     *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<video>"),

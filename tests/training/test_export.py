@@ -10,15 +10,15 @@ from safetensors.torch import load_file
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close, pipeline_of, prompt
 from tests.support.runs import FULL, LORA, column, recipe_for, run
-from tests.support.samples import chat, conversations, noise, read_rows, write_records
-from tests.support.tiny import MODELS, TILE_TOKENS, VISION_MODELS, edited_copy
+from tests.support.samples import chat, noise, read_rows, write_records
+from tests.support.tiny import MODELS, TILE_TOKENS, VISION_MODELS, conversations_for, edited_copy
 from vltrain import Engine
 
 
 @pytest.fixture
 def trained(tiny, tmp_path):
     def trained(name, ranks=1, **sections):
-        records = conversations(name in VISION_MODELS)
+        records = conversations_for(name)
         data = write_records(tmp_path / "train.jsonl", records)
         return run(recipe_for(tiny(name), data, tmp_path / "run", **sections), ranks), records
 
@@ -65,11 +65,12 @@ def test_tied_embeddings_stay_tied(trained, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
-def test_the_export_remembers_the_image_limit(trained, tiny, tmp_path, name):
-    """T24: vision LoRA under a limit of its own, then served with no flags."""
+def test_the_export_remembers_the_media_settings(trained, tiny, tmp_path, name):
+    """T24: vision LoRA under an image limit and a frame rate of its own, then served with no flags."""
     evaluation = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"max_new_tokens": 6}}
-    finished, records = trained(name, tune=LORA, media={"max_image_tokens": TILE_TOKENS}, **evaluation)
-    question, oracle = records[-1][:-1], Oracle(finished.export)
+    media = {"max_image_tokens": TILE_TOKENS, "video": {"fps": 1.5, "max_frames": 4}}
+    finished, records = trained(name, tune=LORA, media=media, **evaluation)
+    question, oracle = records[3][:-1], Oracle(finished.export)
     as_trained = prompt(pipeline_of(tiny(name), max_image_tokens=TILE_TOKENS), question)
     assert len(as_trained) < len(prompt(pipeline_of(tiny(name)), question))
     assert oracle.inputs(question, prompt=True).input_ids[0].tolist() == as_trained.tokens.tolist()
@@ -78,7 +79,7 @@ def test_the_export_remembers_the_image_limit(trained, tiny, tmp_path, name):
     with Engine(finished.export) as engine:
         answers = engine.chat([messages[:-1] for messages in records], max_tokens=6, temperature=0)
     assert answers == [row["answer"] for row in read_rows(finished.folder / "generations/step-2.jsonl")]
-    assert answers[-1].token_ids == oracle.greedy(question, 6)
+    assert answers[3].token_ids == oracle.greedy(question, 6)
 
 
 def test_a_base_model_learns_to_stop(tiny, tmp_path):

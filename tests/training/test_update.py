@@ -4,8 +4,11 @@ from functools import cache
 
 import pytest
 
+from tests.support.ranks import run_ranks
 from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run
 from tests.support.samples import chat, noise, write_records
+from tests.support.tiny import MODELS, VISION_MODELS, conversations_for
+from vltrain import train
 from vltrain.data.plan import fill_bins, share_out
 from vltrain.training.preparation import prepare
 
@@ -87,3 +90,32 @@ def test_activation_checkpointing(check, mode, zero):
 @pytest.mark.parametrize(("mode", "ranks", "zero"), [("full", 2, 1), ("lora", 2, 2), ("full", 4, 3)])
 def test_tensor_parallel(check, mode, ranks, zero):
     check(mode, ranks, train=UNEVEN, parallel={"zero": zero, "tensor": 2})
+
+
+def train_each(recipes):
+    return [train(recipe) for recipe in recipes]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "idefics3"])
+def test_every_family_in_full_and_by_lora(tiny, tmp_path, name):
+    """Gradients equal transformers', on two data-parallel ranks under ZeRO-3 and on two tensor-parallel ranks."""
+    records, sees = conversations_for(name), name in VISION_MODELS
+    data = write_records(tmp_path / "train.jsonl", records)
+    tunes = {"full": FULL if sees else {"language": "full"}, "lora": LORA if sees else {"lora": LORA["lora"]}}
+    layouts = [{"zero": 3}, {"tensor": 2}]
+    recipes = [
+        recipe_for(
+            tiny(name),
+            data,
+            tmp_path / f"{mode}{number}",
+            tune=tune,
+            parallel=layout,
+            train={"activation_checkpointing": mode == "lora"},
+        )
+        for mode, tune in tunes.items()
+        for number, layout in enumerate(layouts)
+    ]
+    still = run(recipe_for(tiny(name), data, tmp_path / "still", tune=tunes["lora"], train={"lr": 0}))
+    expected = [plain_loop(tiny(name), records), plain_loop(tiny(name), records, still.adapter)]
+    for number, finished in enumerate(run_ranks(2, train_each, recipes)[0]):
+        assert_same_update(finished, tiny(name), expected[number // 2])
