@@ -43,6 +43,9 @@ def tagged(question, **fields):
         (tagged("<image>", images=["data.jsonl"]), "damaged, or is not an image. Replace it"),
         (tagged("<image><image>", images=[noise(8, 8)]), "more <image> tags .* than the 1 image"),
         (tagged("<image>", images=[noise(8, 8)] * 2), "fewer <image> tags .* than the 2 image"),
+        (tagged("<image>", images=["~nobody0/a.png"]), "a.png does not exist"),
+        (tagged("<video>", videos=["A" * 9000]), "does not exist"),
+        (tagged("<image>", scan="a.jpg"), '"scan" is not read. Rename it to "images"'),
         (tagged("Hi", tools=[{"name": "f"}]), '"tools" is not supported'),
         (
             chat(["long " * 500], "ok"),

@@ -34,7 +34,7 @@ def token_ids(answers):
 def test_greedy_answers(tiny, name):
     prompts, oracle = [messages[:-1] for messages in conversations_for(name)], Oracle(tiny(name))
     with Engine(tiny(name), max_num_batched_tokens=37) as engine:
-        answers = engine.chat(prompts, temperature=0, max_tokens=8)
+        answers = engine.chat(iter(prompts), temperature=0, max_tokens=8)
     assert token_ids(answers) == [oracle.greedy(messages, 8) for messages in prompts]
 
 
@@ -81,7 +81,7 @@ def test_ignore_eos_goes_past_the_end_token_without_banning_it(engine, oracle):
 
 
 def test_samples_follow_the_distribution(engine, oracle):
-    top = oracle.model(**oracle.inputs(chat(["x"]), prompt=True)).logits[0, -1, : len(oracle.tokenizer)].topk(3)
+    top = oracle.model(**oracle.inputs(chat(["x"]), prompt=True)).logits[0, -1].topk(3)
     counts = Counter(
         engine.chat([chat(["x"])], max_tokens=1, top_k=3, temperature=0.3, seed=seed)[0].token_ids[0]
         for seed in range(400)

@@ -97,3 +97,14 @@ def test_other_added_tokens_work_as_usual(pipeline):
 def test_a_text_model_refuses_images(tiny):
     with pytest.raises(UserError, match="takes no images"):
         prompt(pipeline_of(tiny("llama")), chat([noise(8, 8), "What?"]))
+
+
+def test_a_template_that_drops_an_instruction_or_a_turn_s_header_is_refused(tiny):
+    def pipeline(old, new):
+        return Pipeline(ModelFolder(tiny("llama")), chat_template=tokenizers.CHATML.replace(old, new))
+
+    with pytest.raises(UserError, match="drops message 1"):
+        prompt(pipeline("in messages", "in messages if m.role != 'system'"), [turn("system", "Rule"), *chat(["Hi"])])
+    headless = pipeline("if add_generation_prompt", "if add_generation_prompt and messages[-1].role == 'user'")
+    with pytest.raises(UserError, match="doesn't write message 3 where it prompts"):
+        example(headless, [*chat(["Hi"], "A"), turn("assistant", "B")])

@@ -69,9 +69,5 @@ class Oracle:
 
     def greedy(self, messages, max_tokens, **settings):
         inputs = self.inputs(messages, prompt=True)
-        # A tiny head has rows that are no token, which vltrain never picks.
-        unknown = list(range(len(self.tokenizer), self.model.get_output_embeddings().out_features)) or None
-        output = self.model.generate(
-            **inputs, max_new_tokens=max_tokens, do_sample=False, suppress_tokens=unknown, **settings
-        )
+        output = self.model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **settings)
         return output[0, inputs["input_ids"].shape[1] :].tolist()

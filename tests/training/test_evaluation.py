@@ -6,7 +6,7 @@ import torch
 from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import FULL, LORA, column, recipe_for, run
-from tests.support.samples import conversations, read_rows, write_records
+from tests.support.samples import chat, conversations, read_rows, write_records
 from vltrain import Engine, train
 
 RECORDS = conversations(with_images=True)
@@ -92,3 +92,10 @@ def test_a_rank_with_no_record_to_evaluate(tiny, data, tmp_path):
     (row,) = read_rows(finished.folder / "generations/step-2.jsonl")
     with Engine(finished.export) as engine:
         assert engine.chat([RECORDS[0][:-1]], max_tokens=4, temperature=0) == [row["answer"]]
+
+
+def test_a_truncated_record_is_asked_for_an_answer_that_it_kept(tiny, tmp_path):
+    data = write_records(tmp_path / "long.jsonl", [[*chat(["One?"], "first"), *chat(["long " * 900], "second")]])
+    settings = {"data": {"validation": data, "max_length": 64, "too_long": "truncate"}, "eval": {"max_new_tokens": 3}}
+    finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", **settings))
+    assert [row["reference"] for row in read_rows(finished.folder / "generations/step-2.jsonl")] == ["first"]

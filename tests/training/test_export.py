@@ -1,6 +1,7 @@
 """What a run leaves behind opens in transformers, in PEFT and in our engine, and answers as it was trained."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -68,7 +69,7 @@ def test_tied_embeddings_stay_tied(trained, tiny, tmp_path):
 def test_the_export_remembers_the_media_settings(trained, tiny, tmp_path, name):
     """T24: vision LoRA under an image limit and a frame rate of its own, then served with no flags."""
     evaluation = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"max_new_tokens": 6}}
-    media = {"max_image_tokens": TILE_TOKENS, "video": {"fps": 1.5, "max_frames": 4}}
+    media = {"max_image_tokens": TILE_TOKENS, "video": {"fps": 1.5, "max_frames": 5}}
     finished, records = trained(name, tune=LORA, media=media, **evaluation)
     question, oracle = records[3][:-1], Oracle(finished.export)
     as_trained = prompt(pipeline_of(tiny(name), max_image_tokens=TILE_TOKENS), question)
@@ -110,3 +111,12 @@ def test_bfloat16_follows_float32(tiny, tmp_path, zero, export, stored):
     assert {tensor.dtype for tensor in load_file(rounded.export / "model.safetensors").values()} == {
         getattr(torch, stored)
     }
+
+
+def test_a_run_without_video_leaves_the_frame_sampling_alone(tiny, tmp_path):
+    base = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "base")
+    settings = json.loads((base / "processor_config.json").read_text())
+    settings["video_processor"].update(do_sample_frames=False, fps=None)
+    edited_copy(base, base, "processor_config.json", **settings)
+    finished = run(recipe_for(base, write_records(tmp_path / "train.jsonl", [chat(["Hi"], "Hello")]), tmp_path / "run"))
+    assert json.loads((finished.export / "processor_config.json").read_text()) == settings

@@ -11,6 +11,7 @@ from transformers import get_scheduler
 from tests.support.ours import Ours, example
 from tests.support.runs import LORA, column, recipe_for, run
 from tests.support.samples import chat, conversations, noise, write_records
+from tests.support.tiny import edited_copy
 from vltrain import Recipe, UserError
 from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.training.recipe import Train
@@ -49,7 +50,7 @@ def test_each_component_has_its_own_rate(recipe, tiny):
 def test_a_tower_that_gets_no_gradient_stops_the_run(tiny, tmp_path):
     """T16: no answer follows the image."""
     data = write_records(tmp_path / "train.jsonl", [[*chat(["Hi"], "Hello"), *chat([noise(20, 20), "See?"])]])
-    with pytest.raises(UserError, match="vision component got no gradient in step 1"):
+    with pytest.raises(UserError, match="vision got no gradient in any step"):
         run(recipe_for(tiny("idefics3"), data, tmp_path / "run", tune={"vision": "lora"}))
 
 
@@ -130,3 +131,20 @@ def test_skipped_records_are_listed(tiny, tmp_path):
         f"{data}:2",
         f"{data}:3",
     ]
+
+
+def test_dropout_is_refused_for_training_only(tiny, tmp_path):
+    model = edited_copy(tiny("llama"), tmp_path / "model", attention_dropout=0.1)
+    assert Ours(model).model
+    with pytest.raises(UserError, match=r"attention_dropout = 0\.1 is not implemented"):
+        run(recipe_for(model, write_records(tmp_path / "train.jsonl", [chat(["Hi"], "Hello")]), tmp_path / "run"))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_an_image_after_the_last_answer_does_not_stop_a_run_that_has_others(tiny, tmp_path, seed):
+    records = [[*chat(["Hi"], "Hello"), *chat([noise(20, 20), "See?"])], chat([noise(20, 20), "What?"], "noise")]
+    settings = {"tune": {"connector": "full"}, "train": {"batch_size": 1, "seed": seed}}
+    finished = run(
+        recipe_for(tiny("idefics3"), write_records(tmp_path / "train.jsonl", records), tmp_path / "run", **settings)
+    )
+    assert sorted(norm > 0 for norm in column(finished, "grad_norm/connector")) == [False, True]

@@ -11,6 +11,7 @@ from huggingface_hub.utils import tqdm, validate_repo_id
 
 from vltrain.errors import UserError, located
 from vltrain.models.families import FAMILIES
+from vltrain.platform.paths import typed_path
 
 SETTINGS_FILE = "vltrain.json"
 EXPORT_FORMAT = 1
@@ -22,7 +23,7 @@ class ModelFolder:
 
     def __init__(self, model: str | Path) -> None:
         self.name = str(model)
-        local = Path(model).expanduser()
+        local = typed_path(model)
         self._on_hub = not local.is_dir()
         self.path = _download(self.name, SMALL_FILES) if self._on_hub else local
         self.raw_config = self.read_json("config.json")

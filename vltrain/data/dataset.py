@@ -44,6 +44,7 @@ class Dataset:
         self.pipeline, self.limits = pipeline, limits
         self.lengths, self.patches = array("q"), array("q")
         self.skipped: dict[str, None] = {}  # the faults, in order, each once
+        self.has_video = False
         self._files = files
         self._file_numbers, self._lines, self._offsets = array("q"), array("q"), array("q", [0])
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the dataset)
@@ -65,6 +66,7 @@ class Dataset:
                 continue
             truncated += [record.where] * (len(encoded) < len(whole))
             bare_tags += [record.where] * _has_bare_tag(conversation)
+            self.has_video |= any(source.kind == "video" for source in sources(conversation))
             digest.update(content := text.encode() + b"\n")
             self._offsets.append(self._offsets[-1] + self._copy.write(content))
             self._file_numbers.append(number)
@@ -88,7 +90,7 @@ class Dataset:
             )
         if bare_tags:
             logger.warning(
-                "%d record(s) have a media tag but no media, so it stays text; the first at %s.",
+                "%d record(s) have a media tag that stands for no media, so it stays text; the first at %s.",
                 len(bare_tags),
                 bare_tags[0],
             )
@@ -137,4 +139,4 @@ class Dataset:
 
 def _has_bare_tag(conversation: Conversation) -> bool:
     questions = "".join(turn.text for turn in conversation if turn.role == "user")
-    return not sources(conversation) and ("<image>" in questions or "<video>" in questions)
+    return "<image>" in questions or "<video>" in questions

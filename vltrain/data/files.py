@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vltrain.errors import UserError
+from vltrain.platform.paths import typed_path
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -19,7 +20,7 @@ def find_files(entries: Sequence[str]) -> list[Path]:
     """Each entry is a file, a folder of .jsonl files, or a glob."""
     files = []
     for entry in entries:
-        path = Path(entry).expanduser()
+        path = typed_path(entry)
         if path.is_file():
             found = [path]
         elif path.is_dir():

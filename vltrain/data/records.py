@@ -11,6 +11,9 @@ from vltrain.inputs.conversation import Turn, parse_conversation
 
 _SHAPE = '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}], "images": [...]}'
 _MEDIA_KEYS = {"image": ("images", "image"), "video": ("videos", "video")}
+_MEDIA_HINT = re.compile(
+    r'''^{"\w*(image|img|video)|\.(jpe?g|png|webp|gif|tiff?|heic|mp4|mov|webm|mkv|avi)"''', re.IGNORECASE
+)
 # These would change the prompt, so passing over them would train on something else than the user meant.
 _UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects")
 
@@ -38,7 +41,12 @@ class Record:
             if given:
                 value = max(given, key=bool)
                 attached[kind] = value if isinstance(value, list) else [value]
-        return parse_conversation(_messages(fields), self.file.parent, attached)
+        turns = parse_conversation(_messages(fields), self.file.parent, attached)
+        for kind in _MEDIA_KEYS.keys() - attached.keys():
+            has_tag = any(turn.role == "user" and f"<{kind}>" in turn.text for turn in turns)
+            if has_tag and (stray := _media_field(fields)):
+                raise UserError(f'a question has a tag <{kind}>, but "{stray}" is not read. Rename it to "{kind}s".')
+        return turns
 
     def _fields(self) -> dict[str, Any]:
         if re.search("[\udc80-\udcff]", self.text):
@@ -54,6 +62,22 @@ class Record:
         if not isinstance(fields, dict):
             raise UserError(f"the record is not an object. Write each line as {_SHAPE}.")
         return fields
+
+
+def _media_field(fields: dict[str, Any]) -> str | None:
+    """A field that looks meant to hold media, by its name or its value."""
+    unread = fields.keys() - {
+        "messages",
+        "prompt",
+        "completion",
+        "chosen",
+        "rejected",
+        "image",
+        "images",
+        "video",
+        "videos",
+    }
+    return next((key for key in sorted(unread) if _MEDIA_HINT.search(json.dumps({key: fields[key]}))), None)
 
 
 def _messages(fields: dict[str, Any]) -> Any:

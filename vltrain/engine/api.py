@@ -1,6 +1,6 @@
 """The public engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from vltrain.engine.service import Service
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import parse_conversation
 from vltrain.inputs.images import ImageSource
+from vltrain.platform.paths import typed_path
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -25,9 +26,10 @@ class Engine:
     def __init__(self, model: str | Path, **options: Any) -> None:
         self._service = Service(model, EngineOptions.of(options))
 
-    def chat(self, conversations: Sequence[Messages], **sampling: Any) -> list[Answer]:
+    def chat(self, conversations: Iterable[Messages], **sampling: Any) -> list[Answer]:
         """An answer to each list of messages, in order. The keywords are the chat route's, such as `max_tokens`."""
-        if isinstance(conversations, str) or any(isinstance(messages, Mapping) for messages in conversations):
+        conversations = list(conversations)
+        if any(isinstance(messages, str | Mapping) for messages in conversations):
             raise UserError("chat takes a list of conversations. For a single one, write chat([messages]).")
         settings = self._service.core.sampling(sampling)
         prompts = []
@@ -43,7 +45,7 @@ class Engine:
 
     def encode_image(self, image: str | Path | bytes | Image.Image) -> dict[str, Any]:
         """A message part that holds the image's embeddings, and stands in for its pixels with this model."""
-        source = ImageSource(Path(image).expanduser() if isinstance(image, str | Path) else image)
+        source = ImageSource(typed_path(image) if isinstance(image, str | Path) else image)
         return {"type": "image_embeds", "image_embeds": self._service.features(source), "image_sizes": source.size}
 
     def close(self) -> None:

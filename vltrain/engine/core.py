@@ -1,5 +1,6 @@
 """The generation loop, one step at a time. Serving drives it from a thread, and evaluation directly."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,16 @@ from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.batch import Media
 
+logger = logging.getLogger(__name__)
+
+_NOT_APPLIED: dict[str, Any] = {
+    **{"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "min_length": 0, "min_new_tokens": 0},
+    **{
+        key: []
+        for key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")
+    },
+}
+
 
 class Core:
     def __init__(
@@ -25,17 +36,21 @@ class Core:
         """`announce` passes each step to ranks that don't run a core of their own."""
         self.runner, self.pipeline, self._announce = runner, pipeline, announce
         self.scheduler = Scheduler(runner.blocks, options.max_num_seqs, options.max_num_batched_tokens)
-        self.max_length = min(runner.max_length, runner.blocks * BLOCK_TOKENS)
-        self._known_tokens = min(pipeline.vocabulary.size, runner.model.config.decoder.vocabulary)
+        self.max_length = min(runner.max_length, options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
+        self._tokens = runner.model.config.decoder.vocabulary
+        if unused := [
+            key
+            for key, neutral in _NOT_APPLIED.items()
+            if pipeline.folder.generation_config.get(key) not in (None, neutral)
+        ]:
+            logger.warning("generation_config.json sets %s, which the engine doesn't apply.", ", ".join(unused))
 
     def sampling(self, options: Mapping[str, Any]) -> Sampling:
         sampling = Sampling.for_model(self.pipeline.folder.generation_config, options)
         for name in ("logit_bias", "stop_token_ids"):
             for token in getattr(sampling, name):
-                if not 0 <= token < self._known_tokens:
-                    raise UserError(
-                        f"{name} names token {token}. This model's ids run from 0 to {self._known_tokens - 1}."
-                    )
+                if not 0 <= token < self._tokens:
+                    raise UserError(f"{name} names token {token}. This model's ids run from 0 to {self._tokens - 1}.")
         if sampling.top_logprobs and not sampling.logprobs:
             raise UserError("top_logprobs needs logprobs. Set logprobs to true.")
         return sampling
@@ -75,7 +90,7 @@ class Core:
         for request, count in scheduled:
             request.cached += count
         ready = [request for request, _ in scheduled if request.cached == request.length]
-        for request, row, token in zip(ready, logits, sample(logits, ready, self._known_tokens), strict=True):
+        for request, row, token in zip(ready, logits, sample(logits, ready), strict=True):
             self._extend(request, token, row)
 
     def _extend(self, request: Request, token: int, logits: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """What a caller may set: for the engine as a whole, and for one answer."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
@@ -35,6 +35,8 @@ class EngineOptions(_Options):
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     tensor_parallel_size: PositiveInt = 1
     max_image_tokens: PositiveInt | None = None
+    enforce_eager: bool = False  # it allows more than eager execution, and asks for nothing more
+    enable_prefix_caching: Literal[False] = False
 
 
 class Sampling(_Options):

@@ -11,10 +11,10 @@ from vltrain.engine.request import Request
 from vltrain.inputs.tokenizer import Vocabulary
 
 
-def sample(logits: Tensor, requests: Sequence[Request], known_tokens: int) -> list[int]:
-    """logits: [len(requests), vocabulary]. A head may have more rows than the tokenizer has tokens; those never win."""
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
+    """logits: [len(requests), vocabulary]."""
     tokens = []
-    for scores, request in zip(logits[:, :known_tokens], requests, strict=True):
+    for scores, request in zip(logits, requests, strict=True):
         scores = _adjusted(scores, request)
         if request.sampling.temperature > 1e-5:
             # The largest p / Exp(1) is a draw from p, and needs no wait for the device.
@@ -33,7 +33,7 @@ def _adjusted(logits: Tensor, request: Request) -> Tensor:
     if sampling.logit_bias:
         scores[ids(list(sampling.logit_bias))] += logits.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
-        seen = ids([token for token in {*request.prompt.tokens.tolist(), *request.output} if token < len(scores)])
+        seen = ids(list({*request.prompt.tokens.tolist(), *request.output}))
         penalty, old = sampling.repetition_penalty, scores[seen]
         scores[seen] = torch.where(old > 0, old / penalty, old * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
@@ -60,7 +60,7 @@ def distribution(scores: Tensor, sampling: Sampling) -> Tensor:
 
 def logprob_of(logits: Tensor, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
     logprobs = logits.log_softmax(0)
-    values, ids = logprobs[: vocabulary.size].topk(alternatives)
+    values, ids = logprobs.topk(alternatives)
     top = [
         Logprob(other, vocabulary.bytes_of(other), value)
         for other, value in zip(ids.tolist(), values.tolist(), strict=True)

@@ -47,6 +47,8 @@ class ChatFormat:
         if listed is None:
             stops += [vocabulary.named["eos_token"]] if "eos_token" in vocabulary.named else []
         listed_ids = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        if not all(type(token) is int and token >= 0 for token in listed_ids):
+            raise UserError(f"the eos_token_id of {folder.name} is {listed!r}. Give token ids, or null.")
         self.stop_ids: list[int] = list(dict.fromkeys([*listed_ids, *map(vocabulary.id_of, stops)]))
 
         with suppress(UserError):  # not every template takes a system turn
@@ -64,7 +66,11 @@ class ChatFormat:
         """Sealed text (see `MarkedTokenizer`), with each image or video written out as `media_texts` says."""
         messages = [self._message(turn, self.tokenizer.escape) for turn in conversation]
         text = self.template.render(messages, generation_prompt)
-        return self.tokenizer.seal(self._processor.expand(text, conversation, media_texts))
+        text = self.tokenizer.seal(self._processor.expand(text, conversation, media_texts))
+        for number, turn in enumerate(conversation, 1):
+            if turn.role == "system" and any(isinstance(part, str) and part.strip() not in text for part in turn.parts):
+                raise UserError(f"the chat template drops message {number}. Give one system message, as the first.")
+        return text
 
     def render_with_answers(
         self, conversation: Conversation, media_texts: Sequence[str]
@@ -87,7 +93,7 @@ class ChatFormat:
             if end_of_turn not in text[start:] and index == len(conversation) - 1:
                 text += self.tokenizer.seal(self._closing)
             end = text.find(end_of_turn, start)
-            if end < 0 or turn.text.strip()[-1:] not in text[start:end]:
+            if end < 0 or turn.text.strip()[-1:] not in text[start:end] or any(find_markers(text, start, end)):
                 raise UserError(
                     f"the chat template doesn't write message {index + 1} where it prompts for it. Use another."
                 )

@@ -16,6 +16,7 @@ from vltrain.errors import UserError, suggestion
 from vltrain.inputs.embeddings import ImageEmbeddings
 from vltrain.inputs.images import ImageSource
 from vltrain.inputs.videos import FrameList, VideoFile
+from vltrain.platform.paths import typed_path
 
 Source = ImageSource | ImageEmbeddings | VideoFile | FrameList
 Part = str | Source
@@ -127,7 +128,7 @@ class _Reader:
             )
         value = next((part[key] for key in (name, "url", "path") if part.get(key) is not None), None)
         if isinstance(value, Mapping) and "url" in value:
-            value = value["url"]
+            part, value = {**part, **value}, value["url"]
         source = self._next(_PART_KINDS[name]) if value is None else self.source(_PART_KINDS[name], value)
         settings = {key: part[key] for key in _PART_SETTINGS if part.get(key) is not None}
         if isinstance(source, FrameList) and "fps" in settings:
@@ -180,4 +181,4 @@ class _Reader:
         if self.folder is None or re.match(r"https?://", text, re.IGNORECASE):
             cure = "Send it as a base64 data URL." if self.folder is None else "Download it and give its path."
             raise UserError(f"the {kind} {text[:80]} is not fetched. {cure}")
-        return self.folder / Path(text.removeprefix("file://")).expanduser()
+        return self.folder / typed_path(text.removeprefix("file://"))

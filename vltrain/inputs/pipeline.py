@@ -1,6 +1,7 @@
 """The input pipeline that training, evaluation and serving share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,12 @@ class Pipeline:
     def media(self, encoded: Encoded) -> list[Media]:
         return [self.processor.media(layout) for layout in encoded.layouts]
 
-    def export_files(self) -> Files:
+    def export_files(self, with_frame_sampling: bool = True) -> Files:
         """What an export must hold for any tool to prepare inputs, and stop, as this pipeline does."""
-        files: dict[str, Any] = dict(self.processor.export_files())
+        processor = self.processor
+        if not with_frame_sampling:
+            processor = type(processor)(self.folder, self.vocabulary, replace(processor.settings, video=None))
+        files: dict[str, Any] = dict(processor.export_files())
         return {
             **files,
             **self.format.template.export_files(),

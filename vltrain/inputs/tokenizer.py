@@ -25,7 +25,7 @@ class Vocabulary:
         if not any((folder.path / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise UserError(f"{folder.name} has no tokenizer.json. Copy the model's tokenizer files into it.")
         # MiniCPM-V's own tokenizer class is Qwen2's with some added properties.
-        own_code = folder.read_json("tokenizer_config.json").get("tokenizer_class", "").startswith("MiniCPMV")
+        own_code = str(folder.read_json("tokenizer_config.json").get("tokenizer_class")).startswith("MiniCPMV")
         try:
             loaded = (Qwen2Tokenizer if own_code else AutoTokenizer).from_pretrained(
                 folder.path, trust_remote_code=False

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -131,8 +132,8 @@ class VideoFile:
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
-        if isinstance(self.data, Path) and not self.data.is_file():
-            raise UserError(f"the video {self} does not exist, or is not a file. Correct its path.")
+        if isinstance(self.data, Path) and not os.path.isfile(self.data):  # noqa: PTH113 (never raises)
+            raise UserError(f"the video {str(self)[:300]} does not exist, or is not a file. Correct its path.")
         try:
             with self.data.open("rb") if isinstance(self.data, Path) else io.BytesIO(self.data) as file:
                 yield file

@@ -44,7 +44,7 @@ def activation(config: Any) -> str:
 
 def read_decoder(config: Any, *, tied: bool, qkv_bias: bool, output_bias: bool, qk_norm: bool = False) -> DecoderConfig:
     """A dense decoder with one position axis. Families adjust the result."""
-    require_off(config, "attention_dropout", "rope_interleaved", "qk_layer_norms")
+    require_off(config, "rope_interleaved", "qk_layer_norms")
     require("is_causal", getattr(config, "is_causal", True), True)
     if config.num_attention_heads % config.num_key_value_heads:
         raise UserError("num_attention_heads must be a multiple of num_key_value_heads.")

@@ -1,1 +1,1 @@
-"""What the hardware offers: device, dtype, memory and threads."""
+"""What the machine offers: device, dtype, memory, threads and paths."""

@@ -1,6 +1,5 @@
 """Evaluation during training: the loss, and answers from the serving engine, on the live weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,6 @@ from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
 from vltrain.engine.runner import Runner
-from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
 from vltrain.training.loader import MicroBatch, load_example, own_share
@@ -40,14 +38,8 @@ class Evaluator:
         """`frozen_cache` is the trainer's, when neither tower nor connector trains and so its features stay true."""
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
         self.share = sorted(own_share(dataset, range(len(dataset)), world))
-        positions = dataset.pipeline.folder.config.decoder.max_length
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
-        self.max_length = longest + recipe.eval.max_new_tokens
-        if recipe.eval.metrics and self.max_length > positions:
-            raise UserError(
-                f"{recipe.where('eval.max_new_tokens')}: the longest validation prompt ({longest} tokens) and "
-                f"eval.max_new_tokens exceed the model's {positions} positions. Lower it, or shorten the prompt."
-            )
+        self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
 
     @torch.no_grad()
     def __call__(self, twin: Model) -> Evaluation:
@@ -79,10 +71,11 @@ class Evaluator:
             max_model_len=self.max_length, max_num_batched_tokens=self.recipe.train.micro_batch_tokens
         )
         core = Core(Runner(twin, cache, options), pipeline, options)
-        sampling = core.sampling({"temperature": 0, "max_tokens": self.recipe.eval.max_new_tokens})
         pieces: dict[int, list[Any]] = {index: [] for index in self.share}
         for index in self.share:
             prompt = pipeline.encode_prompt(self._question(index)[0])
+            room = min(self.recipe.eval.max_new_tokens, self.max_length - len(prompt))
+            sampling = core.sampling({"temperature": 0, "max_tokens": room})
             core.scheduler.add(core.request(prompt, sampling, pieces[index].append, pipeline.media(prompt)))
         while core.scheduler.busy:
             core.step()
@@ -92,7 +85,9 @@ class Evaluator:
         }
 
     def _question(self, index: int) -> tuple[Conversation, str | None]:
-        """The record's last trained answer is the one asked for."""
-        turns: Sequence[Any] = self.dataset.record(index).conversation()
-        last = max(number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained)
-        return question_and_reference(turns[: last + 1])
+        """The last trained answer that begins within `data.max_length` is the one asked for."""
+        record = self.dataset.record(index)
+        turns, trained = record.conversation(), self.dataset.encode(record).trained
+        answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+        begun = int((trained[1:] & ~trained[:-1]).sum())
+        return question_and_reference(turns[: answers[begun - 1] + 1])

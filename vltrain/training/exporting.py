@@ -15,6 +15,7 @@ from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.model import Model
+from vltrain.training.preparation import Materials
 from vltrain.training.world import World
 
 
@@ -25,7 +26,7 @@ def export_run(
     read: Reader,
     lora: LoraSettings | None,
     dtype: torch.dtype,
-    data: Dataset,
+    materials: Materials,
     world: World,
 ) -> None:
     """Every rank helps to gather; rank 0 writes. The export is renamed last, since it marks the run as finished."""
@@ -37,12 +38,12 @@ def export_run(
             if adapter:
                 adapter.write(run / "adapter.partial")
                 (run / "adapter.partial").rename(run / "adapter")
-            write_export(run / "export.partial", tensors, weights.folder, dtype, data.pipeline.export_files())
+            write_export(run / "export.partial", tensors, weights.folder, dtype, materials.export_files)
         except OSError as error:
             raise UserError(
                 f"the export can't be written to {run} ({error}). Free some space, or choose another output."
             ) from None
-        _check(run / "export.partial", data)
+        _check(run / "export.partial", materials.train)
         (run / "export.partial").rename(run / "export")
 
     def take_part() -> None:

@@ -26,6 +26,10 @@ class Example:
     segment: Segment  # its rows are the tokens just before the targets
     targets: np.ndarray
 
+    @property
+    def learns_from_media(self) -> bool:
+        return any(span.start <= self.segment.rows[-1] for span in self.segment.spans)
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -51,7 +55,7 @@ class Step:
     records: int
     tokens: int
     targets: int
-    has_media: bool
+    has_media: bool  # before some target
 
 
 def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
@@ -105,7 +109,7 @@ class Loader:
                 faults.append(str(fault))
         lengths = [len(example.segment.tokens) for example in examples]
         bins = fill_bins(lengths, self.micro_batch_tokens)
-        targets, media = sum(len(e.targets) for e in examples), sum(len(e.segment.media) for e in examples)
+        targets, media = sum(len(e.targets) for e in examples), sum(e.learns_from_media for e in examples)
         shares = self.world.gather_shares((faults, len(bins), (len(examples), sum(lengths), targets, media)))
         for fault_ in (fault for share in shares for fault in share[0]):
             self.dataset.report(fault_)

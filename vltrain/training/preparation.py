@@ -2,14 +2,15 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
+from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset, Limits
 from vltrain.data.files import find_files
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
+from vltrain.platform.paths import typed_path
 from vltrain.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class Materials:
     pipeline: Pipeline
     train: Dataset
     validation: Dataset | None
+    export_files: Files
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -67,7 +69,11 @@ def prepare(recipe: Recipe) -> Materials:
                 "has an image or video. Set it to frozen."
             )
     _warn_of_idle_settings(recipe, folder)
-    return Materials(pipeline, train, validation)
+    # A run that has nothing to do with video leaves the model's own frame sampling alone.
+    samples_frames = "video" in recipe.media.model_fields_set or any(
+        data and data.has_video for data in (train, validation)
+    )
+    return Materials(pipeline, train, validation, pipeline.export_files(samples_frames))
 
 
 def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
@@ -79,13 +85,20 @@ def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
             raise UserError(
                 f"{recipe.where(f'tune.{component}')}: {folder.name} has no {component} component. Set it to frozen."
             )
+    config = folder.raw_config
+    for part in filter(None, (config, config.get("text_config"), config.get("vision_config"))):
+        if dropout := part.get("attention_dropout"):
+            raise UserError(
+                f"{recipe.where('model')}: attention_dropout = {dropout} is not implemented for training. Set it to 0 "
+                f"in a copy of {folder.path / 'config.json'}."
+            )
     with located(recipe.where("parallel.tensor")):
         folder.config.check_tensor_parallel(recipe.parallel.tensor)
 
 
 def _read_template(recipe: Recipe) -> str | None:
     try:
-        return Path(recipe.chat_template).expanduser().read_text("utf-8-sig") if recipe.chat_template else None
+        return typed_path(recipe.chat_template).read_text("utf-8-sig") if recipe.chat_template else None
     except (OSError, UnicodeError) as error:
         raise UserError(
             f"{recipe.where('chat_template')}: the template can't be read ({error}). Name a Jinja file."

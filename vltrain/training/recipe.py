@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 from pydantic_core import ErrorDetails
 
 from vltrain.errors import UserError, suggestion
+from vltrain.platform.paths import typed_path
 from vltrain.training.recipe_file import Origins, read_recipe
 
 COMPONENTS = ("vision", "connector", "language")
@@ -158,7 +159,7 @@ class Recipe(Section):
     @classmethod
     def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
         """Each override is `key.path=value`, with the value in YAML."""
-        values, origins = read_recipe(Path(path).expanduser(), overrides, _is_place)
+        values, origins = read_recipe(typed_path(path), overrides, _is_place)
         try:
             recipe = cls.model_validate(values)
         except ValidationError as invalid:

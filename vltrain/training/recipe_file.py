@@ -63,9 +63,11 @@ class _Parser:
             loader = yaml.SafeLoader(content)
             node = loader.get_single_node()
             return None if node is None else self._value(loader, node, key, 0)
-        except yaml.YAMLError as error:
+        except UserError:
+            raise
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-            cure = "Check its indentation, brackets and quotes." if mark else "Save it as UTF-8."
+            cure = "Check its indentation, brackets and quotes." if mark else "Save it as UTF-8, with plain values."
             reason = problem or str(error).split("\n")[0]
             raise UserError(f"{self.place(mark.line if mark else 0)}: not valid YAML ({reason}). {cure}") from None
 

@@ -56,7 +56,10 @@ class RunFolder:
             version = facts["format"]
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
             if found := [name for name in ("run.json", "recipe.yaml", *_RESULTS) if (self.path / name).exists()]:
-                raise UserError(f"{self.path} holds {found[0]}, but is not a run that can be read. {cure}") from None
+                raise UserError(
+                    f"{self.path} holds {found[0]}, but is not a run that can be read. Move that elsewhere, or choose "
+                    "another output."
+                ) from None
             return False
         if version != RUN_FORMAT:
             raise UserError(f"{self.path} holds a run of format {version}. Upgrade vltrain, or choose another output.")

@@ -5,7 +5,6 @@ import math
 import time
 from contextlib import ExitStack, closing
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from vltrain.data.plan import Plan
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.errors import UserError, located
 from vltrain.platform.device import DTYPES, choose_dtype, dtype_name, memory
+from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation import Evaluator
 from vltrain.training.exporting import export_run
 from vltrain.training.loader import Loader, Step
@@ -39,7 +39,7 @@ def train(recipe: Recipe) -> Run:
             f"{recipe.where('parallel.tensor')}: parallel.tensor is {recipe.parallel.tensor}, but {launched_ranks()} "
             "rank(s) were started. Start a multiple of it, with deepspeed --num_gpus."
         )
-    run = Run(Path(recipe.output).expanduser())
+    run = Run(typed_path(recipe.output))
     with ExitStack() as stack:
         world = stack.enter_context(join_world(recipe.parallel.tensor))
         folder = stack.enter_context(closing(RunFolder(run.folder, recipe.filled_in())))
@@ -121,12 +121,13 @@ class Trainer:
                 started = time.perf_counter()
         if self._awaiting_gradient:
             raise UserError(
-                f"{' and '.join(sorted(self._awaiting_gradient))} got no gradient in any step. Check the data, or "
+                f"{' and '.join(sorted(self._awaiting_gradient))} got no gradient in any step. Check that media come "
+                "before answers, or "
                 "train for longer."
             )
         lora = lora_settings(recipe) if "lora" in recipe.tune.trained().values() else None
         dtype = DTYPES.get(recipe.export.dtype, self.dtype)
-        export_run(self.folder.path, self.model, self.weights, self.zero.read, lora, dtype, self.materials.train, world)
+        export_run(self.folder.path, self.model, self.weights, self.zero.read, lora, dtype, self.materials, world)
 
     def _step(self, step: Step) -> dict[str, Any]:
         tally = Tally()

@@ -59,3 +59,13 @@ def test_time_at_a_varying_frame_rate(tiny, tmp_path):
     pipelines = [pipeline_of(tiny(name), video=FrameSampling(30, 32)) for name in ("qwen2_5_vl", "qwen3_vl")]
     assert time_positions(pipelines[0], video(clip)) == [0, 1, 35]
     assert "<5.5 seconds>" in prompt(pipelines[1], chat([video(clip)])).layouts[0].text
+
+
+@pytest.mark.parametrize("frames", [2, 3, 5, 6])
+def test_a_capped_video_has_transformers_size_at_any_frame_count(tiny, frames):
+    pipeline, images = pipeline_of(tiny("qwen3_vl"), max_image_tokens=16), [noise(160, 90)] * frames
+    theirs = Oracle(tiny("qwen3_vl")).processor.video_processor(
+        [images], do_sample_frames=False, cap_pixels_per_frame=True, max_video_tokens=16
+    )
+    (layout,) = prompt(pipeline, chat([video(images)])).layouts
+    assert [len(layout.grids), *layout.grids[0]] == theirs.video_grid_thw[0].tolist()

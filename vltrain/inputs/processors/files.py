@@ -12,7 +12,8 @@ _GENERAL, _IMAGE, _VIDEO = "processor_config.json", "preprocessor_config.json", 
 class ProcessorFiles:
     """Image and video settings each have a file of their own, or a section of processor_config.json, or both."""
 
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, video_type: str = "") -> None:
+        self._video_type = video_type
         self.contents = {name: content for name in (_GENERAL, _IMAGE, _VIDEO) if (content := folder.read_json(name))}
         self.general = self.contents.get(_GENERAL, {})
         self.images = list(filter(None, [self.general.get("image_processor"), self.contents.get(_IMAGE)]))
@@ -36,7 +37,8 @@ class ProcessorFiles:
     def update_video(self, **settings: Any) -> None:
         """Video that shared the images' settings gets a file of its own."""
         if not self.videos:
-            self.contents[_VIDEO] = {key: value for key, value in self.image.items() if key != "image_processor_type"}
+            shared = {key: value for key, value in self.image.items() if key != "image_processor_type"}
+            self.contents[_VIDEO] = {**shared, "video_processor_type": self._video_type}
             self.videos = [self.contents[_VIDEO]]
         for section in self.videos:
             section.update(settings)

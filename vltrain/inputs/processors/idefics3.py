@@ -29,6 +29,7 @@ def _tile_name(row: int, column: int) -> str:
 
 
 class Idefics3Processor(Processor):
+    video_type = ""
     placeholders = feature_tokens = (IMAGE,)
     markers = (
         IMAGE,
@@ -41,7 +42,7 @@ class Idefics3Processor(Processor):
         super().__init__(folder, vocabulary, settings)
         assert folder.config.tower
         self.merge, self.patch = folder.config.tower.merge, folder.config.tower.patch_shape[-1]
-        self.files = ProcessorFiles(folder)
+        self.files = ProcessorFiles(folder, self.video_type)
         self.tile = reference.Idefics3ImageProcessor.from_dict(self.files.image).max_image_size["longest_edge"]
         self.grid = (self.tile // self.patch,) * 2
         self.tile_run = Run(math.prod(self.grid) // self.merge**2)

@@ -41,17 +41,17 @@ class Qwen2VLProcessor(Processor):
         _, self.group, _, self.patch = folder.config.tower.patch_shape  # frames go in groups, an image as one group
         self.merge = folder.config.tower.merge
         self.side = self.patch * self.merge  # of a token, in pixels
-        self.files = files = ProcessorFiles(folder)
+        self.files = files = ProcessorFiles(folder, self.video_class.__name__)
         stated = files.video
         # transformers saves its own frame cap whether or not a rate was ever chosen.
         self.sampling = self.choose_sampling(stated.get("fps"), stated.get("fps") and stated.get("max_frames"))
-        files.update_video(
-            video_processor_type=self.video_class.__name__, do_sample_frames=True, **self.sampling._asdict()
-        )
+        if settings.video:
+            files.update_video(do_sample_frames=True, **self.sampling._asdict())
         if settings.max_image_tokens is not None:
             self._limit_pixels(files.images, Qwen2VLImageProcessor.from_dict(files.image), settings.max_image_tokens)
             self._limit_frames(settings.max_image_tokens)
-        self.images, self.videos = Qwen2VLImageProcessor.from_dict(files.image), self.video_class.from_dict(files.video)
+        self.images = Qwen2VLImageProcessor.from_dict(files.image)
+        self.videos = self.video_class.from_dict({**files.video, **self.sampling._asdict()})
         with located(f"the processor files of {folder.name}"):
             needed = {
                 "do_resize": True,
@@ -118,9 +118,10 @@ class Qwen2VLProcessor(Processor):
         return replace(clip, indices=clip.indices + clip.indices[-1:] * (-len(clip.indices) % self.group))
 
     def _video_shape(self, clip: Clip) -> tuple[int, Grid]:
-        frames = len(self._in_whole_groups(clip).indices)
+        frames = max(len(clip.indices), self.group)
         cap = {"cap_pixels_per_frame": self.videos.cap_pixels_per_frame, "temporal_factor": self.group}
-        return frames // self.group, self._grid(self.videos, (frames,), *clip.video.size, self._frame_tokens(), **cap)
+        grid = self._grid(self.videos, (frames,), *clip.video.size, self._frame_tokens(), **cap)
+        return math.ceil(frames / self.group), grid
 
     def _frame_tokens(self) -> int:
         return int(self.videos.size.longest_edge // self.side**2)

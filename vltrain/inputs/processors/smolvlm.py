@@ -18,30 +18,26 @@ from vltrain.models.batch import Grid
 
 
 class SmolVLMProcessor(Idefics3Processor):
+    video_type = "SmolVLMVideoProcessor"
+
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         super().__init__(folder, vocabulary, settings)
-        stated = reference.SmolVLMVideoProcessor.from_dict(self.files.video)
-        fps, max_frames = self.sampling = self.choose_sampling(stated.fps, stated.num_frames)
-        # Older readers look for these settings among the images'.
-        sampling = {"fps": fps, "max_frames": max_frames, "video_size": dict(stated.size)}
-        self.files.update_video(
-            video_processor_type="SmolVLMVideoProcessor",
-            video_sampling=sampling,
-            fps=fps,
-            num_frames=max_frames,
-            do_sample_frames=True,
-            max_image_size={"longest_edge": self.tile},
+        self.videos = reference.SmolVLMVideoProcessor.from_dict(
+            {**self.files.video, "max_image_size": {"longest_edge": self.tile}}
         )
-        if published := self.files.image.get("video_sampling"):
-            self.files.update_image(video_sampling={**published, "fps": fps, "max_frames": max_frames})
-        self.videos = reference.SmolVLMVideoProcessor.from_dict(self.files.video)
+        fps, max_frames = self.sampling = self.choose_sampling(self.videos.fps, self.videos.num_frames)
+        if settings.video:
+            sampling = {"fps": fps, "max_frames": max_frames, "video_size": dict(self.videos.size)}
+            self.files.update_video(video_sampling=sampling, fps=fps, num_frames=max_frames, do_sample_frames=True)
+            if published := self.files.image.get("video_sampling"):  # where older readers look
+                self.files.update_image(video_sampling={**published, "fps": fps, "max_frames": max_frames})
 
     def content(self, parts: Sequence[Part]) -> Any:
         # The published template knows no video. One opens with words, and so goes in as text.
         return typed_content([IMAGE if not isinstance(part, str) and part.kind == "video" else part for part in parts])
 
     def pick_frames(self, timeline: Timeline) -> Sequence[int]:
-        return list(self.videos.sample_frames(metadata_of(timeline)))
+        return list(self.videos.sample_frames(metadata_of(timeline), self.sampling.max_frames, self.sampling.fps))
 
     def arrange_video(self, clip: Clip) -> Arrangement:
         count, length = len(clip.indices), timedelta(seconds=int(clip.timeline.duration))

@@ -41,7 +41,6 @@ def read_siglip(vision: Any, merge: int, fractions: Callable[[int], Tensor]) -> 
         lines = torch.bucketize(fractions(patches), torch.arange(1 / side, 1.0, 1 / side), right=True)
         return lines[:, None], torch.ones(patches, 1)
 
-    require_off(vision, "attention_dropout")
     heads, patch = vision.num_attention_heads, vision.patch_size
     block = BlockConfig(
         AttentionConfig(heads, heads, vision.hidden_size // heads, qkv_bias=True, output_bias=True),
