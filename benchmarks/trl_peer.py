@@ -42,7 +42,7 @@ def train(recipe: Recipe) -> float:
         warmup_steps=recipe.train.warmup_steps,
         bf16=recipe.train.dtype == "bfloat16",
         use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         max_length=None,
         save_strategy="no",
         logging_strategy="no",
@@ -51,7 +51,7 @@ def train(recipe: Recipe) -> float:
     )
     lora = recipe.tune.lora
     clock = Clock()
-    SFTTrainer(
+    trainer = SFTTrainer(
         AutoModelForImageTextToText.from_pretrained(recipe.model, dtype=recipe.train.dtype),
         settings,
         train_dataset=Dataset.from_list(rows).cast_column("images", List(Image())),
@@ -60,5 +60,7 @@ def train(recipe: Recipe) -> float:
         ),
         peft_config=LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=r".*text_model.*_proj"),
         callbacks=[clock],
-    ).train()
+    )
+    trainer.train()
+    assert not trainer.model.is_gradient_checkpointing, "TRL did extra work"
     return clock.seconds

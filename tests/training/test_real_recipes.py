@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from openai import OpenAI
+from PIL import Image
 
 from inference.client import ask
 from tests.support.oracle import Oracle
@@ -26,7 +27,7 @@ def assert_served_as_evaluated(finished, max_tokens):
 
     oracle = Oracle(finished.export)
     for (question, image), answer in zip(questions[:8], served, strict=False):
-        tokens = oracle.greedy(chat([image, question]), max_tokens)
+        tokens = oracle.greedy(chat([Image.open(image).convert("RGB"), question]), max_tokens)
         assert oracle.tokenizer.decode(tokens, skip_special_tokens=True).strip() == answer.strip()
 
 

@@ -1,17 +1,26 @@
 """Linear maps, with a low-rank update or an activation folded in."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    if x.requires_grad or x.device.type != "cpu" or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    # (1 + tanh u) / 2 is sigmoid 2u, which a CPU computes in half the time.
+    slope = math.sqrt(8 / math.pi)
+    return torch.addcmul(x.new_tensor(slope), x, x, value=slope * 0.044715).mul_(x).sigmoid_().mul_(x)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": _tanh_gelu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 _ONEDNN_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
@@ -19,7 +28,6 @@ _ONEDNN_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
     if activation in _ONEDNN_GELUS and _onednn_serves(x):
-        # On a CPU a separate GELU pass takes as long as the matmul before it.
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], _ONEDNN_GELUS[activation])
     y = _Linear.apply(x, weight, bias, None, None, (), 0.0) if torch.is_grad_enabled() else F.linear(x, weight, bias)
     return ACTIVATIONS[activation](y) if activation else y
@@ -38,6 +46,8 @@ def lora_linear(
 def _onednn_serves(x: Tensor) -> bool:
     # The fused operator has no backward, and gives no gradient instead of failing.
     if torch.is_grad_enabled() or x.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # with AVX2 it is far slower than a separate pass
         return False
     return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
