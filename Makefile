@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/python -m demo
 
 test: setup
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest -m "not full" --numprocesses 2 --dist loadfile
 
 test-full: setup
 	$(BIN)/pytest
@@ -27,6 +27,6 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 bench: setup
-	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml
-	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 20
+	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 24 --rounds 3
+	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 16
 	$(BIN)/python -m benchmarks.generation

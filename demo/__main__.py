@@ -21,7 +21,7 @@ from inference.client import ask
 from vltrain import Recipe
 
 RECIPE = "recipes/demo.yaml"
-TRAINING_LABELS, HELD_OUT_LABELS, SHOWN = 64, 16, 4
+TRAINING_LABELS, HELD_OUT_LABELS, SHOWN = 32, 16, 4
 
 console = Console(highlight=False)
 

@@ -9,7 +9,7 @@ media:
 tune:
   language: lora         # the tower stays frozen, so each image goes through it only once
 train:
-  steps: 32
+  steps: 16
   batch_size: 4
   lr: 1e-3
 eval:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support.runs import FULL, column, recipe_for, run
-from tests.support.samples import chat, conversations, noise, read_rows, write_records
+from tests.support.samples import chat, conversations, noise, read_rows, video, write_records, write_video
 from vltrain import Engine, Run
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
@@ -60,9 +60,12 @@ def test_vltrain_train_reports_a_bad_recipe(recipe, tmp_path):
 
 def test_generate_one_prompt(tiny, tmp_path):
     noise(50, 30).save(image := tmp_path / "image.png")
-    result = call("vltrain", "generate", tiny("idefics3"), "--prompt=What?", "--image", image, "--max-tokens=6")
-    with Engine(tiny("idefics3")) as engine:
-        assert result.stdout == engine.chat([chat([image, "What?"])], max_tokens=6, temperature=0)[0] + "\n"
+    clip = write_video(tmp_path / "clip.mp4", [noise(32, 32, seed) for seed in range(20)])
+    media = ["--image", image, "--video", clip]
+    result = call("vltrain", "generate", tiny("qwen2_vl"), "--prompt=What?", *media, "--max-tokens=12")
+    with Engine(tiny("qwen2_vl")) as engine:
+        (answer,) = engine.chat([chat([image, video(clip), "What?"])], max_tokens=12, temperature=0)
+    assert answer and result.stdout.splitlines() == f"{answer}\n".splitlines()
 
 
 def test_generate_a_dataset(tiny, tmp_path):

@@ -1,3 +1,4 @@
+import base64
 import os
 import tracemalloc
 
@@ -132,6 +133,17 @@ def test_a_list_of_frames_is_prepared_as_by_transformers(tiny, name):
     assert encoded.tokens.tolist() == theirs.input_ids[0].tolist()
     pixels = pipeline.processor.patches(theirs.pixel_values[0]) if name == "smolvlm" else theirs.pixel_values_videos
     assert np.array_equal(pipeline.media(encoded)[0].load(), pixels)
+
+
+def test_frames_as_an_array_or_a_data_url(tiny, tmp_path):
+    def encoded(image):
+        image.save(tmp_path / "frame.png")
+        return base64.b64encode((tmp_path / "frame.png").read_bytes()).decode()
+
+    pipeline, frames = pipeline_of(tiny("qwen2_vl")), FRAMES[:3]
+    forms = [frames, np.stack(frames), "data:video/jpeg;base64," + ",".join(map(encoded, frames))]
+    first, *others = (pipeline.media(prompt(pipeline, chat([video(form)])))[0].load() for form in forms)
+    assert np.array_equal(others, [first, first])
 
 
 def test_tags_in_a_record(tiny, clips):

@@ -139,6 +139,16 @@ def test_video_is_frames_without_ids_in_two_slices_at_most(ours):
     assert f"user\n{frame}\n{frame}\n<image_id>0</image_id><image>U</image>\nWhy?<|im_end|>" in text
 
 
+def test_a_video_gives_the_logits_of_its_frames_as_images(folder, ours, tmp_path):
+    frames = [noise(600, 400, seed) for seed in range(2)]
+    as_frames = Ours(
+        edited_copy(folder, tmp_path / "model", "preprocessor_config.json", use_image_id=False, max_slice_nums=2)
+    )
+    assert_all_close(
+        ours.packed([chat([video(frames), "Why?"], "So.")]), as_frames.packed([chat([*frames, "Why?"], "So.")]), 1e-5
+    )
+
+
 def test_a_line_break_after_a_tag_is_not_doubled(ours):
     assert text_of(ours.pipeline, chat([noise(9, 9), "\nWhy?"])) == text_of(ours.pipeline, chat([noise(9, 9), "Why?"]))
 

@@ -9,8 +9,6 @@ from tests.support.runs import column, recipe_for, run
 from tests.support.samples import chat, noise, turn, video
 from vltrain import Engine
 
-pytestmark = pytest.mark.usefixtures("all_cores")
-
 TOLERANCE = 1e-3
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXTS = [
@@ -67,12 +65,14 @@ def test_smolvlm2_describes_a_real_clip_as_transformers_does(reference):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("all_cores")
 def test_granite_answers_as_transformers_does():
     answers = assert_same_greedy_answers(GRANITE, [messages[:-1] for messages in TEXTS], 24)
     assert "Paris" in answers[0]
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("all_cores")
 def test_granite_learns_under_lora(reference, tmp_path):
     data = {"validation": reference / "data/hh-helpful/validation.jsonl"}
     settings = {"steps": 8, "batch_size": 2, "lr": 3e-4, "adam_eps": 1e-8, "dtype": "auto"}

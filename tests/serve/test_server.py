@@ -16,7 +16,7 @@ from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import conversations, read_rows, write_records
 from tests.support.server import serving
 
-RECORDS = conversations(with_images=True)
+RECORDS = conversations(with_images=True, with_video=True)
 HELLO = [{"role": "user", "content": "Hello"}]
 KEY = {"Authorization": "Bearer secret"}
 
@@ -25,6 +25,9 @@ def on_the_wire(messages):
     def part_of(part):
         if part["type"] == "text":
             return part
+        if part["type"] == "video":
+            url = f"data:video/mp4;base64,{base64.b64encode(Path(part['video']).read_bytes()).decode()}"
+            return {"type": "video_url", "video_url": {"url": url}}
         part["image"].save(file := io.BytesIO(), "PNG")
         # The format comes from the content, whatever the URL claims.
         url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -38,7 +41,7 @@ def finished(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     data = write_records(folder / "records.jsonl", RECORDS)
     evaluation = {"data": {"validation": data}, "eval": {"max_new_tokens": 12}}
-    return run(recipe_for(tiny("idefics3"), data, folder / "run", tune=LORA, **evaluation))
+    return run(recipe_for(tiny("qwen2_5_vl"), data, folder / "run", tune=LORA, **evaluation))
 
 
 @pytest.fixture(scope="module")
