@@ -7,6 +7,7 @@ from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import FULL, LORA, column, recipe_for, run
 from tests.support.samples import chat, conversations, read_rows, write_records
+from tests.support.tokenizers import CHATML
 from vltrain import Engine, train
 
 RECORDS = conversations(with_images=True)
@@ -99,3 +100,17 @@ def test_a_truncated_record_is_asked_for_an_answer_that_it_kept(tiny, tmp_path):
     settings = {"data": {"validation": data, "max_length": 64, "too_long": "truncate"}, "eval": {"max_new_tokens": 3}}
     finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", **settings))
     assert [row["reference"] for row in read_rows(finished.folder / "generations/step-2.jsonl")] == ["first"]
+
+
+def test_exact_match_passes_over_a_thought_that_the_template_wrote(tiny, tmp_path):
+    thought = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    (tmp_path / "template.jinja").write_text(CHATML.replace("{{ m.content }}", thought))
+    data = write_records(tmp_path / "one.jsonl", [chat(["Say hi."], "hi")])
+    settings = {"train": {"steps": 50, "lr": 1e-2, "adam_eps": 1e-8}, "eval": {"at_start": True}}
+    recipe = recipe_for(
+        tiny("qwen3"), data, tmp_path / "run", tune={"language": "full"}, data={"validation": data}, **settings
+    )
+    recipe.chat_template = tmp_path / "template.jinja"
+    finished = run(recipe)
+    assert read_rows(finished.folder / "generations/step-50.jsonl")[0]["answer"] == "<think></think>hi"
+    assert column(finished, "eval/exact_match") == [0, 1]

@@ -65,8 +65,7 @@ def prepare(recipe: Recipe) -> Materials:
         if component != "language" and not any(train.patches):
             raise UserError(
                 f"{recipe.where(f'tune.{component}')}: tune.{component} would get no gradient, since no training "
-                "record "
-                "has an image or video. Set it to frozen."
+                "record has an image or video. Set it to frozen."
             )
     _warn_of_idle_settings(recipe, folder)
     # A run that has nothing to do with video leaves the model's own frame sampling alone.

@@ -122,8 +122,7 @@ class Trainer:
         if self._awaiting_gradient:
             raise UserError(
                 f"{' and '.join(sorted(self._awaiting_gradient))} got no gradient in any step. Check that media come "
-                "before answers, or "
-                "train for longer."
+                "before answers, or train for longer."
             )
         lora = lora_settings(recipe) if "lora" in recipe.tune.trained().values() else None
         dtype = DTYPES.get(recipe.export.dtype, self.dtype)
@@ -192,8 +191,7 @@ class Trainer:
         if self.evaluator and self.zero.partitions_weights and self.weight_bytes > free:
             raise UserError(
                 f"{self.recipe.where('data.validation')}: evaluation gathers {self.weight_bytes >> 20} MB of weights "
-                "on each "
-                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or leave out data.validation."
+                f"on each rank, but {free >> 20} MB are free. Raise parallel.tensor, or leave out data.validation."
             )
 
     def _record(self, metrics: dict[str, Any]) -> None:

@@ -28,8 +28,7 @@ def make_trainable(model: Model, recipe: Recipe, names: Names) -> list[Parameter
         if not trained:
             raise UserError(
                 f"{recipe.where('tune.lora.targets')}: no layer of the {component} component matches "
-                "tune.lora.targets. "
-                f"Add attention or mlp, or set tune.{component} to frozen or full."
+                f"tune.lora.targets. Add attention or mlp, or set tune.{component} to frozen or full."
             )
         # Biases and norms don't decay.
         groups.append(ParameterGroup(component, [p for p in trained if p.dim() > 1], recipe.train.weight_decay))
