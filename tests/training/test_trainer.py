@@ -148,3 +148,8 @@ def test_an_image_after_the_last_answer_does_not_stop_a_run_that_has_others(tiny
         recipe_for(tiny("idefics3"), write_records(tmp_path / "train.jsonl", records), tmp_path / "run", **settings)
     )
     assert sorted(norm > 0 for norm in column(finished, "grad_norm/connector")) == [False, True]
+
+
+def test_zero_3_leaves_torch_as_it_was(recipe):
+    run(recipe(parallel={"zero": 3}))
+    assert torch.nn.functional.linear is torch._C._nn.linear

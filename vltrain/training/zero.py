@@ -58,7 +58,11 @@ def mark_sharded(parameter: nn.Parameter, counted_here: bool) -> None:
 
 def engine_config(recipe: Recipe, dtype: torch.dtype, trained_elements: int) -> dict[str, Any]:
     stage = recipe.parallel.zero
-    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": min(trained_elements, _BUCKET_ELEMENTS)}
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": min(trained_elements, _BUCKET_ELEMENTS),
+        "memory_efficient_linear": False,  # it would replace torch's linear in the caller's process, for good
+    }
     if recipe.parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     config = {
