@@ -11,7 +11,7 @@ from einops import rearrange
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vltrain.checkpoint.export import Reader, write_files
+from vltrain.checkpoint.export import Reader, whole_tensors, write_files
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import LoraSettings, projections
 from vltrain.checkpoint.names import part_path, published_name, stored_tensors
@@ -87,16 +87,10 @@ def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read:
             for target, a, b in zip(targets, all_a.split(settings.rank), each_b, strict=True):
                 adapter.add_linear(target.removesuffix(".weight"), a, b)
 
-    whole_modules = set()
+    whole, whole_modules = whole_tensors(model, weights, read), set()
     for name, stored in stored_tensors(weights.skeleton, names).items():
         if model.get_parameter(stored.pieces[0].parameter).requires_grad:
-            whole = (
-                weights.skeleton.shard_of(piece.parameter).gather(read(model.get_parameter(piece.parameter)))[
-                    piece.part
-                ]
-                for piece in stored.pieces
-            )
-            adapter.add(name, stored.assemble(list(whole)))
+            adapter.add(name, whole(stored))
             whole_modules.add(name.rpartition(".")[0])
     outermost = [
         name for name in sorted(whole_modules) if not any(name.startswith(f"{other}.") for other in whole_modules)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from vltrain.checkpoint.folder import SMALL_FILES, ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.names import EMBEDDING
+from vltrain.checkpoint.names import EMBEDDING, Stored
 from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
 from vltrain.models.model import Model
@@ -29,8 +29,8 @@ Files = Mapping[str, str | dict[str, Any]]
 """Text or JSON by file name."""
 
 
-def merged_tensors(model: Model, weights: Weights, read: Reader = Tensor.detach) -> Iterator[tuple[str, Tensor]]:
-    """Each published tensor, whole, with LoRA merged. Every rank must run this to its end."""
+def whole_tensors(model: Model, weights: Weights, read: Reader) -> Callable[[Stored], Tensor]:
+    """Gives a stored tensor, whole, with LoRA merged. Every rank must ask for the same ones in the same order."""
 
     @lru_cache(maxsize=1)  # a parameter's tensors follow one another
     def parts_of(name: str) -> dict[str, Tensor]:
@@ -40,8 +40,14 @@ def merged_tensors(model: Model, weights: Weights, read: Reader = Tensor.detach)
             value = module.merged(value, read(module.lora_a), read(module.lora_b))
         return weights.skeleton.shard_of(name).gather(value)
 
+    return lambda stored: stored.assemble([parts_of(piece.parameter)[piece.part] for piece in stored.pieces])
+
+
+def merged_tensors(model: Model, weights: Weights, read: Reader = Tensor.detach) -> Iterator[tuple[str, Tensor]]:
+    """Each published tensor, whole, with LoRA merged. Every rank must run this to its end."""
+    whole = whole_tensors(model, weights, read)
     for name, stored in weights.stored.items():
-        tensor = stored.assemble([parts_of(piece.parameter)[piece.part] for piece in stored.pieces])
+        tensor = whole(stored)
         yield name, tensor
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
             yield weights.tied_copy, tensor.clone()

@@ -66,17 +66,7 @@ class Record:
 
 def _media_field(fields: dict[str, Any]) -> str | None:
     """A field that looks meant to hold media, by its name or its value."""
-    unread = fields.keys() - {
-        "messages",
-        "prompt",
-        "completion",
-        "chosen",
-        "rejected",
-        "image",
-        "images",
-        "video",
-        "videos",
-    }
+    unread = set(fields).difference(("messages", "prompt", "completion", "chosen", "rejected"), *_MEDIA_KEYS.values())
     return next((key for key in sorted(unread) if _MEDIA_HINT.search(json.dumps({key: fields[key]}))), None)
 
 

@@ -22,12 +22,11 @@ class FeatureCache:
 
     def __init__(self, megabytes: float = DEFAULT_CACHE_MB) -> None:
         self.capacity = int(megabytes * 2**20)
-        self.bytes = self.hits = self.misses = 0
+        self.bytes = self.hits = 0
         self._entries: OrderedDict[str, Tensor] = OrderedDict()
 
     def get(self, key: str) -> Tensor | None:
         if key not in self._entries:
-            self.misses += 1
             return None
         self.hits += 1
         self._entries.move_to_end(key)

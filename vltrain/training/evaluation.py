@@ -38,6 +38,7 @@ class Evaluator:
         """`frozen_cache` is the trainer's, when neither tower nor connector trains and so its features stay true."""
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
         self.share = sorted(own_share(dataset, range(len(dataset)), world))
+        self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
         self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
 
@@ -85,9 +86,13 @@ class Evaluator:
         }
 
     def _question(self, index: int) -> tuple[Conversation, str | None]:
-        """The last trained answer that begins within `data.max_length` is the one asked for."""
-        record = self.dataset.record(index)
-        turns, trained = record.conversation(), self.dataset.encode(record).trained
-        answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
-        begun = int((trained[1:] & ~trained[:-1]).sum())
-        return question_and_reference(turns[: answers[begun - 1] + 1])
+        return question_and_reference(self.dataset.record(index).conversation()[: self._turns_asked[index]])
+
+
+def _turns_to_ask(dataset: Dataset, index: int) -> int:
+    """Up to and including the last trained answer that begins within `data.max_length`."""
+    record = dataset.record(index)
+    turns, trained = record.conversation(), dataset.encode(record).trained
+    answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
+    begun = int((trained[1:] & ~trained[:-1]).sum())
+    return answers[begun - 1] + 1
