@@ -14,6 +14,14 @@ THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny models lose more to waking threads than they gain
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    for marker in item.iter_markers("gpus"):
+        if 0 < torch.cuda.device_count() < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} GPUs, or none")
+
+
 @pytest.fixture
 def all_cores():
     torch.set_num_threads(THREADS)

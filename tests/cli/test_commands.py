@@ -37,6 +37,7 @@ def recipe(tiny, tmp_path):
     return recipe
 
 
+@pytest.mark.gpus(2)
 def test_deepspeed_starts_two_ranks_without_a_compiler(recipe, tmp_path):
     result = launch(tmp_path / "recipe.yaml", "parallel.zero=3", f"output={tmp_path / 'launched'}")
     assert result.returncode == 0, result.stderr
@@ -45,6 +46,7 @@ def test_deepspeed_starts_two_ranks_without_a_compiler(recipe, tmp_path):
     assert column(Run(tmp_path / "launched"), "loss") == pytest.approx(column(run(recipe), "loss"), rel=1e-5)
 
 
+@pytest.mark.gpus(2)
 def test_a_fault_on_two_ranks_is_one_message(recipe, tmp_path):
     (tmp_path / "train-1.png").unlink()
     result = launch(tmp_path / "recipe.yaml")

@@ -9,6 +9,7 @@ from tests.support.runs import column, recipe_for, run
 from tests.support.samples import chat, noise, turn, video
 from vltrain import Engine
 
+pytestmark = pytest.mark.download
 TOLERANCE = 1e-3
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXTS = [

@@ -6,7 +6,7 @@ from vltrain.parallel.shards import Split
 
 
 def test_chunks_give_the_loss_and_gradients_of_the_whole(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "LOGITS_PER_CHUNK", 1)
+    monkeypatch.setitem(cross_entropy.LOGITS_PER_CHUNK, "cpu", 1)
     torch.manual_seed(0)
     hidden, weight = torch.randn(600, 7, requires_grad=True), torch.randn(13, 7, requires_grad=True)
     targets = torch.randint(13, (600,))

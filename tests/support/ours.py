@@ -17,6 +17,7 @@ from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
 from vltrain.layers.contexts import PackedContext
 from vltrain.parallel.mesh import SINGLE, Mesh
+from vltrain.platform.device import claim_device
 
 
 def pipeline_of(model, **settings):
@@ -32,10 +33,11 @@ def prompt(pipeline, messages):
 
 
 class Ours:
-    def __init__(self, model, mesh=SINGLE, **settings):
+    def __init__(self, model, mesh=SINGLE, dtype=torch.float32, **settings):
+        self.device = claim_device()
         self.pipeline = pipeline_of(model, **settings)
         self.weights = Weights(self.pipeline.folder, mesh)
-        self.model = self.weights.load(torch.float32, torch.device("cpu"))
+        self.model = self.weights.load(dtype, self.device)
         self.cache = FeatureCache()
 
     def segment(self, encoded, start=0, stop=None):
@@ -45,10 +47,10 @@ class Ours:
     @torch.no_grad()
     def packed(self, conversations):
         """Each conversation's logits, from one packed forward pass."""
-        batch = pack([self.segment(example(self.pipeline, messages)) for messages in conversations])
+        batch = pack([self.segment(example(self.pipeline, messages)) for messages in conversations]).to(self.device)
         decoder = self.model.decoder
         hidden = decoder(batch, MediaEncoder(self.model, self.cache)(batch.media), PackedContext(batch.lengths)).hidden
-        return decoder.head(hidden).split(list(batch.lengths))
+        return decoder.head(hidden).cpu().split(list(batch.lengths))
 
     def paged(self, conversations, chunk=23, decoded=6):
         """The same through the KV pool, all at once: prefill in chunks, then the last tokens one by one."""
@@ -62,7 +64,7 @@ class Ours:
         for step in range(max(map(len, cuts)) - 1):
             active = [index for index, own in enumerate(cuts) if step + 1 < len(own)]
             segments = [self.segment(sequences[i], *cuts[i][step : step + 2]) for i in active]
-            rows = runner.run(Work(segments, [slots[i][: cuts[i][step + 1]] for i in active]))
+            rows = runner.run(Work(segments, [slots[i][: cuts[i][step + 1]] for i in active])).cpu()
             for index, own in zip(active, rows.split([len(segment.tokens) for segment in segments]), strict=True):
                 logits[index].append(own)
         return [torch.cat(own) for own in logits]

@@ -1,4 +1,4 @@
-"""Real ranks over gloo, forked from one process that has done the imports."""
+"""Real ranks, over gloo or NCCL, forked from one process that has done the imports."""
 
 import multiprocessing
 import os
@@ -11,6 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from vltrain.platform.device import claim_device
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself for a GPU would spoil it for a fork
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["vltrain.training.trainer", "tests.support.preload"])
 _SECONDS = 240
@@ -36,10 +39,13 @@ def run_ranks(count, function, *arguments):
 
 
 def _rank(rank, count, folder, task):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    gpus = torch.cuda.device_count()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % (gpus or count)), WORLD_SIZE=str(count))
+    if 0 < gpus < count:  # NCCL lets ranks share a GPU only if it takes them for different hosts
+        os.environ.update(NCCL_HOSTID=f"host-{rank // gpus}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     try:
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if claim_device(int(os.environ["LOCAL_RANK"])).type == "cuda" else "gloo"
         dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=count)
         function, arguments = pickle.loads(task)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))

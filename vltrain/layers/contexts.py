@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vltrain.ops.attention import causal_mask, packed_attention, paged_attention
+from vltrain.ops.attention import Bounds, causal_mask, flash_attention, flash_serves, packed_attention, paged_attention
 
 
 class AttentionContext(Protocol):
@@ -18,15 +18,19 @@ class AttentionContext(Protocol):
         """q: [T, H, D]; k, v: [T, KV, D]. Returns [T, H, D]."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackedContext:
     """Whole sequences laid end to end."""
 
     lengths: Sequence[int]
     causal: bool = True
+    _bounds: Bounds | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        return packed_attention(q, k, v, self.lengths, causal=self.causal, scale=scale, window=window)
+        if not flash_serves(q.device, q.dtype, q.shape[-1]):
+            return packed_attention(q, k, v, self.lengths, causal=self.causal, scale=scale, window=window)
+        self._bounds = self._bounds or Bounds.of(self.lengths, q.device)
+        return flash_attention(q, k, v, self._bounds, self._bounds, causal=self.causal, scale=scale, window=window)
 
 
 @dataclass
@@ -56,6 +60,11 @@ class PagedContext:
 
         self.pool = pool
         self.new_slots = on_device([np.concatenate([own[-new:] for own, new in zip(slots, lengths, strict=True)])])[0]
+        self.is_flash = flash_serves(pool.device, pool.dtype, pool.shape[-1])
+        if self.is_flash:
+            self.slots = on_device([np.concatenate(slots)])[0]
+            self.bounds = Bounds.of(lengths, pool.device), Bounds.of([len(own) for own in slots], pool.device)
+            return
         starts = list(accumulate(lengths, initial=0))
         alike = defaultdict(list)  # by query count, and by length within a factor of two, which bounds the padding
         for index, (own, new) in enumerate(zip(slots, lengths, strict=True)):
@@ -76,6 +85,9 @@ class PagedContext:
         keys, values = self.pool[layer]
         keys.index_copy_(0, self.new_slots, k)
         values.index_copy_(0, self.new_slots, v)
+        if self.is_flash:
+            k, v = keys.index_select(0, self.slots), values.index_select(0, self.slots)
+            return flash_attention(q, k, v, *self.bounds, causal=True, scale=scale, window=window)
         output = q.new_empty(q.shape)
         for call in self.calls:
             output[call.rows] = paged_attention(q[call.rows], keys, values, call.slots, call.mask(window), scale)

@@ -1,11 +1,45 @@
 """Attention over packed sequences and over a paged cache. No mask ever spans more than one sequence."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cache
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Bounds(NamedTuple):
+    """Where sequences that lie end to end begin, on the device."""
+
+    offsets: Tensor  # [sequences + 1], int32
+    longest: int
+
+    @staticmethod
+    def of(lengths: Sequence[int], device: torch.device) -> "Bounds":
+        offsets = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
+        return Bounds(offsets.to(device, non_blocking=True), max(lengths))
+
+
+@cache
+def flash_serves(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 192:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, *, causal: bool, scale: float, window: int | None
+) -> Tensor:
+    """All sequences in one kernel. A sequence with fewer queries than keys has them at its end."""
+    # What `varlen_attn` calls. That function changes its arguments between the torch versions that we support.
+    return torch.ops.aten._flash_attention_forward(
+        *(q, k, v, queries.offsets, keys.offsets, queries.longest, keys.longest, 0.0, causal, False),
+        scale=scale,
+        window_size_left=None if window is None else window - 1,
+        window_size_right=None if window is None else 0,
+    )[0]
 
 
 def packed_attention(

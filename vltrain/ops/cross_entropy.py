@@ -9,7 +9,12 @@ from torch import Tensor
 from vltrain.parallel.collectives import all_reduce
 from vltrain.parallel.shards import Split
 
-LOGITS_PER_CHUNK = 1 << 23
+# A CPU is fastest on what fits its caches. A GPU reads all the weights for each chunk, and so needs long ones.
+LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
+
+
+def rows_per_chunk(columns: int, device_type: str) -> int:
+    return max(256, LOGITS_PER_CHUNK[device_type] // columns)
 
 
 def linear_cross_entropy(
@@ -30,7 +35,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training and ctx.needs_input_grad[1] else None
         total = hidden.new_zeros((), dtype=torch.float32)
-        chunk = max(256, LOGITS_PER_CHUNK // vocabulary.local)
+        chunk = rows_per_chunk(vocabulary.local, hidden.device.type)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             logits = (hidden[rows] @ weight.T).float().mul_(scale)
