@@ -18,7 +18,8 @@ import torch
 from transformers.utils import logging
 
 from benchmarks.random_models import IMAGE_TOKENS, MODELS, conversations, write_records
-from vltrain import Engine, Recipe, train
+from vltrain import Engine, Recipe
+from vltrain.training.job import open_job
 
 STEPS, WARM_STEPS, BATCH, MICRO_BATCH = 6, 2, 8, 4
 RECORD_TOKENS, ANSWER_TOKENS, TEMPLATE_TOKENS = 1024, 512, 21
@@ -94,7 +95,9 @@ def our_training(folder: Path, records: list[Any], targets: list[str]) -> float:
             "train": {**settings, "activation_checkpointing": False, "router_aux_loss": 0},
         }
     )
-    return median(row["seconds"] for row in train(recipe).metrics[WARM_STEPS:])
+    with open_job(recipe) as job:
+        job.fit()
+    return median(row["seconds"] for row in job.run.metrics[WARM_STEPS:])
 
 
 def decoding(generate: Callable[[list[Any], int], Any], prompts: list[Any]) -> list[float]:
@@ -124,7 +127,7 @@ def our_decoding(folder: Path, prompts: list[Any]) -> list[float]:
 def compare(name: str, layers: int | None, folder: Path, operations: float, bandwidth: float) -> None:
     with torch.device("cuda"):
         model, processor = MODELS[name](layers)
-    model.eval().save_pretrained(folder / "model", save_original_format=False)
+    model.eval().save_pretrained(folder / "model", max_shard_size="2GB", save_original_format=False)
     processor.save_pretrained(folder / "model")
     in_layers, in_head, in_tower = active_weights(model)
     text, targets = model.config.get_text_config(), ["attention", "mlp"] if in_tower else ["attention"]

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from vltrain.engine.api import Engine
     from vltrain.engine.outputs import Answer
     from vltrain.errors import UserError
+    from vltrain.training.job import train
     from vltrain.training.recipe import Recipe
     from vltrain.training.run_folder import Run
-    from vltrain.training.trainer import train
 
 __version__ = "0.1.0"
 __all__ = ["Answer", "Engine", "Recipe", "Run", "UserError", "run_server", "run_training", "train"]
@@ -24,7 +24,7 @@ _HOMES = {
     "UserError": "vltrain.errors",
     "run_server": "vltrain.cli",
     "run_training": "vltrain.cli",
-    "train": "vltrain.training.trainer",
+    "train": "vltrain.training.job",
 }
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,32 +17,45 @@ from tests.support.ranks import run_ranks
 from tests.support.samples import chat
 from tests.support.tiny import MODELS, TEXT, conversations_for, edited_copy
 from vltrain import UserError
-from vltrain.checkpoint.export import merged_tensors, write_export
+from vltrain.checkpoint.export import merged_tensors, split_parts, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.parallel.mesh import SINGLE, Mesh
+from vltrain.checkpoint.names import part_name
+from vltrain.parallel.mesh import Group, Mesh
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-def reexported(folders):
-    mesh = Mesh.over_world(dist.get_world_size()) if dist.is_initialized() else SINGLE
-    return [dict(merged_tensors(ours.model, ours.weights)) for ours in (Ours(folder, mesh) for folder in folders)]
+@pytest.mark.parametrize("name", MODELS)
+def test_load_then_export_is_bit_for_bit(tiny, name):
+    torch.testing.assert_close(Ours(tiny(name)).exported(), load_file(tiny(name) / "model.safetensors"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
-def test_load_then_export_is_bit_for_bit(tiny, ranks):
-    """Four ranks copy the KV heads, and pad the vocabulary and the MLP."""
-    folders = [tiny(name) for name in MODELS]
-    exports = reexported(folders) if ranks == 1 else run_ranks(ranks, reexported, folders)[0]
-    for folder, tensors in zip(folders, exports, strict=True):
-        torch.testing.assert_close(tensors, load_file(folder / "model.safetensors"), rtol=0, atol=0)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_ranks_shares_make_up_the_model(tiny, name):
+    """Four ranks copy the KV heads, and pad the vocabulary and the MLP; two pad the experts."""
+    folder, found = ModelFolder(tiny(name)), {}
+    for tensor, expert in product(range(4), range(2)):
+        model = Weights(folder, Mesh(Group(tensor, 4), expert=Group(expert, 2))).load(
+            torch.float32, torch.device("cpu")
+        )
+        for parameter, value in model.named_parameters():
+            for part, shape, in_whole, in_local in model.placements(parameter):
+                whole = found.setdefault(part_name(parameter, part), torch.full(shape, torch.nan))
+                whole[in_whole.slices] = value[in_local.slices]
+                value[in_local.slices] = 0
+            assert not value.any(), "padding is zero"
+    model = Weights(folder).load(torch.float32, torch.device("cpu"))
+    parts = {name: split_parts(model, name, value) for name, value in model.named_parameters()}
+    expected = {part_name(name, part): value for name, own in parts.items() for part, value in own.items()}
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_large_export_is_written_in_shards(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("vltrain.checkpoint.export.SHARD_BYTES", 50_000)
     ours, messages = Ours(tiny("llama")), chat(["Hi"], "Hello")
-    write_export(tmp_path / "out", merged_tensors(ours.model, ours.weights), ours.weights.folder, torch.float32, {})
+    tensors = merged_tensors(ours.model, ours.weights, ours.model.get_parameter)
+    write_export(tmp_path / "out", tensors, ours.weights.folder, torch.float32, {})
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 2
     reopened = [*Ours(tmp_path / "out").packed([messages]), Oracle(tmp_path / "out").logits(messages)]
     assert_all_close(reopened, ours.packed([messages]) * 2, 1e-4)
@@ -106,7 +120,7 @@ def test_the_other_layout_loads_and_is_exported_as_given(tiny, tmp_path, name):
     save_file(tensors, path)
     messages = conversations_for(name)[-1:]
     assert_all_close(Ours(path.parent).packed(messages), Ours(tiny(name)).packed(messages), 0)
-    torch.testing.assert_close(reexported([path.parent])[0], tensors, rtol=0, atol=0)
+    torch.testing.assert_close(Ours(path.parent).exported(), tensors, rtol=0, atol=0)
 
 
 def peak_growth_while_loading(folder, dtype):

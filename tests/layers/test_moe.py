@@ -35,7 +35,8 @@ def test_the_balancing_loss_and_the_load_are_the_same_in_any_layout(tiny, tmp_pa
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in oracle.model.parameters()])
 
     data = write_records(tmp_path / "train.jsonl", records)
-    for number, (ranks, tokens, parallel) in enumerate([(1, 4096, {}), (2, 1, {"zero": 3}), (2, 4096, {"tensor": 2})]):
+    layouts = [(1, 4096, {}), (2, 1, {"zero": 3}), (2, 4096, {"tensor": 2}), (2, 4096, {"expert": 2})]
+    for number, (ranks, tokens, parallel) in enumerate(layouts):
         settings = {
             "steps": 1,
             "router_aux_loss": 3,

@@ -15,7 +15,6 @@ from tests.support.runs import FULL, LORA, column, recipe_for, run
 from tests.support.samples import chat, noise, read_rows, turn, video, write_records, write_video
 from tests.support.tiny import edited_copy
 from vltrain import Engine, UserError
-from vltrain.checkpoint.export import merged_tensors
 from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.inputs.processors.minicpmv import cut_views, plan_slices
 
@@ -171,7 +170,7 @@ def test_a_dropped_last_layer_is_not_run_but_is_exported(folder, ours, tmp_path)
     dropped = Ours(edited_copy(folder, tmp_path / "model", drop_vision_last_layer=True))
     assert len(dropped.model.tower.layers) == len(ours.model.tower.layers) - 1 == 2
     for model in (ours, dropped):
-        exported = dict(merged_tensors(model.model, model.weights))
+        exported = model.exported()
         torch.testing.assert_close(exported, load_file(folder / "model.safetensors"), rtol=0, atol=0)
 
 

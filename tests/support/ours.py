@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from vltrain.checkpoint.export import merged_tensors
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.packing import Segment, pack
@@ -39,6 +40,10 @@ class Ours:
         self.weights = Weights(self.pipeline.folder, mesh)
         self.model = self.weights.load(dtype, self.device)
         self.cache = FeatureCache()
+
+    def exported(self):
+        tensors = merged_tensors(self.model, self.weights, self.model.get_parameter)
+        return {name: tensor.make().cpu() for name, tensor in tensors.items()}
 
     def segment(self, encoded, start=0, stop=None):
         tokens, positions = encoded.tokens[start:stop], encoded.positions[:, start:stop]

@@ -31,6 +31,15 @@ def run(recipe, ranks=1):
     return train(recipe) if ranks == 1 else run_ranks(ranks, train, recipe)[0]
 
 
+def _train_each(recipes):
+    return [train(recipe) for recipe in recipes]
+
+
+def run_each(recipes, ranks):
+    """In the same processes, which saves starting them."""
+    return _train_each(recipes) if ranks == 1 else run_ranks(ranks, _train_each, recipes)[0]
+
+
 def column(finished, key):
     return [row[key] for row in finished.metrics if key in row]
 
@@ -64,6 +73,11 @@ def plain_loop(model, conversations, adapter=None, steps=2):
         norms.append(torch.nn.utils.clip_grad_norm_(trained, ADAM["max_grad_norm"]).item())
         optimizer.step()
     return weights_of(oracle.model.merge_and_unload() if adapter else oracle.model), losses, norms
+
+
+def outcome(finished):
+    """In the form that `plain_loop` gives."""
+    return weights_of(Oracle(finished.export).model), column(finished, "loss"), column(finished, "grad_norm")
 
 
 def assert_same_update(finished, model, expected):

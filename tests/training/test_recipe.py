@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vltrain import Recipe, UserError
-from vltrain.training.preparation import prepare
+from vltrain.training.preparation import open_model
 
 LEAST = "model: m\noutput: o\ndata:\n  train: t.jsonl\n"
 
@@ -72,9 +72,9 @@ def test_a_bad_override_is_named(read):
 def test_an_unknown_model_names_its_line(read, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match=r"recipe.yaml:1: .*'gpt2' is not supported. Use a model of type .*llama"):
-        prepare(read(LEAST.replace("model: m", f"model: {tmp_path}")))
+        open_model(read(LEAST.replace("model: m", f"model: {tmp_path}")))
     with pytest.raises(UserError, match=r"recipe.yaml:1: there is no folder '/no/such/model'"):
-        prepare(read(LEAST.replace("model: m", "model: /no/such/model")))
+        open_model(read(LEAST.replace("model: m", "model: /no/such/model")))
 
 
 KEYS = st.sampled_from(["train", "lr", "data", "tune", "lora", "rank", "eval", "metrics", "model", "x"])

@@ -4,13 +4,12 @@ from functools import cache
 
 import pytest
 
-from tests.support.ranks import run_ranks
-from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run
+from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run, run_each
 from tests.support.samples import chat, noise, write_records
 from tests.support.tiny import MODELS, VISION_MODELS, conversations_for
-from vltrain import train
 from vltrain.data.plan import fill_bins, share_out
-from vltrain.training.preparation import prepare
+from vltrain.training.preparation import open_model, prepare
+from vltrain.training.work import patch_cost
 
 # Answers of 1 to 99 tokens. The one record with images outweighs all others together.
 RECORDS = [
@@ -56,9 +55,10 @@ def check(tiny, data, expected, tmp_path):
 
 
 def test_the_two_ranks_differ_in_images_and_in_micro_batches(tiny, data, tmp_path):
-    dataset = prepare(recipe_for(tiny("idefics3"), data, tmp_path)).train
+    recipe = recipe_for(tiny("idefics3"), data, tmp_path, tune=FULL)
+    dataset, per_patch = prepare(recipe, open_model(recipe)).train, patch_cost(open_model(recipe).config, recipe)
     shares = share_out(
-        [tokens + patches // 4 for tokens, patches in zip(dataset.lengths, dataset.patches, strict=True)], 2
+        [tokens + patches * per_patch for tokens, patches in zip(dataset.lengths, dataset.patches, strict=True)], 2
     )
     assert [any(dataset.patches[index] for index in share) for share in shares] == [True, False]
     assert [len(fill_bins([dataset.lengths[index] for index in share], 70)) for share in shares] == [1, 3]
@@ -87,15 +87,6 @@ def test_activation_checkpointing(check, mode, zero):
     check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
 
 
-@pytest.mark.parametrize(("mode", "ranks", "zero"), [("full", 2, 1), ("lora", 2, 2), ("full", 4, 3)])
-def test_tensor_parallel(check, mode, ranks, zero):
-    check(mode, ranks, train=UNEVEN, parallel={"zero": zero, "tensor": 2})
-
-
-def train_each(recipes):
-    return [train(recipe) for recipe in recipes]
-
-
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "idefics3"])
 def test_every_family_in_full_and_by_lora(tiny, tmp_path, name):
     """Gradients equal transformers', on two data-parallel ranks under ZeRO-3 and on two tensor-parallel ranks."""
@@ -117,5 +108,5 @@ def test_every_family_in_full_and_by_lora(tiny, tmp_path, name):
     ]
     still = run(recipe_for(tiny(name), data, tmp_path / "still", tune=tunes["lora"], train={"lr": 0}))
     expected = [plain_loop(tiny(name), records), plain_loop(tiny(name), records, still.adapter)]
-    for number, finished in enumerate(run_ranks(2, train_each, recipes)[0]):
+    for number, finished in enumerate(run_each(recipes, 2)):
         assert_same_update(finished, tiny(name), expected[number // 2])

@@ -1,6 +1,5 @@
 """Write what a LoRA run trained in PEFT's format."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +7,13 @@ from typing import Any
 
 import torch
 from einops import rearrange
-from safetensors.torch import save_file
 from torch import Tensor
 
-from vltrain.checkpoint.export import Reader, whole_tensors, write_files
+from vltrain.checkpoint.export import Reader, split_parts, whole_tensors, write_files
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import LoraSettings, projections
 from vltrain.checkpoint.names import part_path, published_name, stored_tensors
+from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.layers.moe import ExpertLinear
 from vltrain.models.model import Model
 
@@ -24,16 +23,15 @@ _PREFIX = "base_model.model."
 @dataclass
 class Adapter:
     config: dict[str, Any]
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Pending] = field(default_factory=dict)
 
     def write(self, target: Path) -> None:
         target.mkdir(parents=True)
         write_files(target, {"adapter_config.json": self.config})
-        save_file(self.tensors, target / "adapter_model.safetensors", {"format": "pt"})
-        shutil.copymode(target / "adapter_config.json", target / "adapter_model.safetensors")
+        write_tensors(target / "adapter_model.safetensors", self.tensors, torch.float32)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        self.tensors[_PREFIX + name] = tensor.to("cpu", torch.float32, copy=True).contiguous()
+        self.tensors[_PREFIX + name] = Pending.of(tensor)
 
     def add_linear(self, module: str, a: Tensor, b: Tensor) -> None:
         self.config["target_modules"].append(module)
@@ -56,15 +54,15 @@ class Adapter:
         self.add(f"{module}.lora_B.weight", rearrange(b, "experts o rank -> o (rank experts)"))
 
 
-def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader) -> Adapter:
-    """The LoRA factors, and whole copies of what was tuned in full. Every rank must call this."""
+def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader, base: str) -> Adapter:
+    """The LoRA factors, and whole copies of what was tuned in full."""
     family = weights.folder.family
     names = family.layouts[family.adapter_layout]
     adapter = Adapter(
         {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": weights.folder.name,
+            "base_model_name_or_path": base,
             "r": settings.rank,
             "lora_alpha": settings.alpha,
             "lora_dropout": 0.0,
@@ -76,8 +74,8 @@ def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read:
     for path, linear in model.linears():
         if linear.lora_a is None or linear.lora_b is None:
             continue
-        all_a = linear.shards["lora_a"].gather(read(linear.lora_a))[""]
-        all_b = linear.shards["lora_b"].gather(read(linear.lora_b))
+        all_a = read(f"{path}.lora_a")
+        all_b = split_parts(model, f"{path}.lora_b", read(f"{path}.lora_b"))
         groups = projections(path, linear, family.layouts[0]).values()
         targets = [published_name(names, f"{part_path(path, parts[0])}.weight") for parts in groups]
         each_b = [torch.cat([all_b[part] for part in parts], -2) for parts in groups]
@@ -87,10 +85,10 @@ def gather_adapter(model: Model, weights: Weights, settings: LoraSettings, read:
             for target, a, b in zip(targets, all_a.split(settings.rank), each_b, strict=True):
                 adapter.add_linear(target.removesuffix(".weight"), a, b)
 
-    whole, whole_modules = whole_tensors(model, weights, read), set()
+    whole, whole_modules = whole_tensors(model, read), set()
     for name, stored in stored_tensors(weights.skeleton, names).items():
         if model.get_parameter(stored.pieces[0].parameter).requires_grad:
-            adapter.add(name, whole(stored))
+            adapter.tensors[_PREFIX + name] = whole(stored)
             whole_modules.add(name.rpartition(".")[0])
     outermost = [
         name for name in sorted(whole_modules) if not any(name.startswith(f"{other}.") for other in whole_modules)

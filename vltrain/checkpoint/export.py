@@ -1,20 +1,21 @@
 """Write a model as a Hugging Face folder, in the layout that it came in."""
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from vltrain.checkpoint.folder import SMALL_FILES, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, Stored
+from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
 from vltrain.models.model import Model
@@ -22,41 +23,47 @@ from vltrain.platform.device import dtype_name
 
 SHARD_BYTES = 2 << 30
 
-Reader = Callable[[nn.Parameter], Tensor]
-"""Gives a parameter's value on this tensor-parallel rank, wherever the trainer keeps it."""
+Reader = Callable[[str], Tensor]
+"""Gives the value of a parameter of an undivided model, which itself need hold no storage."""
 
 Files = Mapping[str, str | dict[str, Any]]
 """Text or JSON by file name."""
 
 
-def whole_tensors(model: Model, weights: Weights, read: Reader) -> Callable[[Stored], Tensor]:
-    """Gives a stored tensor, whole, with LoRA merged. Every rank must ask for the same ones in the same order."""
+def split_parts(model: Model, parameter: str, value: Tensor) -> dict[str, Tensor]:
+    return {placement.part: value[placement.in_local.slices] for placement in model.placements(parameter)}
+
+
+def whole_tensors(model: Model, read: Reader) -> Callable[[Stored], Pending]:
+    """Gives a stored tensor with LoRA merged."""
 
     @lru_cache(maxsize=1)  # a parameter's tensors follow one another
     def parts_of(name: str) -> dict[str, Tensor]:
+        parts_of.cache_clear()
         path, _, leaf = name.rpartition(".")
-        module, value = model.get_submodule(path), read(model.get_parameter(name))
-        if leaf == "weight" and isinstance(module, Linear) and module.lora_a is not None and module.lora_b is not None:
-            value = module.merged(value, read(module.lora_a), read(module.lora_b))
-        return weights.skeleton.shard_of(name).gather(value)
+        module, value = model.get_submodule(path), read(name)
+        if leaf == "weight" and isinstance(module, Linear) and module.lora_a is not None:
+            value = module.merged(value, read(f"{path}.lora_a"), read(f"{path}.lora_b"))
+        return split_parts(model, name, value)
 
-    return lambda stored: stored.assemble([parts_of(piece.parameter)[piece.part] for piece in stored.pieces])
+    def assemble(stored: Stored) -> Tensor:
+        return stored.assemble([parts_of(piece.parameter)[piece.placement.part] for piece in stored.pieces])
+
+    return lambda stored: Pending(stored.shape, partial(assemble, stored))
 
 
-def merged_tensors(model: Model, weights: Weights, read: Reader = Tensor.detach) -> Iterator[tuple[str, Tensor]]:
-    """Each published tensor, whole, with LoRA merged. Every rank must run this to its end."""
-    whole = whole_tensors(model, weights, read)
+def merged_tensors(model: Model, weights: Weights, read: Reader) -> dict[str, Pending]:
+    """Each published tensor, with LoRA merged."""
+    whole, tensors = whole_tensors(model, read), {}
     for name, stored in weights.stored.items():
-        tensor = whole(stored)
-        yield name, tensor
+        tensors[name] = whole(stored)
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
-            yield weights.tied_copy, tensor.clone()
-    for name in weights.unused:
-        yield name, weights.read(name).clone()
+            tensors[weights.tied_copy] = tensors[name]
+    return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in weights.unused}
 
 
 def write_export(
-    target: Path, tensors: Iterator[tuple[str, Tensor]], source: ModelFolder, dtype: torch.dtype, files: Files
+    target: Path, tensors: Mapping[str, Pending], source: ModelFolder, dtype: torch.dtype, files: Files
 ) -> None:
     """The source's small files with `files` laid over them, the weights, and the server script."""
     target.mkdir(parents=True)
@@ -90,36 +97,30 @@ def _names_dtype(config: Any) -> bool:
     return isinstance(config, dict) and bool(config.get("dtype") or config.get("torch_dtype"))
 
 
-def _write_shards(target: Path, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    pending_bytes = total_bytes = 0
-
-    def flush() -> None:
-        save_file(pending, target / f"{len(shards)}.part", {"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        tensor = tensor.to("cpu", dtype)
-        if not tensor.isfinite().all():
+def _write_shards(target: Path, tensors: Mapping[str, Pending], dtype: torch.dtype) -> None:
+    def finite(name: str) -> Tensor:
+        tensor = tensors[name].make().to(dtype)
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
             raise UserError(
                 f"{name} is not finite in {dtype_name(dtype)}. Lower train.lr, or set export.dtype to float32."
             )
-        if pending and pending_bytes + tensor.nbytes > SHARD_BYTES:
-            flush()
-            pending_bytes = 0
-        pending[name] = tensor
-        pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    flush()
+        return tensor
+
+    shards: list[dict[str, Pending]] = [{}]
+    shard_bytes = total_bytes = 0
+    for name, tensor in tensors.items():
+        size = math.prod(tensor.shape) * dtype.itemsize
+        if shard_bytes and shard_bytes + size > SHARD_BYTES:
+            shards.append({})
+            shard_bytes = 0
+        shards[-1][name] = Pending(tensor.shape, partial(finite, name))
+        shard_bytes, total_bytes = shard_bytes + size, total_bytes + size
 
     weight_map: dict[str, str] = {}
-    for index, names in enumerate(shards):
+    for index, shard in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        # safetensors makes its files private to their owner, but a server often runs as another user.
-        shutil.copymode(target / "config.json", (target / f"{index}.part").rename(target / file))
-        weight_map.update(dict.fromkeys(names, file))
+        write_tensors(target / file, shard, dtype)
+        weight_map.update(dict.fromkeys(shard, file))
     if len(shards) > 1:
         write_files(
             target,

@@ -1,6 +1,7 @@
 """Check a checkpoint against its config, and read each rank's slices of it."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Stored, closest_layout
+from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Piece, Stored, closest_layout
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import SINGLE, Mesh
@@ -26,6 +27,7 @@ class Weights:
         self.folder, self.mesh = folder, mesh
         self.skeleton = Model(folder.config, mesh)
         self.files, shapes, dtypes = _read_headers(folder.weight_files())
+        self.shapes = shapes
         self.stored = closest_layout(self.skeleton, folder.family.layouts, shapes)
         self.tied_copy: str | None = None  # the head's name, when a tied checkpoint stores it all the same
         if folder.config.decoder.tied:
@@ -44,6 +46,12 @@ class Weights:
                 )
             if dtypes[name] not in _FLOATS:
                 raise UserError(f"{self.files[name]}: {name} is stored as {dtypes[name]}. Use unquantised weights.")
+        self._sources: dict[str, list[tuple[Stored, Piece]]] = defaultdict(list)
+        for tensor in self.stored.values():
+            for piece in tensor.pieces:
+                self._sources[piece.parameter].append((tensor, piece))
+        if self.tied_copy:
+            self._check_tie(self.tied_copy)
 
     def name_of(self, parameter: str) -> str:
         return next(name for name, tensor in self.stored.items() if tensor.pieces[0].parameter == parameter)
@@ -55,28 +63,34 @@ class Weights:
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Model:
         """This rank's share of the model, frozen."""
-        if self.tied_copy:
-            self._check_tie(self.tied_copy)
-        if skipped := [*self.unused, *([self.tied_copy] if self.tied_copy else [])]:
-            logger.info("Not loading %s: the model doesn't use them.", _some(skipped))
+        self.log_skipped()
         model = Model(self.folder.config, self.mesh)
-        values = {name: torch.zeros(p.shape, dtype=dtype, device=device) for name, p in model.named_parameters()}
-        for tensor in self.stored.values():
-            start = 0
-            for piece in tensor.pieces:
-                target = values[piece.parameter] if tensor.expert is None else values[piece.parameter][tensor.expert]
-                if held := piece.split.held:
-                    rows = self._read_range(tensor, piece.dim, start + piece.split.start, held)
-                    target.narrow(piece.dim, piece.offset, held).copy_(rows)
-                start += piece.split.size
-        model.set_parameters(values)
+        for name, _ in self.skeleton.named_parameters():
+            model.set_parameter(name, self.parameter(name, dtype, device))
         return model
 
-    def _read_range(self, tensor: Stored, dim: int, start: int, length: int) -> Tensor:
+    def log_skipped(self) -> None:
+        if skipped := [*self.unused, *([self.tied_copy] if self.tied_copy else [])]:
+            logger.info("Not loading %s: the model doesn't use them.", _some(skipped))
+
+    def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """This rank's share of one parameter. Nothing else is read."""
+        value = torch.zeros(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)
+        for tensor, piece in self._sources[name]:
+            target, index = value[piece.placement.in_local.slices], list(piece.placement.in_whole.slices)
+            if tensor.expert is not None:
+                held = index.pop(0)
+                if not held.start <= tensor.expert < held.stop:
+                    continue
+                target = target[tensor.expert - held.start]
+            index[piece.dim] = slice(index[piece.dim].start + piece.offset, index[piece.dim].stop + piece.offset)
+            if target.numel():
+                target.copy_(self._read_box(tensor, index))
+        return value
+
+    def _read_box(self, tensor: Stored, index: Sequence[slice]) -> Tensor:
         if tensor.kernel:
             return self.read(tensor.name).flatten(1)
-        index = [slice(None)] * len(tensor.shape)
-        index[dim] = slice(start, start + length)
         if tensor.transposed:
             return self.read(tensor.name, (*index[:-2], index[-1], index[-2])).mT
         return self.read(tensor.name, tuple(index))

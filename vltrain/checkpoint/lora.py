@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import part_path, published_name
-from vltrain.layers.linear import Linear
+from vltrain.layers.linear import Linear, Lora
 from vltrain.models.family import Names
 from vltrain.models.model import Model
 
@@ -34,11 +35,23 @@ def attach_lora(model: Model, component: str, names: Names, settings: LoraSettin
         # A connector is neither attention nor MLP, so asking for LoRA on it is enough.
         wanted = linear.lora_target in settings.targets or (component == "connector" and linear.lora_target)
         if linear in inside and wanted:
-            groups = projections(path, linear, names)
-            shape = (*linear.weight.shape[:-2], settings.rank, linear.inputs.size)
-            a = torch.cat([_initial_a(shape, settings.seed, name) for name in groups], -2)
-            widths = [sum(linear.outputs[part].local for part in parts) for parts in groups.values()]
-            linear.add_lora(a, widths, settings.alpha / settings.rank)
+            groups = list(projections(path, linear, names).values())
+            linear.add_lora(Lora(groups, settings.rank, settings.alpha / settings.rank))
+
+
+def initial_value(
+    model: Model, weights: Weights, parameter: str, seed: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """This rank's share of a parameter before training: published, or a new factor. B starts at zero."""
+    path, _, leaf = parameter.rpartition(".")
+    if leaf not in ("lora_a", "lora_b"):
+        return weights.parameter(parameter, dtype, device)
+    value = torch.zeros(model.get_parameter(parameter).shape, dtype=dtype, device=device)
+    names = weights.folder.family.layouts[0]
+    for placement in model.placements(parameter) if leaf == "lora_a" else ():
+        whole = _initial_a(placement.shape, seed, published_name(names, f"{part_path(path, placement.part)}.weight"))
+        value[placement.in_local.slices] = whole[placement.in_whole.slices]
+    return value
 
 
 def _initial_a(shape: tuple[int, ...], seed: int, name: str) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The reversible map between our parameters and a checkpoint's tensors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vltrain.models.family import Names, Transposed
 from vltrain.models.model import Model
-from vltrain.parallel.shards import Split
+from vltrain.parallel.shards import Placement
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 TIED_HEAD, EMBEDDING = "decoder.head.weight", "decoder.embedding.weight"
@@ -20,10 +20,9 @@ class Piece:
     """One projection of a fused parameter, or all of an unfused one."""
 
     parameter: str
-    part: str
+    placement: Placement
     dim: int
-    split: Split
-    offset: int  # along `dim`, in this rank's parameter
+    offset: int  # along `dim`, in the stored tensor
 
 
 @dataclass
@@ -47,7 +46,7 @@ class Stored:
     def assemble(self, parts: Sequence[Tensor]) -> Tensor:
         """From its pieces, each whole."""
         parts = [part if self.expert is None else part[self.expert] for part in parts]
-        joined = torch.cat(parts, self.pieces[0].dim)
+        joined = torch.cat(parts, self.pieces[0].dim) if len(parts) > 1 else parts[0]
         return (joined.mT if self.transposed else joined).reshape(self.shape).contiguous()
 
 
@@ -67,30 +66,27 @@ def part_path(module: str, part: str) -> str:
     return f"{module.rpartition('.')[0]}.{part}" if part else module
 
 
-def _pieces(model: Model) -> Iterator[tuple[str, Piece, list[int]]]:
-    for parameter, tensor in model.named_parameters(remove_duplicate=False):
-        module, _, leaf = parameter.rpartition(".")
-        shard, offset = model.shard_of(parameter), 0
-        for part, split in shard.parts.items():
-            shape = list(tensor.shape)
-            shape[shard.dim] = split.size
-            yield f"{part_path(module, part)}.{leaf}", Piece(parameter, part, shard.dim, split, offset), shape
-            offset += split.local
+def part_name(parameter: str, part: str) -> str:
+    """The same in every layout, however projections are fused."""
+    module, _, leaf = parameter.rpartition(".")
+    return f"{part_path(module, part)}.{leaf}"
 
 
 def stored_tensors(model: Model, names: Names) -> dict[str, Stored]:
     """Every tensor that a checkpoint of `model` holds in the layout `names`, a tied head included."""
     stored: dict[str, Stored] = {}
-    for ours, piece, shape in _pieces(model):
-        name = published_name(names, ours)
-        kernel = model.config.tower.patch_shape if model.config.tower and ours == "tower.patch.weight" else None
-        for expert in range(shape.pop(0)) if "#" in name else [None]:
-            key = name.replace("#", str(expert))
-            if key in stored:
-                stored[key].joined_shape[piece.dim] += piece.split.size
-            else:
-                stored[key] = Stored(key, list(shape), isinstance(name, Transposed), expert, kernel)
-            stored[key].pieces.append(piece)
+    for parameter, _ in model.named_parameters(remove_duplicate=False):
+        dim, tower = model.shard_of(parameter).dim, model.config.tower
+        kernel = tower.patch_shape if tower and parameter == "tower.patch.weight" else None
+        for placement in model.placements(parameter):
+            name, shape = published_name(names, part_name(parameter, placement.part)), list(placement.shape)
+            for expert in range(shape.pop(0)) if "#" in name else [None]:
+                key = name.replace("#", str(expert))
+                if key not in stored:
+                    stored[key] = Stored(key, list(shape), isinstance(name, Transposed), expert, kernel)
+                    stored[key].joined_shape[dim] = 0
+                stored[key].pieces.append(Piece(parameter, placement, dim, stored[key].joined_shape[dim]))
+                stored[key].joined_shape[dim] += shape[dim]
     return stored
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import typer
 
+from vltrain.cli.check import check
+from vltrain.cli.export import export
 from vltrain.cli.generate import generate
 from vltrain.cli.serve import serve
 from vltrain.cli.train import train, train_rank
@@ -18,7 +20,7 @@ def main() -> None:
     """The `vltrain` command."""
     application = _application(no_args_is_help=True)
     application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
-    for command in (train, generate, serve):
+    for command in (train, check, export, generate, serve):
         application.command()(command)
     application()
 

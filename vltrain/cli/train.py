@@ -15,7 +15,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(help="Changes to it, such as train.lr=1e-4.", show_default=False)
 ]
 
-_SECONDS_FOR_RANK_ZERO = 20
+_SECONDS_FOR_THE_FIRST_RANK = 20
 
 
 def train(
@@ -47,15 +47,14 @@ def train_rank(
     """Fine-tune a model as a recipe says."""
     from vltrain.training.recipe import Recipe
 
-    is_first = os.environ.get("RANK", "0") == "0"
-    with command_line(verbose=is_first):
+    with command_line(verbose=os.environ.get("RANK", "0") == "0"):
         try:
             parsed = Recipe.from_file(recipe, overrides or ())
 
-            from vltrain.training.trainer import train
+            from vltrain.training.job import train
 
             train(parsed)
         except UserError:
-            # Most faults strike every rank. The launcher ends this one as soon as rank 0 has reported and left.
-            time.sleep(0 if is_first else _SECONDS_FOR_RANK_ZERO)
+            # Each host's first rank reports any rank's fault. The launcher ends this one as soon as that one has left.
+            time.sleep(0 if os.environ.get("LOCAL_RANK", "0") == "0" else _SECONDS_FOR_THE_FIRST_RANK)
             raise

@@ -5,14 +5,14 @@ import logging
 import os
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vltrain.data.files import read_lines
+from vltrain.data.files import read_lines, stamp
 from vltrain.data.records import Record
 from vltrain.errors import UserError, located
-from vltrain.inputs.conversation import Conversation, sources
+from vltrain.inputs.conversation import Conversation, media_files, sources
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.pipeline import Pipeline
 
@@ -40,18 +40,23 @@ class Dataset:
         limits: Limits,
         max_records: int | None = None,
         decode: bool = False,
+        only: Collection[str] | None = None,
     ) -> None:
+        """`only` names the records to take, as `Record.where` does."""
         self.pipeline, self.limits = pipeline, limits
-        self.lengths, self.patches = array("q"), array("q")
+        self.lengths, self.targets, self.patches = array("q"), array("q"), array("q")
         self.skipped: dict[str, None] = {}  # the faults, in order, each once
         self.has_video = False
-        self._files = files
+        self.files = files
         self._file_numbers, self._lines, self._offsets = array("q"), array("q"), array("q", [0])
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the dataset)
         digest, truncated, bare_tags = hashlib.sha256(), [], []
-        lines = ((number, *line) for number, path in enumerate(self._files) for line in read_lines(path))
+        media_digests = [hashlib.sha256() for _ in files]
+        lines = ((number, *line) for number, path in enumerate(self.files) for line in read_lines(path))
         for number, line, text in lines:
-            record = Record(self._files[number], line, text)
+            record = Record(self.files[number], line, text)
+            if only is not None and record.where not in only:
+                continue
             try:
                 with located(record.where):
                     conversation = record.conversation()
@@ -67,16 +72,20 @@ class Dataset:
             truncated += [record.where] * (len(encoded) < len(whole))
             bare_tags += [record.where] * _has_bare_tag(conversation)
             self.has_video |= any(source.kind == "video" for source in sources(conversation))
+            for path in media_files(conversation):
+                media_digests[number].update(stamp(path))
             digest.update(content := text.encode() + b"\n")
             self._offsets.append(self._offsets[-1] + self._copy.write(content))
             self._file_numbers.append(number)
             self._lines.append(line)
             self.lengths.append(len(encoded))
+            self.targets.append(int(encoded.trained.sum()))
             self.patches.append(sum(rows * columns for layout in encoded.layouts for rows, columns in layout.grids))
             if len(self) == max_records:
                 break
         self._copy.flush()
         self.fingerprint = digest.hexdigest()
+        self.media_fingerprints = [each.hexdigest() for each in media_digests]  # one for each file
         if not self.lengths:
             reason = (
                 f"All {len(self.skipped)} records were skipped; the first: {next(iter(self.skipped))}"
@@ -104,7 +113,7 @@ class Dataset:
     def record(self, index: int) -> Record:
         start, end = self._offsets[index], self._offsets[index + 1]
         text = os.pread(self._copy.fileno(), end - start, start).decode()
-        return Record(self._files[self._file_numbers[index]], self._lines[index], text)
+        return Record(self.files[self._file_numbers[index]], self._lines[index], text)
 
     def encode(self, record: Record) -> Encoded:
         return self._fit(self.pipeline.encode_example(record.conversation()))

@@ -2,6 +2,8 @@
 
 import codecs
 import glob
+import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +16,20 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+
+
+_STAMP_STRETCHES, _STRETCH_BYTES = 4, 1 << 16
+
+
+def stamp(path: Path) -> bytes:
+    """A digest of a small file, or of a large one's size and some stretches, so that all videos needn't be read."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        for index in range(_STAMP_STRETCHES):
+            file.seek(max(file.tell(), (size - _STRETCH_BYTES) * index // (_STAMP_STRETCHES - 1)))
+            digest.update(file.read(_STRETCH_BYTES))
+    return digest.digest()
 
 
 def find_files(entries: Sequence[str]) -> list[Path]:

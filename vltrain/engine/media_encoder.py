@@ -14,7 +14,7 @@ from vltrain.models.model import Model
 
 DEFAULT_CACHE_MB = 1024
 # A CPU is fastest on what fits its caches; a GPU needs enough rows to fill it.
-_PATCHES_PER_PASS = {"cpu": 1024, "cuda": 16384}
+PATCHES_PER_PASS = {"cpu": 1024, "cuda": 16384}
 
 
 class FeatureCache:
@@ -99,7 +99,7 @@ class MediaEncoder:
         views = [view for item in media for view in self._values(item).split([math.prod(grid) for grid in item.grids])]
         outputs = [
             self._run(torch.cat(views[group]), grids[group], range(self.frozen_stages))
-            for group in fill_in_order([len(view) for view in views], _PATCHES_PER_PASS[self.device.type])
+            for group in fill_in_order([len(view) for view in views], PATCHES_PER_PASS[self.device.type])
         ]
         sizes = [item.tokens if self.frozen_stages == 2 else len(item.load()) for item in media]
         return torch.cat(outputs).split(sizes)

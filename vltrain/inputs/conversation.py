@@ -49,6 +49,12 @@ def sources(conversation: Conversation) -> list[Source]:
     return [part for turn in conversation for part in turn.parts if not isinstance(part, str)]
 
 
+def media_files(conversation: Conversation) -> list[Path]:
+    """Media that aren't in a file are part of the conversation's own text."""
+    members = (each for source in sources(conversation) for each in getattr(source, "images", [source]))
+    return [member.data for member in members if isinstance(getattr(member, "data", None), Path)]
+
+
 def parse_conversation(
     messages: Any, folder: Path | None, attached: Mapping[str, Sequence[Any]] | None = None
 ) -> list[Turn]:

@@ -20,13 +20,11 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 class ChatTemplate:
     def __init__(self, folder: ModelFolder, variables: Mapping[str, str], source: str | None = None) -> None:
         self._folder, self._variables = folder, variables
-        self._published = _find_template(folder)
+        self._published = find_template(folder)
         source = source or self._published
         if not source:
             raise UserError(f"{folder.name} has no chat template. Name a Jinja file under the recipe's chat_template.")
-        # The date is written into the template itself, so that the export gives every tool the prompt of the run.
-        now = datetime.now()
-        self.source = _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), source)
+        self.source = pin_date(source, datetime.now())
 
     def render(self, messages: list[dict[str, Any]], generation_prompt: bool) -> str:
         try:
@@ -52,7 +50,12 @@ class ChatTemplate:
         return files
 
 
-def _find_template(folder: ModelFolder) -> str | None:
+def pin_date(source: str, now: datetime) -> str:
+    """The date is written into the template itself, so that the export gives every tool the prompt of the run."""
+    return _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), source)
+
+
+def find_template(folder: ModelFolder) -> str | None:
     if (folder.path / _JINJA_FILE).is_file():
         return (folder.path / _JINJA_FILE).read_text("utf-8-sig")
     for name in _JSON_FILES:

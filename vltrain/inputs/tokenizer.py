@@ -18,11 +18,15 @@ from vltrain.errors import UserError
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
+def has_tokenizer(folder: ModelFolder) -> bool:
+    return any((folder.path / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+
 class Vocabulary:
     """The model's tokenizer, as transformers sets it up."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        if not any((folder.path / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        if not has_tokenizer(folder):
             raise UserError(f"{folder.name} has no tokenizer.json. Copy the model's tokenizer files into it.")
         # MiniCPM-V's own tokenizer class is Qwen2's with some added properties.
         own_code = str(folder.read_json("tokenizer_config.json").get("tokenizer_class")).startswith("MiniCPMV")

@@ -36,7 +36,7 @@ class Attention(nn.Module):
     def __init__(self, config: AttentionConfig, width: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         group = mesh.tensor
-        self.config, self.layer = config, layer
+        self.config, self.layer, self.group = config, layer, group
         self.heads, self.kv_heads = config.heads // group.size, config.local_kv_heads(group.size)
         q = Split(config.heads * config.head_size, group)
         kv = Split(config.kv_heads * config.head_size, group, copies=max(1, group.size // config.kv_heads))
@@ -49,15 +49,15 @@ class Attention(nn.Module):
         self.fused = kv.copies == 1
         self.output = Linear(q, Split(width), config.output_bias, "attention")
         if config.qk_norm:
-            self.q_norm = Norm(config.qk_norm, config.head_size, group)
-            self.k_norm = Norm(config.qk_norm, config.head_size, group)
+            self.q_norm = Norm(config.qk_norm, config.head_size)
+            self.k_norm = Norm(config.qk_norm, config.head_size)
 
     def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext) -> Tensor:
         config = self.config
         qkv = self.qkv(x) if self.fused else torch.cat([self.q(x), self.kv(x)], 1)
         q, k, v = qkv.unflatten(1, (-1, config.head_size)).split([self.heads, self.kv_heads, self.kv_heads], 1)
         if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q, k = self.q_norm(q, self.group), self.k_norm(k, self.group)
         if rotation is not None:
             q, k = rotation.apply(q), rotation.apply(k)
         scale = config.head_size**-0.5 if config.scale is None else config.scale

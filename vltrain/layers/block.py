@@ -14,6 +14,7 @@ from vltrain.layers.moe import MoE, MoEConfig, Routing
 from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import Rotation
 from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,25 @@ class Block(nn.Module):
         self.mlp_norm = Norm(config.norm, width)
         self.mlp = MoE(config.mlp, width, mesh) if isinstance(config.mlp, MoEConfig) else MLP(config.mlp, width, mesh)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext) -> tuple[Tensor, Routing | None]:
-        x = x.add(self.attention(self.attention_norm(x), rotation, context), alpha=self.residual_scale)
-        update = self.mlp(self.mlp_norm(x))
+    def forward(
+        self, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext
+    ) -> tuple[Tensor, Routing | None]:
+        update = self.attention(rows.enter(self.attention_norm(x, rows.divided_over)), rotation, context)
+        x = x.add(rows.leave(update), alpha=self.residual_scale)
+        update = self.mlp(rows.enter(self.mlp_norm(x, rows.divided_over)))
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
-        return x.add(update, alpha=self.residual_scale), routing
+        return x.add(rows.leave(update), alpha=self.residual_scale), routing
 
 
 def run_block(
-    block: nn.Module, x: Tensor, rotation: Rotation | None, context: AttentionContext, recompute: bool
+    block: nn.Module, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext, recompute: bool
 ) -> tuple[Tensor, Routing | None]:
     """With `recompute`, the block's activations are rebuilt during backward instead of kept."""
     if not recompute:
-        return block(x, rotation, context)
+        return block(x, rows, rotation, context)
 
     def forward(x: Tensor) -> tuple[Tensor, Routing | None]:
-        x, routing = block(x, rotation, context)
+        x, routing = block(x, rows, rotation, context)
         return _RecomputeFirst.apply(x), routing
 
     # The shapes of weights that ZeRO-3 has released can't be compared.

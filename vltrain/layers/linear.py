@@ -1,17 +1,27 @@
 """Linear layers that are whole, or divided by output (column-parallel) or by input (row-parallel)."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vltrain.ops.linear import ACTIVATIONS, linear, lora_linear
-from vltrain.parallel.collectives import sum_gradients, sum_outputs
+from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split, sum_copies
 
 
+class Lora(NamedTuple):
+    groups: Sequence[Sequence[str]]  # each group of parts has its own rows of A, named after its first part
+    rank: int
+    scale: float
+
+
 class Linear(nn.Module):
-    """One matmul for one or several named projections of the same input, with optional LoRA factors."""
+    """One matmul for one or several named projections of the same input, with optional LoRA factors.
+
+    A row-parallel one gives this rank's part of a sum. The caller does the collectives, with `parallel.rows`.
+    """
 
     bias: nn.Parameter | None
     lora_a: nn.Parameter | None
@@ -23,36 +33,36 @@ class Linear(nn.Module):
         outputs: Split | Mapping[str, Split],
         bias: bool,
         lora_target: str | None = None,
-        stack: tuple[int, ...] = (),
+        experts: Split | None = None,
     ) -> None:
         super().__init__()
-        self.inputs = inputs
+        self.inputs, self.experts = inputs, experts
         self.outputs = {"": outputs} if isinstance(outputs, Split) else dict(outputs)
         self.output_split = next(iter(self.outputs.values()))  # fused parts share their group and copies
         self.lora_target = lora_target
+        self.lora: Lora | None = None
         self.lora_widths: tuple[int, ...] = ()
         self.lora_scale = 0.0
         width = sum(split.local for split in self.outputs.values())
+        stack = [experts.local] if experts else []
         self.weight = nn.Parameter(torch.empty(*stack, width, inputs.local))
         self.register_parameter("bias", nn.Parameter(torch.empty(width)) if bias else None)
         self.register_parameter("lora_a", None)
         self.register_parameter("lora_b", None)
-        by_input, by_output = Shard(-1, {"": inputs}), Shard(-2, self.outputs)
-        self.shards = {
-            "weight": by_input if inputs.group.size > 1 else by_output,
-            "bias": Shard(-1, self.outputs),
-            "lora_a": by_input,
-            "lora_b": by_output,
-        }
+        self.shards = {"weight": Shard(-2, self.outputs, inputs, experts), "bias": Shard(-1, self.outputs)}
 
-    def add_lora(self, a: Tensor, widths: Sequence[int], scale: float) -> None:
-        """Start from the whole factor `a` [len(widths) * rank, in] and a zero B. See `ops.linear.lora_linear`."""
-        self.lora_widths, self.lora_scale = tuple(widths), scale
-        self.lora_a = nn.Parameter(self.inputs.take(a, -1).to(self.weight))
-        self.lora_b = nn.Parameter(self.weight.new_zeros(*self.weight.shape[:-1], a.shape[-2] // len(widths)))
+    def add_lora(self, lora: Lora) -> None:
+        """Factors without values yet."""
+        self.lora, (groups, rank, self.lora_scale) = lora, lora
+        *stack, width, inputs = self.weight.shape
+        self.lora_widths = tuple(sum(self.outputs[part].local for part in parts) for parts in groups)
+        self.lora_a = nn.Parameter(self.weight.new_empty(*stack, len(groups) * rank, inputs))
+        self.lora_b = nn.Parameter(self.weight.new_empty(*stack, width, rank))
+        self.shards["lora_a"] = Shard(-2, {parts[0]: Split(rank) for parts in groups}, self.inputs, self.experts)
+        self.shards["lora_b"] = Shard(-2, self.outputs, None, self.experts)
 
     def merged(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """This rank's weight with its LoRA update added, in float32."""
+        """The weight with its LoRA update added, in float32."""
         factors = zip(b.float().split(self.lora_widths, -2), a.float().chunk(len(self.lora_widths), -2), strict=True)
         return torch.cat([b_part @ a_part for b_part, a_part in factors], -2).mul_(self.lora_scale).add_(weight)
 
@@ -65,13 +75,9 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
         """x: [T, in]."""
-        if self.inputs.group.size > 1:
-            y = sum_outputs(self._product(x, None, None), self.inputs.group)
-            return y if self.bias is None else y + self.bias
         bias = None if self.bias is None else sum_copies(self.bias, self.output_split)
-        return self._product(sum_gradients(x, self.output_split.group), bias, activation)
-
-    def _product(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        if bias is not None and self.inputs.group.rank > 0:
+            bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
         weight = sum_copies(self.weight, self.output_split)
         if (factors := self.lora_factors()) is None:
             return linear(x, weight, bias, activation)

@@ -12,7 +12,8 @@ from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
 from vltrain.layers.mlp import MLP, MLPConfig, gate
 from vltrain.ops.grouped import grouped_linear
-from vltrain.parallel.collectives import sum_gradients, sum_outputs
+from vltrain.parallel.collectives import share_gradient
+from vltrain.parallel.dispatch import Dispatch
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.shards import Split
 
@@ -43,7 +44,7 @@ class Routing(NamedTuple):
 
 
 class ExpertLinear(Linear):
-    """A linear layer per expert. Its caller opens and closes the tensor-parallel region, once for all experts."""
+    """A linear layer for each of this rank's experts."""
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
         y = grouped_linear(x, self.weight, ends)
@@ -56,18 +57,23 @@ class ExpertLinear(Linear):
 
 
 class MoE(nn.Module):
-    """Tensor parallelism divides every expert's inner width, so all ranks have the same work whatever the routing."""
+    """Tensor parallelism divides every expert's inner width, and expert parallelism divides the experts themselves.
+
+    Like an MLP, it gives this tensor-parallel rank's part of a sum.
+    """
 
     def __init__(self, config: MoEConfig, width: int, mesh: Mesh) -> None:
         super().__init__()
         self.config, self.group = config, mesh.tensor
-        inner, stack = Split(config.inner, mesh.tensor), (config.experts,)
-        self.router = Linear(Split(width), Split(config.experts), bias=False)
-        self.expert_up = ExpertLinear(Split(width), {"expert_gate": inner, "expert_up": inner}, False, "experts", stack)
-        self.expert_down = ExpertLinear(inner, Split(width), False, "experts", stack)
+        self.experts = experts = Split(config.experts, mesh.expert)
+        whole, inner = Split(width), Split(config.inner, mesh.tensor)
+        # Each tensor-parallel rank has a copy of the gates, and sees only part of their gradient.
+        self.router = Linear(whole, Split(config.experts, self.group, copies=self.group.size), bias=False)
+        self.expert_up = ExpertLinear(whole, {"expert_gate": inner, "expert_up": inner}, False, "experts", experts)
+        self.expert_down = ExpertLinear(inner, whole, False, "experts", experts)
         if config.shared:
             self.shared = MLP(config.shared, width, mesh)
-            self.shared_gate = Linear(Split(width), Split(1), bias=False)
+            self.shared_gate = Linear(whole, Split(1, self.group, copies=self.group.size), bias=False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         config = self.config
@@ -76,15 +82,17 @@ class MoE(nn.Module):
         if config.renormalise:
             weights = weights / weights.sum(-1, keepdim=True)
         experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(config.experts, device=x.device), right=True, out_int32=True)
-        rows = sum_gradients(x, self.group).index_select(0, order // config.top_k)
+        every_expert = torch.arange(self.experts.local * self.experts.slices, device=x.device)
+        dispatch = Dispatch(torch.searchsorted(experts, every_expert, right=True, out_int32=True), self.experts)
+        rows = dispatch.send(x.index_select(0, order // config.top_k))
         # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
-        row_weights = sum_gradients(weights, self.group).flatten()[order, None].to(x.dtype)
-        rows = self.expert_down(gate(self.expert_up(rows, ends), config.activation) * row_weights, ends)
-        y = sum_outputs(rows.index_select(0, order.argsort()).unflatten(0, (-1, config.top_k)).sum(1), self.group)
+        row_weights = dispatch.send(weights.flatten()[order, None].to(x.dtype))
+        rows = gate(self.expert_up(rows, dispatch.ends), config.activation) * row_weights
+        rows = dispatch.send_back(self.expert_down(rows, dispatch.ends))
+        y = rows.index_select(0, order.argsort()).unflatten(0, (-1, config.top_k)).sum(1)
         if config.shared:
             y = y + F.sigmoid(self.shared_gate(x)) * self.shared(x)
-        return y, Routing(probabilities, chosen)
+        return y, Routing(share_gradient(probabilities, self.group), chosen)
 
 
 def balancing_loss(routings: Sequence[Routing], lengths: Sequence[int]) -> Tensor:

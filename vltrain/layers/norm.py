@@ -18,14 +18,14 @@ class NormConfig:
 
 
 class Norm(nn.Module):
-    def __init__(self, config: NormConfig, width: int, rows_divided_over: Group = ALONE) -> None:
+    def __init__(self, config: NormConfig, width: int) -> None:
         super().__init__()
-        self.eps, self.group = config.eps, rows_divided_over
+        self.eps = config.eps
         self.weight = nn.Parameter(torch.empty(width))
         self.bias = nn.Parameter(torch.empty(width)) if config.kind == "layer" else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = sum_gradients(self.weight, self.group)
+    def forward(self, x: Tensor, rows_divided_over: Group = ALONE) -> Tensor:
+        weight = sum_gradients(self.weight, rows_divided_over)
         if self.bias is None:
             return F.rms_norm(x, x.shape[-1:], weight, self.eps)
-        return F.layer_norm(x, x.shape[-1:], weight, sum_gradients(self.bias, self.group), self.eps)
+        return F.layer_norm(x, x.shape[-1:], weight, sum_gradients(self.bias, rows_divided_over), self.eps)

@@ -14,6 +14,7 @@ from vltrain.models.batch import Grid
 from vltrain.models.tower import TowerConfig, patch_coordinates
 from vltrain.ops.attention import attention
 from vltrain.parallel.mesh import ALONE, Mesh
+from vltrain.parallel.rows import Rows
 from vltrain.parallel.shards import Split
 
 
@@ -39,6 +40,7 @@ class _Merge(nn.Module):
         self.merged_width = tower.width * tower.merge**2
         self.norm_width = self.merged_width if norm_after else tower.width
         self.norm = Norm(config.norm, self.norm_width) if config.norm else None
+        self.rows = Rows(mesh.tensor if config.norm else ALONE)
         self.project: nn.Module
         if config.norm:
             self.project = MLP(
@@ -50,7 +52,7 @@ class _Merge(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if self.norm:
             states = self.norm(states.reshape(-1, self.norm_width))
-        return self.project(states.reshape(-1, self.merged_width))
+        return self.rows.leave(self.project(self.rows.enter(states.reshape(-1, self.merged_width))))
 
 
 class Merger(nn.Module):
@@ -70,6 +72,7 @@ class Resampler(nn.Module):
         self.head_size, self.width = config.head_size, width
         whole = Split(width)
         heads = Split(width, mesh.tensor if width // config.head_size % mesh.tensor.size == 0 else ALONE)
+        self.rows = Rows(heads.group)
         self.queries = nn.Parameter(torch.empty(config.queries, width))
         self.widen = Linear(Split(tower.width), whole, False, "mlp") if tower.width != width else nn.Identity()
         self.query_norm, self.state_norm, self.output_norm = (Norm(config.norm, width) for _ in range(3))
@@ -80,14 +83,15 @@ class Resampler(nn.Module):
     def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
         states = self.state_norm(self.widen(states))
         codes = torch.cat([self._position_code(grid, states.device) for grid in grids]).to(states.dtype)
+        queries, states = self.rows.enter(self.query_norm(self.queries)), self.rows.enter(states)
         q, k, v = (
             projected.unflatten(1, (-1, self.head_size))[None]
-            for projected in (self.q(self.query_norm(self.queries)), self.k(states + codes), self.v(states))
+            for projected in (self.q(queries), self.k(states + codes), self.v(states))
         )
         sizes = [rows * columns for rows, columns in grids]
         views = zip(k.split(sizes, 1), v.split(sizes, 1), strict=True)
         summaries = torch.cat([attention(q, keys, values, scale=self.head_size**-0.5)[0] for keys, values in views])
-        return self.project(self.output_norm(self.output(summaries.flatten(1))))
+        return self.project(self.output_norm(self.rows.leave(self.output(summaries.flatten(1)))))
 
     def _position_code(self, grid: Grid, device: torch.device) -> Tensor:
         y, x = patch_coordinates(grid, 1).to(device)[..., None] * base_frequencies(10000.0, self.width // 2).to(device)

@@ -14,6 +14,7 @@ from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Batch
 from vltrain.models.heads import LanguageHead
 from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.rows import rows_of
 from vltrain.parallel.shards import Split
 
 
@@ -42,7 +43,7 @@ class Decoded(NamedTuple):
 class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.group = config, mesh.tensor
         vocabulary = Split(config.vocabulary, mesh.tensor)
         self.embedding = Embedding(vocabulary, config.width)
         self.layers = nn.ModuleList(
@@ -66,11 +67,13 @@ class Decoder(nn.Module):
             first, *deep_features = features.index_select(0, batch.feature_rows).split(self.config.width, 1)
             x = x.index_copy(0, batch.media_rows, first)
         rotation = self.config.rotary.at(batch.positions)
-        routings = {}
+        rows, routings = rows_of(x, self.group), {}
+        x = rows.divide(x)
         for index, block in enumerate(self.layers):
-            x, routing = run_block(block, x, rotation, context, recompute)
+            x, routing = run_block(block, x, rows, rotation, context, recompute)
             if routing is not None:
                 routings[index] = routing
             if index < len(deep_features):
-                x = x.index_add(0, batch.media_rows, deep_features[index])
-        return Decoded(self.norm(x.index_select(0, batch.rows)), routings)
+                blank = x.new_zeros(len(batch.tokens), self.config.width)
+                x = x + rows.divide(blank.index_copy(0, batch.media_rows, deep_features[index]))
+        return Decoded(self.norm(rows.join(x).index_select(0, batch.rows)), routings)

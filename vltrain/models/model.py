@@ -1,18 +1,19 @@
 """A whole model: tower, connector and decoder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
+from vltrain.layers.moe import MoEConfig
 from vltrain.models.connectors import Merger, MergerConfig, Resampler, ResamplerConfig
 from vltrain.models.decoder import Decoder, DecoderConfig
 from vltrain.models.tower import Tower, TowerConfig
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.parallel.shards import Shard, Split
+from vltrain.parallel.shards import Placement, Shard, Split
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,19 @@ class ModelConfig:
                 f"{attention.kv_heads} KV heads. Use one of: {possible}."
             )
 
+    @property
+    def experts(self) -> int:
+        return max((block.mlp.experts for block in self.decoder.blocks if isinstance(block.mlp, MoEConfig)), default=0)
+
+    def check_expert_parallel(self, ranks: int) -> None:
+        if ranks > 1 and not self.experts:
+            raise UserError(f"the model has no experts to spread over {ranks} ranks. Set parallel.expert to 1.")
+        if ranks > self.experts > 0:
+            raise UserError(f"{ranks} ranks can't share {self.experts} experts. Use at most {self.experts}.")
+
 
 class Model(nn.Module):
-    """Built without storage; `checkpoint.loading` fills it."""
+    """Built frozen and without storage; `checkpoint.loading` fills it."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh = SINGLE) -> None:
         super().__init__()
@@ -47,6 +58,7 @@ class Model(nn.Module):
                 else:
                     self.connector = Resampler(config.connector, config.tower, config.decoder.width, mesh)
             self.decoder = Decoder(config.decoder, mesh)
+        self.requires_grad_(False)
 
     def components(self) -> dict[str, nn.Module]:
         """The parts that a recipe tunes, under its names for them, in the order in which they run."""
@@ -58,21 +70,37 @@ class Model(nn.Module):
 
     def shard_of(self, parameter: str) -> Shard:
         path, _, leaf = parameter.rpartition(".")
-        module = self.get_submodule(path)
-        return getattr(module, "shards", {}).get(leaf) or Shard(0, {"": Split(len(getattr(module, leaf)))})
+        shards = getattr(self.get_submodule(path), "shards", {})
+        return shards.get(leaf) or Shard(-1, {"": Split(self.get_parameter(parameter).shape[-1])})
 
-    def set_parameters(self, values: dict[str, torch.Tensor]) -> None:
-        """Adopt the tensors, without copying them, as frozen parameters."""
-        for name, value in values.items():
-            path, _, leaf = name.rpartition(".")
-            setattr(self.get_submodule(path), leaf, nn.Parameter(value, requires_grad=False))
+    def placements(self, parameter: str) -> list[Placement]:
+        return self.shard_of(parameter).placements(self.get_parameter(parameter).shape)
+
+    def set_parameter(self, name: str, value: Tensor, trained: bool = False) -> nn.Parameter:
+        """Adopt the tensor, without copying it."""
+        path, _, leaf = name.rpartition(".")
+        setattr(self.get_submodule(path), leaf, parameter := nn.Parameter(value, trained))
         if self.config.decoder.tied:
             self.decoder.head.weight = self.decoder.embedding.weight
+        return parameter
 
-    def twin(self) -> "Model":
-        """A model over the same storage, LoRA unmerged, without the hooks that a trainer has put on this one."""
-        twin = Model(self.config, self.mesh)
-        twin.set_parameters({name: parameter.data for name, parameter in self.named_parameters()})
-        for (_, ours), (_, theirs) in zip(self.linears(), twin.linears(), strict=True):
-            theirs.lora_widths, theirs.lora_scale = ours.lora_widths, ours.lora_scale
+    def copy(self, mesh: Mesh | None = None) -> "Model":
+        """Without storage or hooks, but with the same LoRA factors and the same parameters to train."""
+        copy = Model(self.config, mesh or self.mesh)
+        for (_, ours), (_, theirs) in zip(self.linears(), copy.linears(), strict=True):
+            if ours.lora:
+                theirs.add_lora(ours.lora)
+        for name, parameter in self.named_parameters():
+            copy.get_parameter(name).requires_grad_(parameter.requires_grad)
+        return copy
+
+    def twin(self, read: Callable[[str], Tensor]) -> "Model":
+        """A frozen copy that needs only its tensor-parallel peers, with LoRA unmerged.
+
+        `read` gives a parameter's value on this rank. Its storage is shared, unless it is one of the spread experts.
+        """
+        twin = self.copy(Mesh(self.mesh.tensor))
+        for name, _ in self.named_parameters():
+            experts = self.shard_of(name).experts
+            twin.set_parameter(name, experts.gather(read(name), 0) if experts else read(name))
         return twin

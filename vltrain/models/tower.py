@@ -16,6 +16,7 @@ from vltrain.layers.norm import Norm
 from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Grid
 from vltrain.parallel.mesh import SINGLE, Mesh
+from vltrain.parallel.rows import rows_of
 from vltrain.parallel.shards import Split
 
 
@@ -56,6 +57,7 @@ class Tower(nn.Module):
         self.config = config
         if not config.block.attention.splits_over(mesh.tensor.size):
             mesh = SINGLE  # every rank then holds the whole tower
+        self.group = mesh.tensor
         self.patch = Linear(Split(math.prod(config.patch_shape)), Split(config.width), config.patch_bias)
         if config.table:
             self.table = Embedding(Split(config.table.side**2), config.width)
@@ -77,13 +79,15 @@ class Tower(nn.Module):
             order, lengths = _window_order(config.window, grids, coordinates)
             x, positions, windowed = x[order.to(device)], positions[:, order], PackedContext(lengths, causal=False)
         rotation = config.rotary.at(positions.to(device)) if config.rotary else None
-        tapped = []
+        held, tapped = rows_of(x, self.group), []
+        x = held.divide(x)
         for index, block in enumerate(self.layers):
-            x, _ = run_block(block, x, rotation, whole if index in config.unwindowed_layers else windowed, recompute)
+            context = whole if index in config.unwindowed_layers else windowed
+            x, _ = run_block(block, x, held, rotation, context, recompute)
             if index in config.taps:
                 tapped.append(x)
-        x = self.norm(x) if config.final_norm else x
-        x = torch.cat([x, *tapped], 1) if tapped else x
+        x = self.norm(x, held.divided_over) if config.final_norm else x
+        x = held.join(torch.cat([x, *tapped], 1) if tapped else x)
         return x[order.argsort().to(device)] if config.window else x
 
 

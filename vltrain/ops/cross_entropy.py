@@ -52,13 +52,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_logits = logits.div_(normaliser).scatter_add_(1, columns, -is_local.float()).to(hidden.dtype)
             if grad_hidden is not None:
                 grad_hidden[rows] = grad_logits @ weight
-            if grad_weight is not None:
+            if grad_weight is not None and hidden.dtype == torch.float32:
+                grad_weight.addmm_(grad_logits.T, hidden[rows])
+            elif grad_weight is not None:
                 grad_weight += grad_logits.T @ hidden[rows]
+            del logits, grad_logits
         ctx.scale, ctx.dtype = scale, hidden.dtype
         ctx.save_for_backward(grad_hidden, grad_weight)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (None if saved is None else (saved * (grad * ctx.scale)).to(ctx.dtype) for saved in ctx.saved_tensors)
+        scaled = (None if saved is None else saved.mul_(grad * ctx.scale).to(ctx.dtype) for saved in ctx.saved_tensors)
         return (*scaled, None, None, None, None)

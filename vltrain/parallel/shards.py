@@ -1,13 +1,13 @@
 """How a parameter is divided among ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from vltrain.parallel.collectives import all_gather, all_reduce
+from vltrain.parallel.boxes import Box
+from vltrain.parallel.collectives import all_gather, all_reduce, paired
 from vltrain.parallel.mesh import ALONE, Group
 
 
@@ -47,44 +47,59 @@ class Split:
     def gather(self, local: Tensor, dim: int) -> Tensor:
         if self.group.size == 1:
             return local
-        return torch.cat(all_gather(local, self.group)[:: self.copies], dim).narrow(dim, 0, self.size)
+        slices = all_gather(local[None], self.group)[:: self.copies]
+        dim %= local.dim()
+        return slices.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, self.size)
+
+
+class Placement(NamedTuple):
+    """What this rank holds of one part of a parameter. Padding lies outside it."""
+
+    part: str
+    shape: tuple[int, ...]  # of the whole part
+    in_whole: Box
+    in_local: Box
 
 
 @dataclass(frozen=True)
 class Shard:
     """A parameter's shard spec. Fused projections lie side by side along `dim`, and each is split by itself."""
 
-    dim: int
+    dim: int  # counted from the end
     parts: Mapping[str, Split]  # an unfused parameter has one part, named ""
+    inputs: Split | None = None  # of the last dimension
+    experts: Split | None = None  # of the first
 
     @property
-    def counted_here(self) -> bool:
-        """Whether this rank holds a slice that no earlier rank holds, and so counts it in a global norm."""
-        split = next(iter(self.parts.values()))
-        return split.group.size > 1 and split.group.rank % split.copies == 0
+    def is_spread(self) -> bool:
+        """Whether data-parallel ranks hold different experts of it."""
+        return self.experts is not None and self.experts.group.size > 1
 
-    def gather(self, local: Tensor) -> dict[str, Tensor]:
-        pieces = local.split([split.local for split in self.parts.values()], self.dim)
-        return {
-            name: split.gather(piece, self.dim) for (name, split), piece in zip(self.parts.items(), pieces, strict=True)
-        }
+    def is_first_copy(self, tensor: Group) -> bool:
+        """Whether no earlier tensor-parallel rank has the same values, so that this one counts and saves them."""
+        splits = [split for split in (*self.parts.values(), self.inputs) if split and split.group.size > 1]
+        return tensor.rank % splits[0].copies == 0 if splits else tensor.rank == 0
 
-
-class _SumCopies(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, split: Split) -> Tensor:
-        ctx.split = split
-        return parameter.view_as(parameter)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        split = ctx.split
-        own = split.group.rank // split.copies
-        every_slice = grad.new_zeros(split.slices, *grad.shape)
-        every_slice[own] = grad
-        return all_reduce(every_slice, split.group)[own].clone(), None
+    def placements(self, local_shape: Sequence[int]) -> list[Placement]:
+        splits = [Split(size) for size in local_shape]
+        splits[0] = self.experts or splits[0]
+        splits[-1] = self.inputs or splits[-1]
+        placements, corner = [], [0] * len(splits)
+        for part, split in self.parts.items():
+            splits[self.dim] = split
+            shape, starts, held = zip(*((each.size, each.start, each.held) for each in splits), strict=True)
+            placements.append(Placement(part, shape, Box(starts, held), Box(tuple(corner), held)))
+            corner[self.dim] += split.local
+        return placements
 
 
 def sum_copies(parameter: Tensor, split: Split) -> Tensor:
     """Give every copy of a slice the gradient of them all, so that they stay equal."""
-    return _SumCopies.apply(parameter, split) if split.copies > 1 and parameter.requires_grad else parameter
+
+    def summed(grad: Tensor) -> Tensor:
+        own = split.group.rank // split.copies
+        every_slice = grad.new_zeros(split.slices, *grad.shape)
+        every_slice[own] = grad
+        return all_reduce(every_slice, split.group)[own].clone()
+
+    return paired(parameter, backward=summed) if split.copies > 1 else parameter

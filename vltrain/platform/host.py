@@ -1,9 +1,11 @@
-"""Process-wide settings that matter when the CPU does the arithmetic."""
+"""Process-wide settings for the host's cores, memory and network."""
 
 import ctypes
 import os
 import platform
+import socket
 
+import psutil
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -14,6 +16,25 @@ def share_cores(ranks_on_host: int) -> None:
     if ranks_on_host > 1 and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // ranks_on_host)))
+
+
+def choose_interface() -> None:
+    """Point gloo at the network that leads to the first host.
+
+    By itself it takes the address of this host's name, which on many systems is loopback.
+    """
+    if "GLOO_SOCKET_IFNAME" in os.environ or "MASTER_ADDR" not in os.environ:
+        return
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # only looks up the route; nothing is sent
+            own = probe.getsockname()[0]
+    except OSError:
+        return  # the rendezvous reports it
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
 def reuse_freed_memory() -> None:

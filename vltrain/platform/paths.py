@@ -1,4 +1,4 @@
-"""Paths as users type them."""
+"""Paths as users type them, and files that survive a crash."""
 
 import os
 from pathlib import Path
@@ -7,3 +7,21 @@ from pathlib import Path
 def typed_path(text: str | Path) -> Path:
     """`~` is the home folder. Unlike with `Path.expanduser`, a name such as `~draft.png` stays as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A crash leaves the old content or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, "utf-8", errors="replace")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)

@@ -37,7 +37,7 @@ class Evaluator:
     def __init__(self, dataset: Dataset, recipe: Recipe, world: World, frozen_cache: FeatureCache | None) -> None:
         """`frozen_cache` is the trainer's, when neither tower nor connector trains and so its features stay true."""
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
-        self.share = sorted(own_share(dataset, range(len(dataset)), world))
+        self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world))
         self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
         self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)

@@ -1,66 +1,95 @@
-"""The end of a run: the adapter and the export, checked before they take their names."""
+"""From a checkpoint to an export and an adapter, in one process and a tensor at a time."""
 
-from collections import deque
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from vltrain.checkpoint.adapter import gather_adapter
-from vltrain.checkpoint.export import Reader, merged_tensors, write_export
+from vltrain.checkpoint.adapter import make_adapter
+from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.lora import LoraSettings
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.models.model import Model
-from vltrain.training.preparation import Materials
-from vltrain.training.world import World
+from vltrain.parallel.mesh import SINGLE
+from vltrain.platform.device import DTYPES
+from vltrain.platform.paths import sync
+from vltrain.training.checkpoints import Checkpoint
+from vltrain.training.identity import model_sources, source_changes
+from vltrain.training.recipe import Recipe
+from vltrain.training.tuning import lora_settings, trainable_skeleton
+from vltrain.training.world import ONE_PROCESS
 
 
-def export_run(
-    run: Path,
-    model: Model,
-    weights: Weights,
-    read: Reader,
-    lora: LoraSettings | None,
-    dtype: torch.dtype,
-    materials: Materials,
-    world: World,
-) -> None:
-    """Every rank helps to gather; rank 0 writes. The export is renamed last, since it marks the run as finished."""
-    adapter = gather_adapter(model, weights, lora, read) if lora else None
-    tensors = merged_tensors(model, weights, read)
-
-    def write() -> None:
-        try:
-            if adapter:
-                adapter.write(run / "adapter.partial")
-                (run / "adapter.partial").rename(run / "adapter")
-            write_export(run / "export.partial", tensors, weights.folder, dtype, materials.export_files)
-        except OSError as error:
+class Exporter:
+    def __init__(self, checkpoint: Checkpoint, model: str | None = None) -> None:
+        """`model` is where the run's base model is now, if it has moved."""
+        self.origin = origin = checkpoint.manifest.origin
+        self.recipe = Recipe.model_validate(origin.recipe)
+        # A hub id may have moved on to another revision, and a relative path holds only where the run was started.
+        is_local = Path(origin.model_path).is_dir()
+        folder = ModelFolder(model or (origin.model_path if is_local else self.recipe.model))
+        if changes := source_changes(origin.sources, {"model": model_sources(folder, ONE_PROCESS)}):
             raise UserError(
-                f"the export can't be written to {run} ({error}). Free some space, or choose another output."
-            ) from None
-        _check(run / "export.partial", materials.train)
-        (run / "export.partial").rename(run / "export")
+                f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
+                "Name that one with vltrain export --model."
+            )
+        self.weights, self.state = Weights(folder), checkpoint.state()
+        self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
+        self.has_adapter = "lora" in self.recipe.tune.trained().values()
 
-    def take_part() -> None:
-        try:
-            if world.rank == 0:
-                write()
-        finally:
-            deque(tensors, maxlen=0)  # the gathers must run to their end on every rank, whatever befell the writer
+    def _read(self, name: str) -> Tensor:
+        if self.skeleton.get_parameter(name).requires_grad:
+            return self.state.weight(self.skeleton, name)
+        return self.weights.parameter(name, DTYPES[self.origin.dtype], torch.device("cpu"))  # rounded as in training
 
-    world.together(take_part)
+    def write_adapter(self, target: Path) -> None:
+        with _appearing(target) as partial:
+            settings = lora_settings(self.recipe)
+            make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model).write(partial)
+
+    def write_export(self, target: Path, dtype: str = "auto", check: Callable[[Path], None] | None = None) -> None:
+        """`auto` is the recipe's export.dtype."""
+        chosen = next(DTYPES[name] for name in (dtype, self.recipe.export.dtype, self.origin.dtype) if name != "auto")
+        with _appearing(target) as partial:
+            tensors = merged_tensors(self.skeleton, self.weights, self._read)
+            write_export(partial, tensors, self.weights.folder, chosen, self.origin.export_files)
+            Weights(ModelFolder(partial))  # all names and shapes, as a server would check them
+            if check:
+                check(partial)
 
 
-def _check(export: Path, data: Dataset) -> None:
-    """Open the export as a server would: all names and shapes, and the same tokens for a training record."""
-    folder = ModelFolder(export)
-    Weights(folder)
-    conversation = data.record(0).conversation()
-    trained, served = (pipeline.encode_example(conversation) for pipeline in (data.pipeline, Pipeline(folder)))
+def check_inputs(export: Path, data: Dataset) -> None:
+    """A server would give a training record the same tokens."""
+    conversation, served_pipeline = data.record(0).conversation(), Pipeline(ModelFolder(export))
+    trained, served = (pipeline.encode_example(conversation) for pipeline in (data.pipeline, served_pipeline))
     if not (np.array_equal(trained.tokens, served.tokens) and np.array_equal(trained.positions, served.positions)):
         raise RuntimeError(f"{export} prepares {data.record(0).where} differently from training")
+
+
+@contextmanager
+def _appearing(target: Path) -> Iterator[Path]:
+    """A hidden folder, which replaces the target once it is whole."""
+    partial, old = (target.with_name(f".{target.name}.{stage}") for stage in ("partial", "old"))
+    try:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield partial
+        for path in partial.iterdir():
+            sync(path)
+        if target.exists():
+            target.rename(old)
+        partial.rename(target)
+        sync(target.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"{target} can't be written ({error.strerror}). Free some space, and run the same command again."
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

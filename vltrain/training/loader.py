@@ -11,14 +11,15 @@ from torch import Tensor
 
 from vltrain.data.dataset import Dataset
 from vltrain.data.packing import NOTHING, Segment, pack
-from vltrain.data.plan import Plan, fill_bins, share_out
+from vltrain.data.plan import Plan, fill_bins
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.errors import UserError, located
 from vltrain.models.batch import Batch
+from vltrain.training.recipe import Recipe
+from vltrain.training.work import shares_of
 from vltrain.training.world import World
 
 _STEPS_AHEAD = 1
-_PATCHES_PER_TOKEN = 4  # roughly, in cost; only the balance among ranks depends on it
 
 
 @dataclass(frozen=True)
@@ -70,31 +71,26 @@ def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
     )
 
 
-def own_share(dataset: Dataset, indices: Sequence[int], world: World) -> list[int]:
-    costs = [dataset.lengths[index] + dataset.patches[index] // _PATCHES_PER_TOKEN for index in indices]
-    return [indices[item] for item in share_out(costs, world.mesh.data.size)[world.mesh.data.rank]]
+def own_share(dataset: Dataset, indices: Sequence[int], recipe: Recipe, world: World) -> list[int]:
+    return shares_of(dataset, indices, recipe, world.mesh.data.size)[world.mesh.data.rank]
 
 
+@dataclass(frozen=True)
 class Loader:
-    def __init__(
-        self, dataset: Dataset, plan: Plan, micro_batch_tokens: int, cache: FeatureCache, world: World
-    ) -> None:
-        self.dataset, self.plan, self.micro_batch_tokens, self.cache, self.world = (
-            dataset,
-            plan,
-            micro_batch_tokens,
-            cache,
-            world,
-        )
+    dataset: Dataset
+    plan: Plan
+    recipe: Recipe
+    cache: FeatureCache
+    world: World
 
-    def steps(self, last: int) -> Iterator[Step]:
+    def steps(self, first: int, last: int) -> Iterator[Step]:
         # Threads will do: decoding, resizing and tokenising all release the GIL.
         pool = ThreadPoolExecutor(1 if self.world.device.type == "cpu" else 8, thread_name_prefix="vltrain-loader")
         loading: deque[list[Future[Example]]] = deque()
         try:
-            for number in range(1, last + 1):
+            for number in range(first, last + 1):
                 for ahead in range(number + len(loading), min(number + _STEPS_AHEAD, last) + 1):
-                    share = own_share(self.dataset, self.plan.records_of(ahead), self.world)
+                    share = own_share(self.dataset, self.plan.records_of(ahead), self.recipe, self.world)
                     loading.append([pool.submit(load_example, self.dataset, index, self.cache) for index in share])
                 yield self._assemble(number, loading.popleft())
         finally:
@@ -108,7 +104,7 @@ class Loader:
             except UserError as fault:  # some damage shows only in a full decode
                 faults.append(str(fault))
         lengths = [len(example.segment.tokens) for example in examples]
-        bins = fill_bins(lengths, self.micro_batch_tokens)
+        bins = fill_bins(lengths, self.recipe.train.micro_batch_tokens)
         targets, media = sum(len(e.targets) for e in examples), sum(e.learns_from_media for e in examples)
         shares = self.world.gather_shares((faults, len(bins), (len(examples), sum(lengths), targets, media)))
         for fault_ in (fault for share in shares for fault in share[0]):

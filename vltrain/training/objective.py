@@ -1,5 +1,6 @@
 """The supervised loss, as the module that DeepSpeed wraps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,13 +22,9 @@ class Tally:
 
 
 class Objective(nn.Module):
-    def __init__(self, encoder: MediaEncoder, balancing_weight: float = 0.0) -> None:
+    def __init__(self, encoder: MediaEncoder, balancing_weight: float = 0.0, owned: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        self.encoder, self.balancing_weight = encoder, balancing_weight
-        # The frozen front of the vision path isn't registered, so DeepSpeed neither divides it nor waits for it,
-        # and a rank may skip it on a cache hit.
-        *vision, language = encoder.model.components().values()
-        self.owned = nn.ModuleList([*vision[encoder.frozen_stages :], language])
+        self.encoder, self.balancing_weight, self.owned = encoder, balancing_weight, nn.ModuleList(owned)
 
     def forward(self, micro: MicroBatch, step: Step, tally: Tally) -> Tensor:
         """This micro-batch's part of the step's loss, scaled to undo DeepSpeed's averaging over ranks."""

@@ -1,7 +1,10 @@
 """Everything about a run that can be checked before any weight is read."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
@@ -10,6 +13,7 @@ from vltrain.data.files import find_files
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
+from vltrain.inputs.template import find_template, pin_date
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe import Recipe
 
@@ -36,16 +40,38 @@ class Materials:
             dataset.close()
 
 
-def prepare(recipe: Recipe) -> Materials:
+def check_ranks(recipe: Recipe, ranks: int) -> None:
+    tensor, expert = recipe.parallel.tensor, recipe.parallel.expert
+    if ranks % (tensor * expert):
+        key = "parallel.tensor" if ranks % tensor else "parallel.expert"
+        raise UserError(
+            f"{recipe.where(key)}: parallel.tensor is {tensor} and parallel.expert is {expert}, but there are {ranks} "
+            f"rank(s). Start a multiple of {tensor * expert}, with deepspeed --num_gpus."
+        )
+
+
+def open_model(recipe: Recipe) -> ModelFolder:
     with located(recipe.where("model")):
         folder = ModelFolder(recipe.model)
     _check_against_model(recipe, folder)
+    return folder
+
+
+def data_files(recipe: Recipe) -> dict[str, list[Path]]:
     files = {}
     for key in ("train", "validation"):
         entries = getattr(recipe.data, key) or []
         with located(recipe.where(f"data.{key}")):
             files[key] = find_files([entries] if isinstance(entries, str) else entries)
-    template = _read_template(recipe)
+    return files
+
+
+def prepare(
+    recipe: Recipe, folder: ModelFolder, started: datetime | None = None, only: Collection[str] | None = None
+) -> Materials:
+    """`started` is the date that the template shows. `only` narrows the training records, as in `Dataset`."""
+    files = data_files(recipe)
+    template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
     with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
         video = FrameSampling(recipe.media.video.fps, recipe.media.video.max_frames)
         pipeline = Pipeline(folder, MediaSettings(recipe.media.max_image_tokens, video), template)
@@ -54,7 +80,7 @@ def prepare(recipe: Recipe) -> Materials:
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
     limits = Limits(max_length, recipe.data.too_long == "truncate", recipe.data.on_error == "skip")
-    train = Dataset(files["train"], pipeline, limits)
+    train = Dataset(files["train"], pipeline, limits, only=only)
     # Validation images are decoded now: damage found at the last evaluation would cost the whole run.
     validation = (
         Dataset(files["validation"], pipeline, limits, recipe.eval.max_records, decode=True)
@@ -93,6 +119,13 @@ def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
             )
     with located(recipe.where("parallel.tensor")):
         folder.config.check_tensor_parallel(recipe.parallel.tensor)
+    with located(recipe.where("parallel.expert")):
+        folder.config.check_expert_parallel(recipe.parallel.expert)
+    if recipe.eval.best and not (recipe.data.validation and recipe.eval.best in ("loss", *recipe.eval.metrics)):
+        raise UserError(
+            f"{recipe.where('eval.best')}: {recipe.eval.best} is never measured. Give data.validation, and list any "
+            "metric but the loss in eval.metrics."
+        )
 
 
 def _read_template(recipe: Recipe) -> str | None:
@@ -107,7 +140,6 @@ def _read_template(recipe: Recipe) -> str | None:
 def _warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
     trained, rates = recipe.tune.trained(), recipe.train.lr
     idle = {
-        "train.save_every": ("save_every" in recipe.train.model_fields_set, "this version writes no checkpoints"),
         "train.lr": (isinstance(rates, dict) and rates.keys() - trained.keys(), "it names a frozen component"),
         "train.router_aux_loss": (
             recipe.train.router_aux_loss not in ("auto", 0) and not folder.config.decoder.sparse_layers,

@@ -12,12 +12,13 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, visible: bool) -> None:
+    def __init__(self, done: int, steps: int, visible: bool) -> None:
+        self._done_before = done
         self._steps, self._step_seconds, self._last_line = steps, 0.0, -float("inf")
         self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
         columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._bar = Progress(*columns, console=self._console, disable=not (visible and self._console.is_terminal))
-        self._task = self._bar.add_task("", total=steps)
+        self._task = self._bar.add_task("", total=steps, completed=done)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -30,7 +31,7 @@ class ProgressDisplay:
     def step(self, metrics: Mapping[str, Any]) -> None:
         step, seconds = metrics["step"], metrics["seconds"]
         # Recent steps count most, since steps get faster as the feature cache fills.
-        self._step_seconds += (seconds - self._step_seconds) / min(step, 10)
+        self._step_seconds += (seconds - self._step_seconds) / min(step - self._done_before, 10)
         left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))
         status = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)
@@ -38,8 +39,8 @@ class ProgressDisplay:
             self._last_line = time.monotonic()
             self._console.print(f"step {step}/{self._steps}  {status}")
 
-    def evaluating(self) -> None:
-        self._bar.update(self._task, description="evaluating")
+    def status(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._bar.update(self._task, description="")

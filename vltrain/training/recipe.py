@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from vltrain.data.plan import Plan
 from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe_file import Origins, read_recipe
@@ -110,13 +111,15 @@ class Train(Section):
     dtype: Dtype = "auto"
     seed: Annotated[Count, Field(lt=2**63)] = 0
     save_every: PositiveCount = 100
+    keep_last: PositiveCount | None = None
 
 
 class Parallel(Section):
     tensor: PositiveCount = 1
-    expert: Literal[1] = 1
+    expert: PositiveCount = 1
     zero: Literal[1, 2, 3] = 2
     offload: bool = False
+    timeout: Annotated[float, _NUMBER, Field(ge=5)] = 120
 
 
 class Eval(Section):
@@ -125,6 +128,7 @@ class Eval(Section):
     max_records: PositiveCount = 200
     max_new_tokens: PositiveCount = 64
     metrics: Annotated[list[Literal["exact_match"]], BeforeValidator(_as_list)] = ["exact_match"]
+    best: Literal["loss", "exact_match"] | None = None
 
 
 class Export(Section):
@@ -176,6 +180,10 @@ class Recipe(Section):
         lr = self.train.lr
         given: dict[Any, float] = lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys(COMPONENTS, lr)
         return {name: given.get(name, DEFAULT_RATES[mode]) for name, mode in self.tune.trained().items()}
+
+    def total_steps(self, records: int) -> int:
+        settings = self.train
+        return settings.steps or settings.epochs * Plan(records, settings.batch_size, settings.seed).steps_per_epoch
 
     def filled_in(self) -> dict[str, Any]:
         values, rates = self.model_dump(mode="json"), self.rates()

@@ -2,18 +2,21 @@
 
 import fcntl
 import json
-import shutil
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
 
 from vltrain.errors import UserError
+from vltrain.platform.paths import sync, write_whole
 
 RUN_FORMAT = 1
-_RESULTS = ("metrics.jsonl", "skipped.txt", "generations", "export", "adapter", "export.partial", "adapter.partial")
+_RESULTS = ("metrics.jsonl", "skipped.txt", "generations", "export", "adapter")
 
 
 @dataclass(frozen=True)
@@ -38,79 +41,120 @@ class Run:
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text("utf-8").splitlines()]
 
 
+@dataclass(frozen=True)
+class Finished:
+    """A run that has reached its export."""
+
+    recipe: dict[str, Any]
+    facts: dict[str, Any]
+
+
 class RunFolder:
-    """Only rank 0 has one. Nothing in the folder changes before `start`."""
+    """Only rank 0 uses one. None of the folder's results change before `start`."""
 
-    def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
-        self.path, self._recipe = path, recipe
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._lock: TextIO | None = None
+        self._facts: dict[str, Any] = {}
 
-    def is_finished(self, data_fingerprint: str | None = None) -> bool:
-        """Whether the folder holds this very run, complete. Raises if it holds anything that starting would destroy."""
-        cure = "Choose another output, or remove that folder."
+    def open(self) -> Finished | None:
+        """Claim the folder if it holds a run. Raises if it holds anything else that starting would destroy."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Choose another output.")
         try:
             facts = json.loads((self.path / "run.json").read_text("utf-8"))
-            earlier = yaml.safe_load((self.path / "recipe.yaml").read_text("utf-8"))
             version = facts["format"]
+            is_finished = facts.get("finished", True) and Run(self.path).export.exists()  # older runs have no such key
+            recipe = yaml.safe_load((self.path / "recipe.yaml").read_text("utf-8")) if is_finished else None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
             if found := [name for name in ("run.json", "recipe.yaml", *_RESULTS) if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} holds {found[0]}, but is not a run that can be read. Move that elsewhere, or choose "
                     "another output."
                 ) from None
-            return False
+            return None
         if version != RUN_FORMAT:
             raise UserError(f"{self.path} holds a run of format {version}. Upgrade vltrain, or choose another output.")
-        if not Run(self.path).export.exists():
-            return False
-        if changes := _differences({**earlier, "output": None}, {**self._recipe, "output": None}):
-            raise UserError(f"{self.path} holds a finished run of a different recipe ({'; '.join(changes)}). {cure}")
-        if data_fingerprint not in (None, facts["data_fingerprint"]):
-            raise UserError(f"{self.path} holds a finished run of this recipe on different data. {cure}")
-        return True
+        self._claim()
+        return Finished(recipe, facts) if recipe else None
 
-    def start(self, facts: Mapping[str, Any]) -> None:
-        """Claim the folder, and clear what an unfinished run left in it."""
-        try:
+    def _claim(self) -> None:
+        with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another run is writing to {self.path}. Wait for it, or choose another output.") from None
-        except OSError as error:
-            raise UserError(f"{self.path} can't be written ({error}). Choose another output.") from None
-        if self.is_finished():
-            raise UserError(f"another run has just finished in {self.path}. Choose another output.")
-        for path in (self.path / name for name in _RESULTS):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        (self.path / "recipe.yaml").write_text(
-            yaml.safe_dump(dict(self._recipe), sort_keys=False, allow_unicode=True), "utf-8"
-        )
-        (self.path / "run.json").write_text(json.dumps({"format": RUN_FORMAT, **facts}, indent=2) + "\n", "utf-8")
+            self._lock = (self.path / ".lock").open("a")
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"another run is writing to {self.path}. Wait for it, or choose another output."
+                ) from None
+
+    def start(self, recipe: Mapping[str, Any], facts: Mapping[str, Any], step: int) -> None:
+        """Cut the results back to those of the first `step` steps."""
+        if not self._lock:
+            self._claim()
+            if (self.path / "run.json").exists():
+                raise UserError(f"another run has just used {self.path}. Choose another output.")
+        self._facts = {"format": RUN_FORMAT, **facts}
+        self.mark(finished=False)
+        with self._writing():
+            write_whole(self.path / "recipe.yaml", yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True))
+            metrics = self.path / "metrics.jsonl"
+            with metrics.open("a+b") as file:
+                file.seek(0)
+                file.truncate(sum(map(len, takewhile(lambda line: step and _step_of(line) <= step, file))))
+            for path in self.path.glob("generations/step-*.jsonl"):
+                if not step or int(path.stem.removeprefix("step-")) > step:
+                    path.unlink()
+            (self.path / "skipped.txt").unlink(missing_ok=True)
+
+    def mark(self, finished: bool) -> None:
+        with self._writing():
+            write_whole(self.path / "run.json", json.dumps({**self._facts, "finished": finished}, indent=2) + "\n")
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             print(json.dumps(metrics), file=file)
+
+    def sync_metrics(self) -> None:
+        with self._writing():
+            sync(self.path / "metrics.jsonl")
 
     def write_generations(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         path = self.path / "generations" / f"step-{step}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+        with self._writing():
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     def write_skipped(self, faults: Iterable[str]) -> Path:
-        path = self.path / "skipped.txt"
-        path.write_text("".join(f"{fault}\n" for fault in faults), "utf-8", errors="replace")
+        with self._writing():
+            write_whole(path := self.path / "skipped.txt", "".join(f"{fault}\n" for fault in faults))
         return path
+
+    def leave_sign(self) -> Path:
+        """A new file, for the other ranks to look for."""
+        with self._writing():
+            (path := self.path / f".sign-{secrets.token_hex(8)}").touch()
+        return path
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"{self.path} can't be written ({error.strerror}). Free some space and run the same command again, or "
+                "choose another output."
+            ) from None
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
 
 
-def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    if isinstance(old, dict) and isinstance(new, dict) and old.keys() <= new.keys():
-        # A key that the earlier version didn't have is no difference.
-        return [change for name in old for change in _differences(old[name], new[name], f"{key}.{name}".lstrip("."))]
-    return [] if old == new else [f"{key} was {old}, and is now {new}"]
+def _step_of(line: bytes) -> float:
+    """A line that a crash cut off belongs to no step."""
+    with suppress(ValueError, LookupError, TypeError):
+        if line.endswith(b"\n"):
+            return float(json.loads(line)["step"])
+    return float("inf")

@@ -1,13 +1,27 @@
 """What a recipe trains, and how fast."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import torch
+from torch import nn
+
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.lora import LoraSettings, attach_lora
 from vltrain.errors import UserError
-from vltrain.models.family import Names
 from vltrain.models.model import Model
+from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe import Recipe, Train
-from vltrain.training.zero import ParameterGroup, mark_sharded
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    component: str
+    weight_decay: float
+    is_spread: bool  # over expert-parallel ranks
+    names: Sequence[str]
 
 
 def lora_settings(recipe: Recipe) -> LoraSettings:
@@ -15,27 +29,42 @@ def lora_settings(recipe: Recipe) -> LoraSettings:
     return LoraSettings(lora.rank, lora.alpha, lora.targets, recipe.train.seed)
 
 
-def make_trainable(model: Model, recipe: Recipe, names: Names) -> list[ParameterGroup]:
-    """Unfreeze, or add LoRA to, each component as the recipe says."""
-    groups = []
+def trainable_skeleton(folder: ModelFolder, recipe: Recipe, mesh: Mesh) -> Model:
+    """Without storage, and with each component unfrozen or given LoRA as the recipe says."""
+    model = Model(folder.config, mesh)
     for component, mode in recipe.tune.trained().items():
         module = model.components()[component]
         if mode == "full":
             module.requires_grad_(True)
         else:
-            attach_lora(model, component, names, lora_settings(recipe))
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not trained:
+            attach_lora(model, component, folder.family.layouts[0], lora_settings(recipe))
+        if not any(parameter.requires_grad for parameter in module.parameters()):
             raise UserError(
                 f"{recipe.where('tune.lora.targets')}: no layer of the {component} component matches "
                 f"tune.lora.targets. Add attention or mlp, or set tune.{component} to frozen or full."
             )
-        # Biases and norms don't decay.
-        groups.append(ParameterGroup(component, [p for p in trained if p.dim() > 1], recipe.train.weight_decay))
-        groups.append(ParameterGroup(component, [p for p in trained if p.dim() == 1], 0.0))
-    for name, parameter in model.named_parameters():
-        mark_sharded(parameter, model.shard_of(name).counted_here)
-    return [group for group in groups if group.parameters]
+    return model
+
+
+def parameter_groups(skeleton: Model, recipe: Recipe) -> list[ParameterGroup]:
+    owners = {parameter: name for name, module in skeleton.components().items() for parameter in module.parameters()}
+    groups = defaultdict(list)
+    for name, parameter in skeleton.named_parameters():
+        if parameter.requires_grad:
+            decay = recipe.train.weight_decay if parameter.dim() > 1 else 0.0  # biases and norms don't decay
+            groups[owners[parameter], decay, skeleton.shard_of(name).is_spread].append(name)
+    return [ParameterGroup(*key, names) for key, names in groups.items()]
+
+
+def recomputes(recipe: Recipe, device: torch.device) -> bool:
+    setting = recipe.train.activation_checkpointing
+    return device.type != "cpu" if setting == "auto" else setting
+
+
+def under_zero(model: Model, recipe: Recipe) -> list[nn.Module]:
+    """DeepSpeed neither divides nor waits for the frozen front of the vision path, so a cache hit may skip it."""
+    *vision, language = model.components().values()
+    return [*vision[frozen_stages(recipe) :], language]
 
 
 def frozen_stages(recipe: Recipe) -> int:

@@ -1,8 +1,10 @@
 """The job's ranks: joining them, and agreeing among them."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 from vltrain.errors import UserError
-from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.device import claim_device
-from vltrain.platform.host import reuse_freed_memory, share_cores
+from vltrain.platform.host import choose_interface, reuse_freed_memory, share_cores
+from vltrain.training.recipe import Parallel
+from vltrain.training.watch import Watch
 
 T = TypeVar("T")
 
@@ -41,6 +45,16 @@ class World:
         """One value for each data-parallel rank; tensor-parallel peers hold the same."""
         return self.gather(value)[:: self.mesh.tensor.size]
 
+    def in_shares(self, items: Sequence[Any], action: Callable[[Any], T]) -> list[T]:
+        """The action's result on every item, each worked out by a thread of one rank."""
+
+        def own() -> list[T]:
+            with ThreadPoolExecutor(8) as pool:
+                return list(pool.map(action, items[self.rank :: self.size]))
+
+        shares = self.gather(self.together(own))
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
     def together(self, action: Callable[[], T]) -> T:
         """Run the action here. If it fails with a user error on any rank, it fails on all."""
         fault = None
@@ -57,26 +71,37 @@ class World:
         return self.gather(self.together(action if self.rank == 0 else lambda: None))[0]  # type: ignore[return-value]
 
 
+ONE_PROCESS = World(0, 1, torch.device("cpu"), SINGLE, None)
+
+
+def ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
 def launched_ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @contextmanager
-def join_world(tensor: int) -> Iterator[World]:
+def join_world(layout: Parallel) -> Iterator[World]:
     """Join the launcher's ranks, or stand alone when there is no launcher. A group that exists already is used."""
-    had_local_rank = "LOCAL_RANK" in os.environ
-    device = claim_device(int(os.environ.setdefault("LOCAL_RANK", "0")))  # DeepSpeed reads it too
-    share_cores(int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    reuse_freed_memory()
-    ours = not dist.is_initialized()
-    if ours:
-        alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_ranks() == 1 else {}
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE, **alone)  # type: ignore[arg-type]
-    try:
+    with ExitStack() as stack:
+        if "LOCAL_RANK" not in os.environ:  # DeepSpeed reads it too
+            os.environ["LOCAL_RANK"] = "0"
+            stack.callback(os.environ.pop, "LOCAL_RANK")
+        device = claim_device(int(os.environ["LOCAL_RANK"]))
+        share_cores(ranks_on_host())
+        reuse_freed_memory()
+        watch = stack.enter_context(closing(Watch(layout.timeout)))  # it outlasts the group, whose end can hang
+        if not dist.is_initialized():
+            choose_interface()
+            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_ranks() == 1 else {}
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)  # type: ignore[arg-type]
+            stack.callback(dist.destroy_process_group)
         host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        yield World(dist.get_rank(), dist.get_world_size(), device, Mesh.over_world(tensor), host_group)
-    finally:
-        if ours:
-            dist.destroy_process_group()
-        if not had_local_rank:
-            del os.environ["LOCAL_RANK"]
+        mesh = Mesh.over_world(layout.tensor, layout.expert)
+        world = World(dist.get_rank(), dist.get_world_size(), device, mesh, host_group)
+        watch.start(world.gather(secrets.token_hex(8))[0])
+        with watch.blaming():
+            yield world
+            world.gather(None)  # no rank falls silent while another still works

@@ -4,7 +4,6 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +14,18 @@ from torch import Tensor, nn
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 import deepspeed
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.moe.layer import MoE
+from deepspeed.utils import groups as deepspeed_groups
 
-from vltrain.errors import UserError
+from vltrain.models.model import Model
+from vltrain.parallel.collectives import all_gather
 from vltrain.parallel.mesh import Mesh
+from vltrain.training.buckets import Buckets
 from vltrain.training.recipe import Recipe
+from vltrain.training.state import Fragment
+from vltrain.training.tuning import ParameterGroup, under_zero
 
-_BUCKET_ELEMENTS = 50_000_000
-
-
-@dataclass(frozen=True)
-class ParameterGroup:
-    component: str
-    parameters: Sequence[nn.Parameter]
-    weight_decay: float
+_EXPERTS = "experts"  # DeepSpeed finds the process groups of expert parameters by a name
 
 
 @dataclass(frozen=True)
@@ -46,23 +43,32 @@ class _MeshView:
                 setattr(self, f"get_{name}_parallel_{field}", lambda value=value: value)
 
 
-def check_dtype(dtype: torch.dtype) -> None:
-    if dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
-        raise UserError("this device can't train in float16. Use bfloat16 or float32.")
+class _ExpertMarker(MoE):
+    """Stages 1 and 2 reduce experts over their own group only if the model holds a module of DeepSpeed's class."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self.num_experts = 1
+
+    def set_deepspeed_parallelism(self, *settings: Any) -> None:
+        pass
 
 
-def mark_sharded(parameter: nn.Parameter, counted_here: bool) -> None:
-    """Unmarked, a parameter counts towards the gradient norm only on the first tensor-parallel rank."""
-    parameter.tensor_model_parallel = counted_here  # type: ignore[attr-defined]
-
-
-def engine_config(recipe: Recipe, dtype: torch.dtype, trained_elements: int) -> dict[str, Any]:
+def engine_config(recipe: Recipe, dtype: torch.dtype, buckets: Buckets) -> dict[str, Any]:
     stage = recipe.parallel.zero
     zero: dict[str, Any] = {
         "stage": stage,
-        "reduce_bucket_size": min(trained_elements, _BUCKET_ELEMENTS),
+        "reduce_bucket_size": buckets.gradients,
         "memory_efficient_linear": False,  # it would replace torch's linear in the caller's process, for good
     }
+    if stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": buckets.prefetch,
+            "stage3_max_live_parameters": buckets.prefetch,
+            "stage3_max_reuse_distance": 2 * buckets.prefetch,  # a recomputed layer stays for its backward pass
+            "stage3_param_persistence_threshold": buckets.kept_whole,
+            "sub_group_size": buckets.update,
+        }
     if recipe.parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     config = {
@@ -72,7 +78,8 @@ def engine_config(recipe: Recipe, dtype: torch.dtype, trained_elements: int) -> 
         "managed_gradient_accumulation": False,
         "gradient_clipping": recipe.train.max_grad_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16},
+        # We move the scale ourselves: DeepSpeed raises it between a step's backward pass and its unscaling.
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own Adam needs a compiler
     }
@@ -81,51 +88,96 @@ def engine_config(recipe: Recipe, dtype: torch.dtype, trained_elements: int) -> 
     return config
 
 
-class Zero:
-    """A module under DeepSpeed's engine, with AdamW."""
+def _settle_deepspeed(mesh: Mesh) -> None:
+    # Its shared-memory collectives would be compiled at start-up.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It calls collectives by their older names, which a user can do nothing about.
+    warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
+    if not torch.cuda.is_available():  # torch has float16 on every CPU, if slowly
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed(verbose=False)
+    deepspeed_groups._EXPERT_PARALLEL_GROUP[_EXPERTS] = mesh.expert.handle
+    deepspeed_groups._EXPERT_DATA_PARALLEL_GROUP[_EXPERTS] = mesh.expert_data.handle
 
-    def __init__(
-        self, module: nn.Module, groups: Sequence[ParameterGroup], recipe: Recipe, mesh: Mesh, dtype: torch.dtype
-    ) -> None:
-        self.module, self.partitions_weights = module, recipe.parallel.zero == 3
-        self._components = [group.component for group in groups]
+
+class Zero:
+    """A model under DeepSpeed's engine, with AdamW. Every rank must make the same calls."""
+
+    def __init__(self, skeleton: Model, recipe: Recipe, dtype: torch.dtype, read: Callable[[str], Tensor]) -> None:
+        """Fill a copy of the skeleton. Stage 3 divides each parameter as it is read, so no rank holds them all."""
+        model = skeleton.copy()
+        self.model, self.recipe, self.partitions_weights = model, recipe, recipe.parallel.zero == 3
+        self._config = engine_config(recipe, dtype, Buckets.of(skeleton))
+        self._group_norms: list[Tensor] = []
+        mesh = model.mesh
+        _settle_deepspeed(mesh)
+        partitioner = deepspeed.zero.Init(
+            data_parallel_group=mesh.data.handle, config_dict_or_path=self._config, mpu=_MeshView(mesh), dtype=dtype
+        )
+        ours = {parameter for module in under_zero(model, recipe) for parameter in module.parameters()}
+        for name, blank in list(model.named_parameters()):
+            shard = model.shard_of(name)
+            parameter: Any = model.set_parameter(name, read(name), blank.requires_grad)
+            # Unmarked, a parameter counts towards the gradient norm only on the first tensor-parallel rank.
+            parameter.tensor_model_parallel = shard.is_first_copy(mesh.tensor)
+            if shard.is_spread:
+                parameter.allreduce, parameter.group_name = False, _EXPERTS
+                parameter.ds_zero_placement_family, parameter.ds_zero_partition_group_name = "autoep_expert", _EXPERTS
+                parameter.ds_zero_partition_process_group = mesh.expert_data.handle
+            if self.partitions_weights and blank in ours:
+                partitioner._convert_to_deepspeed_param(parameter)
+                parameter.partition()
+
+    def start(self, module: nn.Module, groups: Sequence[ParameterGroup]) -> None:
+        """`module` computes the loss, and holds the components that `under_zero` names."""
+        settings, self._components = self.recipe.train, [group.component for group in groups]
         self._adam = torch.optim.AdamW(
-            [{"params": list(group.parameters), "weight_decay": group.weight_decay} for group in groups],
-            betas=recipe.train.adam_betas,
-            eps=recipe.train.adam_eps,
+            [
+                {
+                    "params": [self.model.get_parameter(name) for name in group.names],
+                    "weight_decay": group.weight_decay,
+                    **({"moe": True, "name": _EXPERTS} if group.is_spread else {}),
+                }
+                for group in groups
+            ],
+            betas=settings.adam_betas,
+            eps=settings.adam_eps,
             fused=True,
         )
-        # Its shared-memory collectives would be compiled at start-up.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        deepspeed.utils.logger.setLevel(logging.ERROR)
-        # It calls collectives by their older names, which a user can do nothing about.
-        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
-        elements = sum(parameter.numel() for group in groups for parameter in group.parameters)
-        config = engine_config(recipe, dtype, elements)
-        self._engine = deepspeed.initialize(model=module, optimizer=self._adam, mpu=_MeshView(mesh), config=config)[0]
-        self._group_norms: list[Tensor] = []
+        if not self.partitions_weights and any(group.is_spread for group in groups):
+            module.add_module("expert_marker", _ExpertMarker())
+        view = _MeshView(self.model.mesh)
+        self._engine = deepspeed.initialize(model=module, optimizer=self._adam, mpu=view, config=self._config)[0]
+        self._optimizer = self._engine.optimizer
+        # Stage 3 takes experts to be whole within a tensor-parallel group, and would leave out the other slices.
+        self._optimizer._grad_norm_counts_every_rank = lambda *parameters_and_group: False
         self._watch_norms()
+        # Made now rather than in the first step, so that a checkpoint can fill it and free memory is known.
+        for master in self._masters():
+            moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
 
     def _watch_norms(self) -> None:
         """DeepSpeed takes one norm per group, in order, on its way to the global one, and keeps none of them."""
-        optimizer = self._engine.optimizer
 
         def watched(measure: Callable[..., Tensor]) -> Callable[..., Tensor]:
             def measure_and_keep(*args: Any, **kwargs: Any) -> Tensor:
                 norm = measure(*args, **kwargs)
-                self._group_norms.append(norm / optimizer.loss_scale)
+                self._group_norms.append(norm / self._optimizer.loss_scale)
                 return norm
 
             return measure_and_keep
 
         for name in ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload"):
-            setattr(optimizer, name, watched(getattr(optimizer, name)))
+            setattr(self._optimizer, name, watched(getattr(self._optimizer, name)))
 
     def __call__(self, *inputs: Any) -> Any:
         return self._engine(*inputs)
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
         """Gradients add up over calls, and are averaged over the data-parallel ranks."""
+        self._optimizer.loss_scaler.cur_scale = loss_scale
         self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self, rates: dict[str, float]) -> StepResult:
@@ -133,29 +185,64 @@ class Zero:
             group["lr"] = rates[component]
         self._group_norms.clear()
         self._engine.step()
-        if self._engine.optimizer.overflow:
+        if self._optimizer.overflow:
             return StepResult(float("inf"), {})
         squares = dict.fromkeys(self._components, 0.0)
         for index, norm in enumerate(self._group_norms):
-            owner = self._engine.optimizer.sub_group_to_group_id[index] if self.partitions_weights else index
+            owner = self._optimizer.sub_group_to_group_id[index] if self.partitions_weights else index
             # A negative norm is DeepSpeed's mark for one that isn't finite.
             squares[self._components[owner]] += float(norm) ** 2 if norm >= 0 else float("inf")
         return StepResult(sum(squares.values()) ** 0.5, {name: square**0.5 for name, square in squares.items()})
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Inside, the module's parameters hold their values. Every rank must enter, and none may call the module."""
-        with deepspeed.zero.GatheredParameters(list(self.module.parameters()), enabled=self.partitions_weights):
-            yield
-
-    def read(self, parameter: nn.Parameter) -> Tensor:
-        """A parameter's value, from its float32 master copy if it has one. Every rank must call this."""
-        if parameter.requires_grad:
-            return safe_get_full_fp32_param(parameter).detach()
+    def read(self, name: str) -> Tensor:
+        """A parameter's value on this tensor- and expert-parallel rank."""
+        parameter: Any = self.model.get_parameter(name)
         if not hasattr(parameter, "ds_id"):
             return parameter.detach()
-        with deepspeed.zero.GatheredParameters([parameter]):
-            return parameter.detach().clone()
+        mesh = self.model.mesh
+        group = mesh.expert_data if hasattr(parameter, "group_name") else mesh.data
+        return all_gather(parameter.ds_tensor.detach(), group)[: parameter.ds_numel].view(parameter.ds_shape)
+
+    def _masters(self) -> list[Tensor]:
+        """This rank's flat partitions of the float32 weights, which are what Adam updates."""
+        if self.partitions_weights:
+            return self._optimizer.fp32_partitioned_groups_flat
+        return self._optimizer.single_partition_of_fp32_groups
+
+    def fragments(self) -> Iterator[Fragment]:
+        """Views of all the optimizer's state on this rank."""
+        masters = self._masters()
+        parameter: Any
+        for name, parameter in self.model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            if self.partitions_weights:
+                index, offset, length = self._optimizer.grad_position[self._optimizer.get_param_id(parameter)]
+                start = min(length * parameter.ds_zero_partition_rank, parameter.ds_numel)
+                length = min(length, parameter.ds_numel - start)
+            elif mapping := parameter._hp_mapping:
+                index, offset = mapping.param_group_index, mapping.hp_fragment_address.start
+                start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+            else:
+                continue
+            state = self._adam.state[masters[index]]
+            flats = (masters[index].detach(), state["exp_avg"], state["exp_avg_sq"])
+            yield Fragment(name, start, tuple(flat.narrow(0, offset, length) for flat in flats))
+
+    @torch.no_grad()
+    def resume(self, updates: int) -> None:
+        """Once the fragments have been filled: bring Adam's count and the model's own weights into line."""
+        for master in self._masters():
+            self._adam.state[master]["step"].fill_(updates)
+        if not self.partitions_weights:
+            self._optimizer.update_lp_params()
+            return
+        self._optimizer._partition_all_parameters()
+        for index in range(len(self._masters())):
+            self._optimizer._reassign_or_swap_out_partitioned_parameters(index)
 
     def close(self) -> None:
-        self._engine.destroy()
+        if hasattr(self, "_engine"):
+            self._engine.destroy()
+        for table in (deepspeed_groups._EXPERT_PARALLEL_GROUP, deepspeed_groups._EXPERT_DATA_PARALLEL_GROUP):
+            table.pop(_EXPERTS, None)

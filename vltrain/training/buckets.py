@@ -1,0 +1,21 @@
+"""The sizes of DeepSpeed's buffers. Its defaults suit large models only, and would hold a small one whole."""
+
+from dataclasses import dataclass
+
+from vltrain.models.model import Model
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """In elements."""
+
+    gradients: int  # reduced in one call
+    prefetch: int  # weights that stage 3 gathers ahead of their use
+    kept_whole: int  # stage 3 doesn't release a parameter as small as this, such as a norm or a LoRA factor
+    update: int  # of stage 3's partition, stepped in one call
+
+    @staticmethod
+    def of(skeleton: Model) -> "Buckets":
+        trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
+        layer = sum(parameter.numel() for parameter in skeleton.decoder.layers[0].parameters())
+        return Buckets(min(trained, 2 * layer, 50_000_000), layer, 32 * skeleton.config.decoder.width, 100_000_000)

@@ -1,0 +1,72 @@
+"""What makes a run the same run: its recipe, but for how it is carried out, and the content of its files."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.errors import UserError
+from vltrain.platform.paths import typed_path
+from vltrain.training.recipe import Recipe
+from vltrain.training.world import World
+
+Sources = dict[str, dict[str, str]]
+"""Digests, by what they are for and by file."""
+
+_FREE_KEYS = {
+    *("output", "parallel", "eval", "log", "media.feature_cache_mb"),
+    *(f"train.{key}" for key in ("micro_batch_tokens", "activation_checkpointing", "save_every", "keep_last")),
+    *("train.steps", "train.epochs"),  # compared as a number of steps
+}
+_MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_NAMED = 5
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"{path} can't be read ({error.strerror}).") from None
+
+
+def model_sources(folder: ModelFolder, world: World) -> dict[str, str]:
+    small = sorted(path for pattern in _MODEL_FILES for path in folder.path.glob(pattern) if path.is_file())
+    paths = [*world.together(folder.weight_files), *small]
+    return dict(zip((path.name for path in paths), world.in_shares(paths, file_digest), strict=True))
+
+
+def data_sources(recipe: Recipe, files: Mapping[str, list[Path]], media: list[str]) -> Sources:
+    """`media` has a fingerprint for each training file."""
+    template = [typed_path(recipe.chat_template)] if recipe.chat_template else []
+    named = {"chat_template": template, **{f"data.{key}": paths for key, paths in files.items()}}
+    return {
+        **{key: {str(path): file_digest(path) for path in paths} for key, paths in named.items()},
+        "the media of": dict(zip(map(str, files["train"]), media, strict=True)),
+    }
+
+
+def recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
+    """The differences that would change the result."""
+    if key in _FREE_KEYS:
+        return []
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() <= new.keys():
+        # A key that the earlier version didn't have is no difference.
+        return [change for name in old for change in recipe_changes(old[name], new[name], f"{key}.{name}".lstrip("."))]
+    return [] if old == new else [f"{key} was {old}, and is now {new}"]
+
+
+def source_changes(old: Sources, new: Sources) -> list[str]:
+    def changes() -> Iterator[str]:
+        for key, after in new.items():
+            before = old.get(key, {})
+            for name in {**before, **after}:
+                if key == "the media of" and old["data.train"].get(name) != new["data.train"].get(name):
+                    continue  # said already
+                if before.get(name) != after.get(name):
+                    how = "is new" if name not in before else "changed" if name in after else "is gone"
+                    yield f"{key} file {name} {how}"
+
+    found = list(changes())
+    return found[:_NAMED] + [f"and {len(found) - _NAMED} more"] * (len(found) > _NAMED)

@@ -1,0 +1,1 @@
+"""What a layout costs one rank in memory and traffic, worked out from the config alone."""

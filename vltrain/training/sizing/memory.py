@@ -1,0 +1,76 @@
+"""One rank's memory at its peak."""
+
+from dataclasses import dataclass
+
+from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.models.model import Model
+from vltrain.training.buckets import Buckets
+from vltrain.training.recipe import Recipe
+from vltrain.training.sizing.activations import activation_bytes
+from vltrain.training.sizing.setting import Setting
+from vltrain.training.tuning import under_zero
+
+# On a CPU the interpreter with its libraries loaded; on a GPU the CUDA context, and cuBLAS's and NCCL's buffers.
+RUNTIME_BYTES = {"cpu": 1.1e9, "cuda": 1.5e9}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float  # float32 weights and Adam's two moments
+    activations: float
+    buffers: float  # what is gathered or copied for a moment, beyond the room that the activations leave
+    runtime: float
+    offloaded: float  # in host memory, beside all of the above
+
+    @property
+    def tensors(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+
+    @property
+    def total(self) -> float:
+        return self.tensors + self.runtime
+
+
+def plan_memory(setting: Setting) -> Memory:
+    layout, size, buckets = setting.recipe.parallel, setting.dtype.itemsize, Buckets.of(setting.skeleton)
+    stage, held = layout.zero, setting.parameters
+    trained = [each for each in held if each.is_trained]
+    whole, own = sum(each.elements for each in trained), sum(each.elements / each.replicas for each in trained)
+    weights = size * sum(each.elements / (each.replicas if stage == 3 else 1) for each in held)
+    is_offloaded = layout.offload and setting.device.type != "cpu"
+    gradients = size * whole if stage == 1 else 0 if is_offloaded and stage == 3 else 4 * own
+
+    # The head's gradient is summed in float32 before it is rounded; a tied one then waits for the embedding's.
+    head = next(each for each in held if each.name == (EMBEDDING if setting.folder.config.decoder.tied else TIED_HEAD))
+    largest = max(each.elements for each in trained)
+    in_backward = size * buckets.gradients * 2 + max(size * largest, head.is_trained * head.elements * (4 + size))
+    if stage == 2 and size == 4 and setting.load.micro_batches > 1:
+        in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
+    if stage == 3:
+        in_backward += size * max(3 * buckets.prefetch, head.elements + buckets.prefetch)
+    # DeepSpeed takes each parameter's norm in float64, and copies the gradients into one float32 tensor.
+    copied = {1: own * (4 + size * (size < 4)), 2: own * 4 * (size == 4), 3: 4 * min(own, buckets.update + largest)}
+    in_update = max(8 * max(each.elements / each.replicas for each in trained), copied[stage] * (not layout.offload))
+    evaluates = bool(setting.recipe.data.validation)
+    in_evaluation = size * gathered_elements(setting.skeleton, setting.recipe) * evaluates
+
+    activations = activation_bytes(setting)
+    buffers = max(in_backward, in_update - activations, in_evaluation - activations / 2)
+    optimizer, offloaded = (0, (16 + size) * own) if is_offloaded else (12 * own, 0)
+    return Memory(weights, gradients, optimizer, activations, buffers, RUNTIME_BYTES[setting.device.type], offloaded)
+
+
+def gathered_elements(skeleton: Model, recipe: Recipe) -> int:
+    """What evaluation copies onto each rank: the weights that ZeRO-3 divides, and the experts that are spread."""
+    mesh = skeleton.mesh
+    is_divided = recipe.parallel.zero == 3 and mesh.data.size > 1
+    divided = {each for module in under_zero(skeleton, recipe) for each in module.parameters()} if is_divided else set()
+    return sum(
+        parameter.numel() * (mesh.expert.size if is_spread else parameter in divided)
+        for name, parameter in skeleton.named_parameters()
+        for is_spread in [skeleton.shard_of(name).is_spread]
+    )

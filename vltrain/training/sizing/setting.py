@@ -1,0 +1,108 @@
+"""A recipe on some hardware: rank 0's parameters, and its largest micro-batch."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.dataset import Dataset
+from vltrain.data.plan import Plan, fill_bins
+from vltrain.models.connectors import ResamplerConfig
+from vltrain.models.model import Model
+from vltrain.parallel.mesh import Mesh
+from vltrain.training.recipe import Parallel, Recipe, Train
+from vltrain.training.tuning import recomputes, trainable_skeleton, under_zero
+from vltrain.training.work import shares_of
+
+_STEPS_LOOKED_AT = 200
+_PATCHES_PER_SLICE = 1024  # of MiniCPM-V's
+
+
+class Load(NamedTuple):
+    """The largest micro-batch, and how many of them a step has."""
+
+    tokens: int
+    targets: int
+    patches: int
+    micro_batches: int
+
+
+class Held(NamedTuple):
+    """One parameter of a tensor- and expert-parallel rank."""
+
+    name: str
+    elements: int
+    is_trained: bool
+    replicas: int  # the ranks that ZeRO can divide it among
+
+
+@dataclass(frozen=True)
+class Setting:
+    recipe: Recipe
+    folder: ModelFolder
+    ranks: int
+    device: torch.device
+    dtype: torch.dtype
+    data: Dataset | None = None  # without it, every record is as large as the recipe allows
+
+    def changed(self, parallel: Parallel, train: Train) -> "Setting":
+        """With the same tensor and expert sizes, and so without building the model again."""
+        changed = replace(self, recipe=self.recipe.model_copy(update={"parallel": parallel, "train": train}))
+        vars(changed).update(skeleton=self.skeleton, parameters=self.parameters)
+        return changed
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        return Mesh.on_paper(self.ranks, self.recipe.parallel.tensor, self.recipe.parallel.expert)
+
+    @cached_property
+    def skeleton(self) -> Model:
+        return trainable_skeleton(self.folder, self.recipe, self.mesh)
+
+    @property
+    def recomputes(self) -> bool:
+        return recomputes(self.recipe, self.device)
+
+    @cached_property
+    def parameters(self) -> list[Held]:
+        model, mesh = self.skeleton, self.mesh
+        owned = {parameter for module in under_zero(model, self.recipe) for parameter in module.parameters()}
+        return [
+            Held(
+                *(name, parameter.numel(), parameter.requires_grad),
+                (mesh.expert_data if model.shard_of(name).is_spread else mesh.data).size if parameter in owned else 1,
+            )
+            for name, parameter in model.named_parameters()
+        ]
+
+    @cached_property
+    def load(self) -> Load:
+        return self._measured_load(self.data) if self.data else self._largest_load()
+
+    def _largest_load(self) -> Load:
+        config, settings = self.folder.config, self.recipe.train
+        length = min(self.recipe.data.max_length, config.decoder.max_length)
+        records = -(-settings.batch_size // self.mesh.data.size)
+        together = max(1, min(records, settings.micro_batch_tokens // length))
+        tokens = max(length, min(records * length, settings.micro_batch_tokens))
+        per_token = config.tower.merge**2 if config.tower else 0
+        if isinstance(config.connector, ResamplerConfig):
+            per_token = _PATCHES_PER_SLICE // config.connector.queries
+        return Load(tokens, tokens, tokens * per_token, -(-records // together))
+
+    def _measured_load(self, data: Dataset) -> Load:
+        settings = self.recipe.train
+        plan, steps = Plan(len(data), settings.batch_size, settings.seed), self.recipe.total_steps(len(data))
+        batches, most = [], 1
+        for step in range(1, min(steps, _STEPS_LOOKED_AT) + 1):
+            for share in shares_of(data, plan.records_of(step), self.recipe, self.mesh.data.size):
+                bins = fill_bins([data.lengths[index] for index in share], settings.micro_batch_tokens)
+                batches += [[share[item] for item in items] for items in bins]
+                most = max(most, len(bins))
+        counts = (data.lengths, data.targets, data.patches)
+        if steps > _STEPS_LOOKED_AT:
+            batches += [[column.index(max(column))] for column in counts]
+        tokens, targets, patches = (max(sum(column[index] for index in own) for own in batches) for column in counts)
+        return Load(tokens, targets, patches, most)

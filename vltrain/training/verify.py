@@ -1,0 +1,127 @@
+"""`vltrain check --verify`: a shrunken model in the recipe's layout, through the real launcher, beside one process."""
+
+import base64
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.lora import initial_value
+from vltrain.data.dataset import Dataset
+from vltrain.errors import UserError, command_line
+from vltrain.parallel.mesh import SINGLE
+from vltrain.training.checkpoints import find_checkpoint
+from vltrain.training.recipe import Recipe
+from vltrain.training.run_folder import Run
+from vltrain.training.shrunken import ShrunkenFolder
+from vltrain.training.tuning import trainable_skeleton
+
+TOLERANCE = 1e-4
+_ROUNDING = 2e-7  # of a float32 weight itself
+_STEPS = 3
+
+
+def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
+    together = recipe.parallel.tensor * recipe.parallel.expert
+    here = torch.cuda.device_count() or 2 * together  # two replicas are enough for ZeRO to divide its state
+    if here < together:
+        raise UserError(f"--verify needs {together} GPUs on this host, which has {here}. Run it on a larger one.")
+    ranks = min(max(ranks, 2 * together), here) // together * together
+    with tempfile.TemporaryDirectory(prefix="vltrain-verify-") as name:
+        scratch, records = Path(name), _short_records(data, ranks // recipe.parallel.tensor + 2)
+        folder = ShrunkenFolder(recipe.model, scratch / "model.safetensors")
+        folder.write_weights()
+        print(f"\nVerifying: {_STEPS} float32 steps of a shrunken copy, on {ranks} rank(s) and on one.", flush=True)
+        runs = []
+        for side, count in (("layout", ranks), ("alone", 1)):
+            trial = _trial(recipe, scratch / side, len(records) - 1, keeps_layout=side == "layout")
+            (task := scratch / f"{side}.json").write_text(json.dumps({"recipe": trial, "records": records}))
+            _launch(count, task)
+            runs.append(Run(scratch / side))
+        errors = {key: _metric_error(runs, key) for key in ("loss", "grad_norm")}
+        errors["weights"] = _weight_error(runs, folder, recipe)
+    found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    if not all(error <= TOLERANCE for error in errors.values()):
+        raise UserError(
+            f"this layout does not give one process's update here (relative errors: {found}). Don't train with it. "
+            "Try another, or the versions of torch and DeepSpeed that vltrain was tested with."
+        )
+    print(f"The layout matches one process. Relative errors: {found}; the limit is {TOLERANCE:.0e}.")
+
+
+def _short_records(data: Dataset, count: int) -> list[str]:
+    """With and without media, if the data has both."""
+    by_length = sorted(range(len(data)), key=lambda index: data.lengths[index])
+    kinds = [[index for index in by_length if bool(data.patches[index]) == sees][:1] for sees in (True, False)]
+    return [data.record(index).where for index in list(dict.fromkeys([*kinds[0], *kinds[1], *by_length]))[:count]]
+
+
+def _trial(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json", exclude_unset=True, exclude={"eval", "log"})
+    values["data"]["validation"] = None
+    # A large epsilon keeps Adam from hiding a gradient's scale, and a low limit keeps clipping active.
+    adam = {"lr": 0.05, "adam_eps": 0.1, "max_grad_norm": 0.1, "schedule": "constant", "warmup_steps": 0}
+    length = {"steps": _STEPS, "batch_size": max(1, batch_size), "save_every": _STEPS}
+    train = {**values.get("train", {}), **adam, **length, "dtype": "float32"}
+    return {**values, "output": str(output), "train": train, **({} if keeps_layout else {"parallel": {}})}
+
+
+def _launch(ranks: int, task: Path) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    # The launcher's per-host half, which unlike its front end leaves a hostfile alone.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if torch.cuda.is_available() else []
+    devices = visible[:ranks] if any(visible) else list(range(ranks))
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": devices}).encode()).decode()
+    launcher = ["-m", "deepspeed.launcher.launch", f"--world_info={world}", f"--master_port={port}", "--no_local_rank"]
+    command = [sys.executable, *launcher, "--module", __name__, str(task)]
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            log = process.communicate()[0]
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    if process.returncode:
+        raise UserError(f"training on {ranks} rank(s) failed on this installation. It ended with:\n{log[-4000:]}")
+
+
+def _metric_error(runs: list[Run], key: str) -> float:
+    pairs = zip(*(run.metrics for run in runs), strict=True)
+    return max(abs(ours[key] - alone[key]) / (abs(alone[key]) or 1) for ours, alone in pairs)
+
+
+def _weight_error(runs: list[Run], folder: ShrunkenFolder, recipe: Recipe) -> float:
+    """The worst parameter's, against the size of its own update."""
+    skeleton, weights = trainable_skeleton(folder, recipe, SINGLE), Weights(folder)
+    states, errors = [find_checkpoint(run.folder).state() for run in runs], []
+    for name in (name for name, parameter in skeleton.named_parameters() if parameter.requires_grad):
+        start = initial_value(skeleton, weights, name, recipe.train.seed, torch.float32, torch.device("cpu"))
+        ours, alone = (state.weight(skeleton, name) for state in states)
+        scale = (alone - start).norm() + _ROUNDING / TOLERANCE * start.norm()
+        errors.append((ours - alone).norm() / scale.clamp(min=1e-30))
+    return float(torch.stack(errors).max())
+
+
+def _be_a_rank(task: Path) -> None:
+    from vltrain.training.job import open_job
+
+    content = json.loads(task.read_text())
+    recipe = Recipe.model_validate(content["recipe"])
+    folder = ShrunkenFolder(recipe.model, task.with_name("model.safetensors"))
+    with command_line(verbose=False), open_job(recipe, folder, content["records"]) as job:
+        job.fit()
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))
