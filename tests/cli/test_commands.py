@@ -1,39 +1,23 @@
 """The commands, as a user types them, with the real launchers."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-import yaml
 
+from tests.support.commands import call, free_port, write_recipe
 from tests.support.runs import FULL, column, recipe_for, run
 from tests.support.samples import chat, conversations, noise, read_rows, video, write_records, write_video
 from vltrain import Engine, Run
 
-ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
 RECORDS = conversations(with_images=True)
 
 
-def call(program, *arguments):
-    # A compiler that is called fails the run.
-    environment = {**os.environ, "CC": "false", "CXX": "false"}
-    command = [BIN / program, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
-
-
 def launch(recipe, *overrides):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    return call("deepspeed", "--num_gpus=2", f"--master_port={port}", "launch/train.py", recipe, *overrides)
+    return call("deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "launch/train.py", recipe, *overrides)
 
 
 @pytest.fixture
 def recipe(tiny, tmp_path):
     recipe = recipe_for(tiny("idefics3"), write_records(tmp_path / "train.jsonl", RECORDS), tmp_path / "run", tune=FULL)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json", exclude_unset=True)))
+    write_recipe(recipe, tmp_path / "recipe.yaml")
     return recipe
 
 
@@ -43,6 +27,22 @@ def test_deepspeed_starts_two_ranks_without_a_compiler(recipe, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "2 CPU rank(s)" in result.stderr or "2 CUDA rank(s)" in result.stderr
     assert "tokens/s" in result.stderr and "left" in result.stderr
+    assert column(Run(tmp_path / "launched"), "loss") == pytest.approx(column(run(recipe), "loss"), rel=1e-5)
+
+
+@pytest.mark.full
+@pytest.mark.gpus(2)
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torchrun --nproc-per-node=2 --master-port={}",
+        "accelerate launch --multi_gpu --num_processes=2 --main_process_port={}",
+    ],
+)
+def test_other_launchers(recipe, tmp_path, launcher):
+    overrides = ["parallel.tensor=2", f"output={tmp_path / 'launched'}"]
+    result = call(*launcher.format(free_port()).split(), "launch/train.py", tmp_path / "recipe.yaml", *overrides)
+    assert result.returncode == 0, result.stderr
     assert column(Run(tmp_path / "launched"), "loss") == pytest.approx(column(run(recipe), "loss"), rel=1e-5)
 
 

@@ -1,6 +1,9 @@
 """Published weights against transformers, in float32, at every position."""
 
+import shutil
+
 import pytest
+from safetensors.torch import load_file
 
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close, example, sharded_logits
@@ -70,6 +73,22 @@ def test_smolvlm2_describes_a_real_clip_as_transformers_does(reference):
 def test_granite_answers_as_transformers_does():
     answers = assert_same_greedy_answers(GRANITE, [messages[:-1] for messages in TEXTS], 24)
     assert "Paris" in answers[0]
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("all_cores")
+def test_granite_on_two_expert_ranks_has_the_losses_of_one(reference, tmp_path):
+    settings = {"steps": 3, "batch_size": 2, "lr": 3e-4, "adam_eps": 1e-8, "router_aux_loss": "auto"}
+    data, runs = reference / "data/hh-helpful/train.jsonl", []
+    for ranks in (1, 2):
+        recipe = recipe_for(GRANITE, data, tmp_path / str(ranks), train=settings, parallel={"expert": ranks})
+        runs.append(run(recipe, ranks))
+        shutil.rmtree(runs[-1].export)
+    for key in ("loss", "aux_loss", "grad_norm"):
+        print(key, *(column(each, key) for each in runs))
+        assert column(runs[1], key) == pytest.approx(column(runs[0], key), rel=1e-4)
+    factors = load_file(runs[1].adapter / "adapter_model.safetensors")
+    assert all(tensor.any() for tensor in factors.values()) and any("experts" in name for name in factors)
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,26 +17,41 @@ from vltrain.platform.device import claim_device
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself for a GPU would spoil it for a fork
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["vltrain.training.job", "tests.support.preload"])
-_SECONDS = 240
+_SECONDS = 900
+
+
+class Ending(NamedTuple):
+    codes: list  # None for a rank that had to be ended
+    errors: str
+    results: list
 
 
 def run_ranks(count, function, *arguments):
     """Each rank's result. A failure or a hang on any rank fails the test."""
+    ending = try_ranks(count, function, *arguments)
+    assert ending.codes == [0] * count, f"exit codes {ending.codes}\n{ending.errors}"
+    return ending.results
+
+
+def try_ranks(count, function, *arguments, awaited=None):
+    """Like a launcher, ends all ranks when one fails. Given the ranks that are `awaited`, it lets those end alone."""
     with tempfile.TemporaryDirectory() as folder:
         task = pickle.dumps((function, arguments))
         ranks = [_CONTEXT.Process(target=_rank, args=(rank, count, Path(folder), task)) for rank in range(count)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + _SECONDS
-        while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks) and time.monotonic() < deadline:
+        while any(ranks[rank].is_alive() for rank in awaited or range(count)) and time.monotonic() < deadline:
+            if not awaited and any(process.exitcode for process in ranks):
+                break
             time.sleep(0.02)
         codes = [process.exitcode for process in ranks]
         for process in ranks:
             process.kill()
             process.join()
-        errors = "\n".join(path.read_text() for path in Path(folder).glob("*.error"))
-        assert codes == [0] * count, f"exit codes {codes}\n{errors}"
-        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(count)]
+        errors = "\n".join(path.read_text() for path in sorted(Path(folder).glob("*.error")))
+        results = [Path(folder, f"{rank}.result") for rank in range(count)]
+        return Ending(codes, errors, [pickle.loads(path.read_bytes()) for path in results] if set(codes) == {0} else [])
 
 
 def _rank(rank, count, folder, task):

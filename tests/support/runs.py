@@ -1,11 +1,12 @@
 """Training runs on real DeepSpeed, and the plain torch loop that they must equal."""
 
 import peft
+import pytest
 import torch
 
 from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
-from vltrain import Recipe, train
+from vltrain import Recipe, UserError, train
 
 # A large epsilon keeps Adam from hiding a gradient's scale.
 ADAM = {"lr": 0.02, "adam_eps": 0.1, "weight_decay": 0.1, "max_grad_norm": 1.0}
@@ -31,6 +32,12 @@ def run(recipe, ranks=1):
     return train(recipe) if ranks == 1 else run_ranks(ranks, train, recipe)[0]
 
 
+def refusal(recipe):
+    with pytest.raises(UserError) as caught:
+        train(recipe)
+    return str(caught.value)
+
+
 def _train_each(recipes):
     return [train(recipe) for recipe in recipes]
 
@@ -42,6 +49,10 @@ def run_each(recipes, ranks):
 
 def column(finished, key):
     return [row[key] for row in finished.metrics if key in row]
+
+
+def snapshot(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 def weights_of(model):

@@ -1,11 +1,13 @@
 """Generation during training (T20, T21)."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
-from tests.support.runs import FULL, LORA, column, recipe_for, run
+from tests.support.runs import FULL, LORA, column, recipe_for, refusal, run
 from tests.support.samples import chat, conversations, read_rows, write_records
 from tests.support.tokenizers import CHATML
 from vltrain import Engine, train
@@ -27,11 +29,18 @@ def with_and_without_evaluation(model, data, folder, tune, parallel):
 
 
 @pytest.mark.parametrize(
-    ("tune", "parallel"),
-    [(LORA, {"zero": 1}), (FULL, {"zero": 2}), (FULL, {"zero": 3}), ({}, {"zero": 3}), (LORA, {"tensor": 2})],
+    ("name", "ranks", "tune", "parallel"),
+    [
+        ("idefics3", 2, LORA, {"zero": 1}),
+        ("idefics3", 2, FULL, {"zero": 3}),
+        ("idefics3", 2, {}, {"zero": 3}),
+        ("qwen3_vl_moe", 2, FULL, {"expert": 2, "zero": 2}),
+        ("qwen3_vl_moe", 4, LORA, {"tensor": 2, "expert": 2, "zero": 3}),
+        pytest.param("qwen3_vl_moe", 4, FULL, {"expert": 2, "zero": 3, "offload": True}, marks=pytest.mark.full),
+    ],
 )
-def test_evaluation_sees_the_live_weights_and_changes_nothing(tiny, data, tmp_path, tune, parallel):
-    plain, evaluated = run_ranks(2, with_and_without_evaluation, tiny("idefics3"), data, tmp_path, tune, parallel)[0]
+def test_evaluation_sees_the_live_weights_and_changes_nothing(tiny, data, tmp_path, name, ranks, tune, parallel):
+    plain, evaluated = run_ranks(ranks, with_and_without_evaluation, tiny(name), data, tmp_path, tune, parallel)[0]
     assert column(evaluated, "loss") == column(plain, "loss")
     assert (evaluated.export / "model.safetensors").read_bytes() == (plain.export / "model.safetensors").read_bytes()
 
@@ -49,16 +58,14 @@ def test_evaluation_sees_the_live_weights_and_changes_nothing(tiny, data, tmp_pa
 
 def gathers_for(recipes):
     """How often ZeRO-3 gathers weights in each run."""
-    counts, real = [], torch.distributed.all_gather_into_tensor
-
-    def counted(*arguments, **keywords):
-        counts[-1] += 1
-        return real(*arguments, **keywords)
-
-    torch.distributed.all_gather_into_tensor = counted
-    for recipe in recipes:
-        counts.append(0)
-        train(recipe)
+    counts, dist = [], torch.distributed
+    with (
+        patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as by_deepspeed,
+        patch.object(dist, "all_gather", wraps=dist.all_gather) as by_us,
+    ):
+        for recipe in recipes:
+            train(recipe)
+            counts.append(by_deepspeed.call_count + by_us.call_count - sum(counts))
     return counts
 
 
@@ -80,10 +87,15 @@ def test_zero_3_gathers_once_however_long_the_answers(tiny, data, tmp_path):
     assert max(len(row["answer"]) for row in rows[1]) > 5 * max(len(row["answer"]) for row in rows[0])
 
 
-def test_weights_that_would_not_fit_are_reported_before_training(tiny, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("vltrain.training.trainer.memory", lambda device: (1000, 1000))
-    with pytest.raises(ValueError, match="evaluation gathers"):
-        run(recipe_for(tiny("idefics3"), data, tmp_path / "run", parallel={"zero": 3}, data={"validation": data}))
+def train_in_little_memory(recipe):
+    with patch("vltrain.training.trainer.memory", return_value=(1000, 1000)):
+        assert "evaluation gathers" in refusal(recipe)
+
+
+@pytest.mark.parametrize("layout", [{"zero": 3}, {"expert": 2}])
+def test_weights_that_would_not_fit_are_reported_before_training(tiny, data, tmp_path, layout):
+    recipe = recipe_for(tiny("qwen3_vl_moe"), data, tmp_path / "run", parallel=layout, data={"validation": data})
+    run_ranks(2, train_in_little_memory, recipe)
     assert not (tmp_path / "run").exists()
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import get_scheduler
 
 from tests.support.ours import Ours, example
-from tests.support.runs import LORA, column, recipe_for, run
+from tests.support.runs import LORA, column, recipe_for, run, snapshot
 from tests.support.samples import chat, conversations, noise, write_records
 from tests.support.tiny import edited_copy
 from vltrain import Recipe, UserError
@@ -99,10 +99,6 @@ def test_the_run_folder(recipe):
     filled_in = yaml.safe_load((finished.folder / "recipe.yaml").read_text())
     assert filled_in["data"]["max_length"] == 2048
     assert Recipe.from_file(finished.folder / "recipe.yaml").filled_in() == filled_in
-
-
-def snapshot(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_finished_run_is_never_overwritten(recipe, tmp_path):

@@ -76,7 +76,7 @@ def _gigabytes(count: float) -> str:
 def _report_plan(setting: Setting) -> None:
     layout, load, plan, sent = setting.recipe.parallel, setting.load, plan_memory(setting), plan_traffic(setting)
     print(
-        f"\nMemory per rank, calculated for {setting.ranks} {'GPU' if setting.device.type == 'cuda' else 'CPU'} rank(s) "
+        f"\nMemory per rank, calculated for {setting.ranks} {setting.device.type.upper()} rank(s) "
         f"in {dtype_name(setting.dtype)}: tensor {layout.tensor}, expert {layout.expert}, ZeRO {layout.zero}"
         f"{', offload' * layout.offload}."
     )

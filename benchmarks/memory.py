@@ -1,0 +1,42 @@
+"""`vltrain check`'s plan beside the measured peak: `python -m benchmarks.memory recipe.yaml [key.path=value ...]`.
+
+It trains for two steps on one rank. On a CPU the measure is the process's resident size. On a GPU it is the tensors
+that torch holds, so the plan's allowance for the runtime is left out.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from vltrain import Recipe
+from vltrain.platform.device import DTYPES
+from vltrain.training.job import open_job
+from vltrain.training.sizing.memory import plan_memory
+from vltrain.training.sizing.setting import Setting
+
+
+def planned_and_measured(recipe: Recipe) -> tuple[float, float]:
+    """In bytes. Call it in a fresh process."""
+    with open_job(recipe) as job:
+        data, device = job.materials.train, job.world.device
+        plan = plan_memory(Setting(recipe, data.pipeline.folder, 1, device, DTYPES[job.origin.dtype], data))
+        job.fit()
+    if device.type == "cuda":
+        return plan.tensors, torch.cuda.max_memory_allocated()
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return plan.total, int(status["VmHWM"].split()[0]) * 1024
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        raise SystemExit(__doc__)
+    with tempfile.TemporaryDirectory() as output:
+        short = ["train.steps=2", "data.validation=", "eval=", f"output={output}"]
+        planned, measured = planned_and_measured(Recipe.from_file(sys.argv[1], [*short, *sys.argv[2:]]))
+    print(f"planned {planned / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB: {planned / measured - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""`vltrain check`."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support.commands import call, write_recipe
+from tests.support.runs import FULL, LORA, recipe_for
+from tests.support.samples import chat, write_records
+from tests.support.tiny import conversations_for
+from vltrain import Recipe
+from vltrain.cli.check import check
+
+
+@pytest.fixture
+def checked(tmp_path, capsys):
+    def checked(model, *overrides, records=None, **options):
+        data = write_records(tmp_path / "train.jsonl", records or [chat(["Hi"], "Hello")])
+        path = write_recipe(
+            Recipe(model=model, output=tmp_path / "run", data={"train": data}), tmp_path / "recipe.yaml"
+        )
+        try:
+            check(path, list(overrides), **options)
+        except SystemExit as ending:
+            return ending.code, "".join(capsys.readouterr())
+        finally:
+            assert not (tmp_path / "run").exists()
+        return 0, capsys.readouterr().out
+
+    return checked
+
+
+def gigabytes(name, text):
+    return float(re.search(rf"{name} +([\d,.]+) GB", text)[1].replace(",", ""))
+
+
+def test_the_plan_of_a_published_config_by_hand(checked, reference):
+    model, layout = reference / "published/Qwen2.5-VL-7B-Instruct", ["tune.language=full", "parallel.zero=3"]
+    code, text = checked(model, *layout, gpus=8, gpu_memory="80GB")
+    language, vision = 7.6156, 0.6766  # billions of parameters
+    assert code == 0 and "It fits in 80.00 GB" in text and "records were not checked" in text
+    assert gigabytes("weights", text) == pytest.approx(2 * (language / 8 + vision), abs=0.01)
+    assert gigabytes("optimizer", text) == pytest.approx(12 * language / 8, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "memory"), [("Qwen2.5-VL-7B-Instruct", 8, "24GiB"), ("Qwen1.5-MoE-A2.7B", 16, "40")]
+)
+def test_the_layout_that_is_suggested_fits(checked, reference, name, gpus, memory):
+    arguments = [reference / "published" / name, "tune.language=full", "train.batch_size=64"]
+    code, text = checked(*arguments, gpus=gpus, gpu_memory=memory)
+    assert code == 2 and "does not fit" in text
+    code, text = checked(*arguments, *text.partition("This one fits:")[2].split(), gpus=gpus, gpu_memory=memory)
+    assert code == 0 and "It fits" in text
+
+
+def test_when_nothing_fits(checked, reference):
+    code, text = checked(reference / "published/Qwen3-VL-30B-A3B-Instruct", gpus=1, gpu_memory="24GB")
+    assert code == 2 and "No layout on 1 rank(s) does" in text
+
+
+def test_the_data_is_checked_without_weights(checked, tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    code, text = checked(model)
+    assert code == 0 and "1 records" in text and "It fits" in text
+    code, text = checked(model, records=[chat(["Hi"], "Hello"), "{broken"])
+    assert code == 2 and "train.jsonl:2: not valid JSON" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "options", "message"),
+    [
+        ("llama", ["parallel.expert=2"], {}, "has no experts"),
+        ("qwen3_moe", ["parallel.expert=6"], {}, "at most 5"),
+        ("qwen3_moe", ["parallel.expert=2", "parallel.tensor=2"], {"gpus": 6}, "a multiple of 4"),
+        ("llama", ["eval.best=loss"], {}, "never measured"),
+        ("llama", [], {"gpu_memory": "lots"}, "Write it as 80GB"),
+    ],
+)
+def test_a_fault_is_named(checked, tiny, name, overrides, options, message):
+    code, text = checked(tiny(name), *overrides, **options)
+    assert code == 2 and message in text
+
+
+@pytest.fixture
+def verified(tiny, tmp_path, request):
+    def verified(name, tune, layout, **variables):
+        model = request.getfixturevalue("reference") / "minicpmv26/checkpoint" if name == "minicpmv" else tiny(name)
+        data = write_records(tmp_path / "train.jsonl", conversations_for("idefics3" if name == "minicpmv" else name))
+        recipe = recipe_for(model, data, tmp_path / "run", tune=tune, parallel=layout)
+        return call("vltrain", "check", write_recipe(recipe, tmp_path / "recipe.yaml"), "--verify", **variables)
+
+    return verified
+
+
+@pytest.mark.full
+@pytest.mark.gpus(4)
+@pytest.mark.parametrize(
+    ("name", "tune", "layout"),
+    [("qwen3_vl_moe", LORA, {"expert": 2, "zero": 3}), ("minicpmv", FULL, {"tensor": 2}), ("qwen2_5_vl", FULL, {})],
+)
+def test_verify(verified, name, tune, layout):
+    result = verified(name, tune, layout)
+    assert result.returncode == 0 and "matches one process" in result.stdout, result.stderr
+
+
+@pytest.mark.full
+@pytest.mark.gpus(2)
+def test_verify_notices_an_installation_that_sums_wrongly(verified, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    import torch.distributed as dist\n"
+        "    real = dist.all_reduce\n"
+        "    dist.all_reduce = lambda x, *a, **k: real(x.mul_(1.01) if x.numel() > 99 else x, *a, **k)\n"
+    )
+    result = verified("llama", {}, {}, PYTHONPATH=str(tmp_path))
+    assert result.returncode == 2 and "does not give one process's update" in result.stderr

@@ -1,0 +1,28 @@
+"""The installed programs, each in a process of its own."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+
+
+def call(program, *arguments, **variables):
+    # A compiler that is called fails the run.
+    environment = {**os.environ, "CC": "false", "CXX": "false", "PATH": f"{BIN}:{os.environ['PATH']}", **variables}
+    command = [program, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def write_recipe(recipe, path):
+    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json", exclude_unset=True)))
+    return path

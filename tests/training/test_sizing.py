@@ -1,0 +1,187 @@
+"""The plan against a dry run of one rank of a large job: our real layers, on fake tensors and a fake process group."""
+
+import re
+import weakref
+from collections import Counter
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support.commands import call
+from tests.support.ranks import run_ranks
+from tests.support.tiny import MODELS, edited_copy
+from vltrain import Recipe
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.data.packing import Segment
+from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
+from vltrain.inputs.encoded import Span
+from vltrain.models.batch import Media
+from vltrain.parallel.mesh import Mesh
+from vltrain.training.loader import Example, MicroBatch
+from vltrain.training.objective import Objective, Tally
+from vltrain.training.shrunken import ShrunkenFolder
+from vltrain.training.sizing.activations import activation_bytes
+from vltrain.training.sizing.memory import plan_memory
+from vltrain.training.sizing.setting import Load, Setting
+from vltrain.training.sizing.traffic import plan_traffic
+from vltrain.training.tuning import trainable_skeleton
+from vltrain.training.zero import Zero
+
+RECORDS, LENGTH, GRID = 2, 2048, (32, 32)
+SEVENTY_TWO = {
+    **{"hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80, "max_window_layers": 80},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8},
+}
+
+
+class PeakBytes(TorchDispatchMode):
+    """Of the storages made inside, real or fake."""
+
+    live = peak = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        given, made = (
+            {id(each): each for each in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t))}
+            for tree in ((arguments, keywords), result)
+        )
+        for key in made.keys() - given.keys():
+            self.add(made[key].nbytes())
+            weakref.finalize(made[key], self.add, -made[key].nbytes())
+        return result
+
+    def add(self, count):
+        self.live += count
+        self.peak = max(self.peak, self.live)
+
+
+def micro_batch(sees):
+    examples, patches = [], GRID[0] * GRID[1]
+    for number in range(RECORDS):
+        media = [Media(str(number), (GRID,), patches // 4, np.zeros((patches, 1176), np.float32))] * sees
+        spans, rows = [Span(0, 0, 1, patches // 4)] * sees, np.arange(LENGTH // 2, LENGTH)
+        segment = Segment(np.zeros(LENGTH, np.int64), np.zeros((3, LENGTH), np.int64), rows, 0, spans, media)
+        examples.append(Example(segment, rows))
+    return MicroBatch.of(examples)
+
+
+def counting_traffic(sent):
+    """What a ring sends: all but the rank's own share, and that twice for an all-reduce."""
+
+    def counted(kind, size):
+        def collective(*arguments, group=None):
+            ranks = dist.get_world_size(group or arguments[-1])
+            sent[kind] += size(*arguments) * (ranks - 1) / ranks
+
+        return collective
+
+    return patch.multiple(
+        dist,
+        all_reduce=counted("tensor", lambda tensor, *_: 2 * tensor.nbytes),
+        all_gather=counted("tensor", lambda pieces, *_: sum(piece.nbytes for piece in pieces)),
+        reduce_scatter=counted("tensor", lambda _, pieces: sum(piece.nbytes for piece in pieces)),
+        all_to_all_single=counted("expert", lambda _, tensor, *__: tensor.nbytes),
+    )
+
+
+def dry_run(recipe, ranks):
+    """Bytes of weights after the real start-up, of tensors at the peak of a micro-batch, and of traffic."""
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    layout, sent = recipe.parallel, Counter()
+    skeleton = trainable_skeleton(ModelFolder(recipe.model), recipe, Mesh.over_world(layout.tensor, layout.expert))
+
+    def blank(name):
+        return torch.empty(skeleton.get_parameter(name).shape, dtype=torch.bfloat16)
+
+    def even_counts(outgoing, _):
+        return [[RECORDS * LENGTH * skeleton.config.decoder.blocks[0].mlp.top_k // len(outgoing)] * len(outgoing)] * 2
+
+    with PeakBytes() as start_up:
+        zero = Zero(skeleton, recipe, torch.bfloat16, blank)
+    del zero
+    with FakeTensorMode(allow_non_fake_inputs=True), counting_traffic(sent):
+        model = skeleton.copy()
+        for name, parameter in skeleton.named_parameters():
+            if model.set_parameter(name, blank(name), parameter.requires_grad).requires_grad:  # as ZeRO takes it away
+                model.get_parameter(name).register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+        objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recipe.train.activation_checkpointing))
+        with patch("vltrain.parallel.dispatch._row_counts", even_counts), PeakBytes() as passes:
+            sum(objective.sums(micro_batch(bool(model.config.tower)), Tally())).backward()
+    return start_up.peak, passes.peak, sent
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="DeepSpeed would put the weights on the GPU")
+@pytest.mark.parametrize(
+    ("name", "changes", "ranks", "layout", "recompute"),
+    [
+        ("Qwen1.5-MoE-A2.7B", {}, 16, {"tensor": 2, "expert": 4, "zero": 3}, False),
+        pytest.param("Qwen1.5-MoE-A2.7B", {}, 16, {"expert": 4, "zero": 3}, True, marks=pytest.mark.full),
+        pytest.param("Qwen2.5-VL-7B-Instruct", {}, 8, {"zero": 3}, False, marks=pytest.mark.full),
+        pytest.param("Qwen2.5-VL-7B-Instruct", {}, 8, {"tensor": 2, "zero": 3}, True, marks=pytest.mark.full),
+        pytest.param("Qwen2.5-VL-7B-Instruct", SEVENTY_TWO, 64, {"tensor": 8, "zero": 3}, True, marks=pytest.mark.full),
+    ],
+    ids=["mixture", "mixture recomputed", "7B", "7B recomputed", "72B"],
+)
+def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout, recompute):
+    folder = ModelFolder(reference / "published" / name)
+    if changes:
+        tower = {**folder.raw_config["vision_config"], "out_hidden_size": 8192, "intermediate_size": 3456}
+        folder = ModelFolder(edited_copy(folder.path, tmp_path / "model", **changes, vision_config=tower))
+    settings = {"parallel": layout, "train": {"activation_checkpointing": recompute}}
+    recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, **settings)
+    setting = Setting(recipe, folder, ranks, torch.device("cpu"), torch.bfloat16)
+    patches = RECORDS * GRID[0] * GRID[1] * bool(folder.config.tower)
+    vars(setting)["load"] = Load(RECORDS * LENGTH, RECORDS * LENGTH // 2, patches, 1)
+    ((start_up, peak, sent),) = run_ranks(1, dry_run, recipe, ranks)
+    weights, largest = plan_memory(setting).weights, 2 * max(each.elements for each in setting.parameters)
+    activations, traffic = activation_bytes(setting), plan_traffic(setting)
+    print(
+        f"planned/dry: weights {weights:.3g}/{start_up:.3g}, activations {activations:.3g}/{peak:.3g}, {traffic}/{sent}"
+    )
+    assert weights <= start_up <= 1.01 * weights + largest
+    assert activations == pytest.approx(peak, rel=0.15)
+    assert [traffic.tensor, traffic.expert] == pytest.approx([sent["tensor"], sent["expert"]], rel=0.1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
+    folder = ShrunkenFolder(tiny(name), tmp_path / "model.safetensors")
+    folder.write_weights()
+    model = Weights(folder).load(torch.float32, torch.device("cpu"))
+    tune = dict.fromkeys(model.components(), "full")
+    recipe = Recipe(model=tiny(name), output="unused", data={"train": "unread"}, tune=tune)
+    plan = plan_memory(Setting(recipe, folder, 1, torch.device("cpu"), torch.float32))
+    assert plan.optimizer == 3 * plan.weights == 3 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+@pytest.mark.full
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("llama", []),
+        ("llama", ["tune.language=lora"]),
+        ("llama", ["parallel.zero=1", "train.micro_batch_tokens=256"]),
+        ("llama", ["parallel.zero=3", "train.activation_checkpointing=true"]),
+        ("trashnet", []),
+        ("trashnet", ["tune={vision: full, connector: full, language: full}"]),
+        ("granitemoe", []),
+    ],
+    ids=str,
+)
+def test_the_plan_is_near_the_peak_of_a_real_model(reference, name, overrides):
+    data = reference / "data" / ("trashnet" if name == "trashnet" else "hh-helpful") / "train.jsonl"
+    arguments = [f"recipes/{name}.yaml", f"data.train={data}", "train.batch_size=3", *overrides]
+    result = call("python", "-m", "benchmarks.memory", *arguments)
+    print(result.stdout)
+    planned, measured = map(float, re.findall(r"([\d.]+) GB", result.stdout))
+    assert planned == pytest.approx(measured, rel=0.15)
