@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-full lint bench
+.PHONY: setup demo test test-full test-gpu lint bench bench-gpu
 
 setup: $(READY)
 
@@ -20,6 +20,10 @@ test: setup
 test-full: setup
 	$(BIN)/pytest
 
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a GPU')"
+	$(BIN)/pytest -m "not full and not download" --numprocesses 4 tests/ops tests/layers tests/models tests/engine tests/serve tests/training tests/cli
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,3 +34,6 @@ bench: setup
 	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 24 --rounds 3
 	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 16
 	$(BIN)/python -m benchmarks.generation
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks.gpu

@@ -12,3 +12,4 @@ train:
   router_aux_loss: auto            # the model's own weight, 0.001
 parallel:
   tensor: 2                        # 29 GB of weights; start with --num_gpus 2 or a multiple
+  # expert: 4                      # with 8 GPUs or more, each holds 15 of the experts

@@ -1,8 +1,10 @@
 """The plan against a dry run of one rank of a large job: our real layers, on fake tensors and a fake process group."""
 
 import re
+import shutil
 import weakref
 from collections import Counter
+from functools import cache
 from unittest.mock import patch
 
 import numpy as np
@@ -14,8 +16,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import random_models
+from benchmarks.memory import planned_and_measured
 from tests.support.commands import call
 from tests.support.ranks import run_ranks
+from tests.support.runs import recipe_for
 from tests.support.tiny import MODELS, edited_copy
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder
@@ -50,7 +55,10 @@ class PeakBytes(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         result = operator(*arguments, **keywords or {})
         given, made = (
-            {id(each): each for each in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t))}
+            {
+                id(each): each
+                for each in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t) and not t.is_meta)
+            }
             for tree in ((arguments, keywords), result)
         )
         for key in made.keys() - given.keys():
@@ -102,19 +110,26 @@ def dry_run(recipe, ranks):
     def blank(name):
         return torch.empty(skeleton.get_parameter(name).shape, dtype=torch.bfloat16)
 
+    def equal_windows(_, grids, __):
+        patches = len(grids) * GRID[0] * GRID[1]
+        return torch.arange(patches), [64] * (patches // 64)
+
     def even_counts(outgoing, _):
         return [[RECORDS * LENGTH * skeleton.config.decoder.blocks[0].mlp.top_k // len(outgoing)] * len(outgoing)] * 2
 
     with PeakBytes() as start_up:
         zero = Zero(skeleton, recipe, torch.bfloat16, blank)
     del zero
-    with FakeTensorMode(allow_non_fake_inputs=True), counting_traffic(sent):
+    # Two results depend on values, which fake tensors lack: the routing, and the tower's windows of 64 patches.
+    routing = patch("vltrain.parallel.dispatch._row_counts", even_counts)
+    windows = patch("vltrain.models.tower._window_order", equal_windows)
+    with FakeTensorMode(allow_non_fake_inputs=True), counting_traffic(sent), routing, windows:
         model = skeleton.copy()
         for name, parameter in skeleton.named_parameters():
             if model.set_parameter(name, blank(name), parameter.requires_grad).requires_grad:  # as ZeRO takes it away
                 model.get_parameter(name).register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
         objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recipe.train.activation_checkpointing))
-        with patch("vltrain.parallel.dispatch._row_counts", even_counts), PeakBytes() as passes:
+        with PeakBytes() as passes:
             sum(objective.sums(micro_batch(bool(model.config.tower)), Tally())).backward()
     return start_up.peak, passes.peak, sent
 
@@ -184,4 +199,41 @@ def test_the_plan_is_near_the_peak_of_a_real_model(reference, name, overrides):
     result = call("python", "-m", "benchmarks.memory", *arguments)
     print(result.stdout)
     planned, measured = map(float, re.findall(r"([\d.]+) GB", result.stdout))
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    @cache
+    def wide(name):
+        folder = tmp_path_factory.mktemp("wide")
+        with torch.device("cuda"):
+            parts = random_models.MODELS[name](4)
+        for part in parts:
+            part.save_pretrained(folder / "model")
+        records = random_models.conversations(folder, 8, 400, 300, with_image="VL" in name)
+        return folder / "model", random_models.write_records(folder / "train.jsonl", records)
+
+    return wide
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "tune", "layout", "recompute"),
+    [
+        ("Qwen2.5-VL-3B", {}, {}, False),
+        ("Qwen2.5-VL-3B", {"vision": "lora"}, {"zero": 3}, True),
+        ("Qwen2.5-VL-3B", {"language": "full"}, {"zero": 2}, True),
+        ("Qwen2.5-VL-3B", {"language": "full"}, {"zero": 3, "offload": True}, False),
+        ("Qwen1.5-MoE-A2.7B", {}, {"zero": 1}, False),
+    ],
+    ids=str,
+)
+def test_the_plan_is_near_the_peak_on_a_gpu(wide, tmp_path, name, tune, layout, recompute):
+    """Four layers of the published width."""
+    settings = {"dtype": "bfloat16", "lr": 1e-5, "activation_checkpointing": recompute}
+    recipe = recipe_for(*wide(name), tmp_path / "run", tune=tune, parallel=layout, train=settings)
+    ((planned, measured),) = run_ranks(1, planned_and_measured, recipe)
+    shutil.rmtree(tmp_path / "run")
+    print(f"{name} {tune} {layout}: planned {planned / 1e9:.2f} GB, measured {measured / 1e9:.2f} GB")
     assert planned == pytest.approx(measured, rel=0.15)
