@@ -61,14 +61,14 @@ def conversations(folder: Path, count: int, question: int, answer: int, with_ima
     chance, made = np.random.default_rng(0), []
     for index in range(count):
         texts = ["".join(map(chr, chance.integers(97, 123, length))) for length in (question, answer)]
-        turns = [
+        turns: list[Any] = [
             {"role": role, "content": [{"type": "text", "text": text}] if with_image else text}
             for role, text in zip(("user", "assistant"), texts, strict=True)
         ]
         if with_image:
             pixels = chance.integers(0, 256, (IMAGE_SIDE // 8, IMAGE_SIDE // 8, 3), dtype=np.uint8)
             Image.fromarray(pixels).resize((IMAGE_SIDE, IMAGE_SIDE)).save(path := folder / f"{index}.jpg")
-            turns[0]["content"].insert(0, {"type": "image", "image": str(path)})  # type: ignore[attr-defined]
+            turns[0]["content"].insert(0, {"type": "image", "image": str(path)})
         made.append(turns)
     return made
 

@@ -56,9 +56,12 @@ def test_faults_are_named_and_leave_nothing_behind(recipe, tmp_path, capsys):
     refused("already exists", folder, folder / "export")
     refused("holds no checkpoint", tmp_path / "nowhere", out)
     refused("Did you mean 'bfloat16'", folder, out, dtype="bfloat")
+    refused("a folder of its own", folder, out, adapter=out.parent)
     moved = (tmp_path / "model").rename(tmp_path / "moved")
     refused("there is no folder", folder, out)
     refused("config.json changed", folder, out, model=str(edited_copy(moved, tmp_path / "edited", note=1)))
+    (moved / "notes.txt").write_text("It changes nothing.")
+    (tmp_path / "half").mkdir()
     export(folder, tmp_path / "half", model=str(moved), dtype="float16")
     assert {tensor.dtype for tensor in load_file(tmp_path / "half/model.safetensors").values()} == {torch.float16}
     (shard := folder / "checkpoints/step-1/state-00000.safetensors").write_bytes(shard.read_bytes()[:-4] + b"oops")

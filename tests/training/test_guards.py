@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -79,8 +80,8 @@ def test_float16_finds_its_scale_and_loses_no_step(recipe, layout):
 
 def train_with_a_failing_rank(recipe, failure, log):
     def fail(*_):
-        if failure == "stopped":
-            os.kill(os.getpid(), signal.SIGSTOP)
+        if failure in ("stopped", "killed"):
+            os.kill(os.getpid(), signal.SIGSTOP if failure == "stopped" else signal.SIGKILL)
         raise UserError("the disk went away.") if failure == "user's" else KeyError("a bug")
 
     sys.stderr = Path(f"{log}{dist.get_rank()}").open("w")  # noqa: SIM115
@@ -96,6 +97,7 @@ def train_with_a_failing_rank(recipe, failure, log):
     ("failure", "code", "message"),
     [
         ("bug", 1, "KeyError: 'a bug'"),
+        pytest.param("killed", 1, "rank 1 failed: its process or its host is gone", marks=pytest.mark.gpus(2)),
         ("user's", 2, "error: rank 1: the disk went away."),
         pytest.param("stopped", 1, "rank 1 failed: it gave no sign of life for 5 s", marks=pytest.mark.full),
     ],
@@ -106,6 +108,17 @@ def test_one_rank_s_failure_ends_the_other_with_its_error(recipe, tmp_path, fail
     ending = try_ranks(2, train_with_a_failing_rank, recipe(**patience), failure, tmp_path / "log", awaited=[0])
     assert ending.codes[0] == code
     assert message in (tmp_path / "log0").read_text() + ending.errors.partition("rank 1: Traceback")[0]
+
+
+def train_with_a_record_that_one_rank_cannot_read(recipe):
+    unreadable = patch("vltrain.training.loader.load_example", side_effect=UserError("a.png is unreadable."))
+    with unreadable if dist.get_rank() == 1 else nullcontext():
+        return refusal(recipe)
+
+
+def test_a_read_that_fails_on_one_tensor_parallel_peer_stops_both(recipe):
+    for message in run_ranks(2, train_with_a_record_that_one_rank_cannot_read, recipe(tensor=2)):
+        assert message.startswith("a.png is unreadable. Another rank could read it")
 
 
 def test_hosts_that_do_not_share_the_output_are_refused(recipe, tmp_path):

@@ -17,6 +17,7 @@ from tests.support.samples import chat, noise, write_records
 from tests.support.tiny import edited_copy
 from tests.support.tokenizers import IDEFICS
 from vltrain import Run, UserError, train
+from vltrain.data.plan import Plan
 from vltrain.inputs.images import ImageSource
 from vltrain.training.trainer import Trainer
 
@@ -130,7 +131,8 @@ def test_the_last_and_the_best_are_kept(recipe, tmp_path):
     settings = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"every": 1, "best": "loss"}}
     with patch.object(Trainer, "_evaluate", lambda _, step, display: {"loss": losses[step - 1]}):
         train_before(6, recipe(train={"keep_last": 2}, **settings))
-        finished = run(recipe(train={"keep_last": 2}, **settings))
+        shutil.copytree(tmp_path / "run", tmp_path / "copy")  # which turns the link into a folder
+        finished = run(recipe("copy", train={"keep_last": 2}, **settings))
     assert kept(finished.folder) == ["best", "step-3", "step-4", "step-6"]
     assert (finished.folder / "checkpoints/best").resolve().name == "step-3"
 
@@ -172,6 +174,21 @@ def test_a_change_is_refused_by_name(recipe, tiny, tmp_path):
     refused("model file model.safetensors changed", model / "model.safetensors", nudge)
     refused("model file config.json changed", model / "config.json", lambda _: edited_copy(model, model, note=1))
     assert snapshot(tmp_path / "run") == before
+
+
+def test_a_run_that_stopped_at_a_damaged_image_goes_on_by_skipping_it(recipe, tmp_path):
+    real, damaged = ImageSource.load, f"train-{Plan(10, 4, 0).records_of(3)[0]}.png"
+
+    def load(image):
+        if str(image).endswith(damaged):
+            raise UserError("the image is damaged.")
+        return real(image)
+
+    with patch.object(ImageSource, "load", load):
+        assert "set data.on_error to skip" in refusal(recipe())
+        first_steps = Run(tmp_path / "run").metrics
+        finished = run(recipe(data={"on_error": "skip"}))
+    assert finished.metrics[:2] == first_steps and (finished.folder / "skipped.txt").read_text().count("\n") == 1
 
 
 def flip_a_bit(path):

@@ -101,9 +101,7 @@ def _write_shards(target: Path, tensors: Mapping[str, Pending], dtype: torch.dty
     def finite(name: str) -> Tensor:
         tensor = tensors[name].make().to(dtype)
         if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise UserError(
-                f"{name} is not finite in {dtype_name(dtype)}. Lower train.lr, or set export.dtype to float32."
-            )
+            raise UserError(f"{name} is not finite in {dtype_name(dtype)}. Use vltrain export with --dtype float32.")
         return tensor
 
     shards: list[dict[str, Pending]] = [{}]

@@ -21,11 +21,15 @@ SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")  # P
 class ModelFolder:
     """Opening one reads and checks its config. Weights are fetched only when asked for."""
 
-    def __init__(self, model: str | Path) -> None:
+    def __init__(self, model: str | Path, earlier_path: str | None = None) -> None:
+        """`earlier_path` is where a run first found it: that holds a hub id to its revision, which ends the path."""
         self.name = str(model)
-        local = typed_path(model)
+        local, earlier = typed_path(model), Path(earlier_path or "")
+        if earlier_path and not local.is_dir() and earlier.is_dir():
+            local = earlier
         self._on_hub = not local.is_dir()
-        self.path = _download(self.name, SMALL_FILES) if self._on_hub else local
+        revision = earlier.name if earlier.parent.name == "snapshots" else None
+        self.path = _download(self.name, SMALL_FILES, revision) if self._on_hub else local
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:
             raise UserError(f"{self.name} has no config.json. Give a model's folder, such as a run's export/.")

@@ -23,8 +23,10 @@ def export(
         for target in targets:
             if target.exists() and (not target.is_dir() or any(target.iterdir())):
                 raise UserError(f"{target} already exists. Remove it, or name another folder.")
-        if len(set(targets)) < len(targets):
-            raise UserError("the adapter needs a folder of its own. Name another with --adapter.")
+        if targets[0].is_relative_to(targets[-1]) and adapter:
+            raise UserError(
+                "the adapter needs a folder of its own, without the export in it. Name another with --adapter."
+            )
 
         from vltrain.platform.device import DTYPES
         from vltrain.training.checkpoints import find_checkpoint

@@ -1,20 +1,25 @@
 """`vltrain check`: a recipe's faults and its memory plan, without weights or a GPU."""
 
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.errors import UserError
+from vltrain.errors import UserError, located
 from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.device import DTYPES, choose_dtype, dtype_name, memory
+from vltrain.platform.paths import typed_path
+from vltrain.training.checkpoints import Checkpoint, Checkpoints, DamagedError
+from vltrain.training.identity import refuse_other_recipe
 from vltrain.training.preparation import Materials, check_ranks, data_files, open_model, prepare
 from vltrain.training.recipe import Recipe
+from vltrain.training.run_folder import RunFolder
 from vltrain.training.sizing.memory import plan_memory
 from vltrain.training.sizing.search import USABLE_SHARE, best_layout, fits
 from vltrain.training.sizing.setting import Setting
 from vltrain.training.sizing.traffic import plan_traffic
 from vltrain.training.verify import verify
+from vltrain.training.world import ONE_PROCESS
 
 
 def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify: bool) -> None:
@@ -24,6 +29,7 @@ def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify
     check_ranks(recipe, ranks)
     materials, fault = None, None
     try:
+        _check_output(recipe)
         if has_tokenizer(folder) or also_verify:
             materials = prepare(recipe, folder)
         else:
@@ -38,12 +44,24 @@ def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify
         _report_plan(setting)
         if fault:
             raise fault
-        if capacity:
-            _report_fit(setting, capacity)
-        else:
-            print("Give --gpu-memory to learn whether it fits.")
         if also_verify and materials:
             verify(recipe, materials.train, ranks)
+        if not capacity:
+            print("Give --gpu-memory to learn whether it fits.")
+        elif setting.device.type == "cpu" and not fits(setting, capacity):  # it is likely meant for another machine
+            print("That is too much for this host. Give --gpus and --gpu-memory to plan for another.")
+        else:
+            _report_fit(setting, capacity)
+
+
+def _check_output(recipe: Recipe) -> None:
+    path = typed_path(recipe.output)
+    with located(recipe.where("output")):
+        if finished := RunFolder(path).inspect():
+            refuse_other_recipe(recipe, finished.recipe, "a finished run")
+        for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
+            with suppress(DamagedError):  # the run passes over it
+                refuse_other_recipe(recipe, Checkpoint.open(newest).manifest.origin.recipe, "checkpoints")
 
 
 def _hardware(

@@ -115,7 +115,7 @@ class Checkpoints:
         return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
     def newest_whole(self) -> Checkpoint | None:
-        faults = []
+        faults: list[str] = []
         for path in self.world.on_first(self.paths):
             opened = _checked(path, self.world)
             if isinstance(opened, Checkpoint):
@@ -134,7 +134,7 @@ class Checkpoints:
     def tidy(self) -> None:
         """On rank 0. Remove what a killed run left half written, and keep what is damaged under another name."""
         for path in self.folder.glob(".step-*"):
-            shutil.rmtree(path)
+            _remove(path)
         for path in self._damaged:
             earlier = len(list(self.folder.glob(f"damaged-{path.name}-*")))
             path.rename(path.with_name(f"damaged-{path.name}-{earlier + 1}"))
@@ -184,14 +184,27 @@ class Checkpoints:
 
     def prune(self, keep_last: int | None, best_by: str | None) -> None:
         """On rank 0."""
-        link = self.folder / "best"
-        if best_by and (best := self._best(best_by)[1]):
-            (fresh := self.folder / ".best").unlink(missing_ok=True)
-            fresh.symlink_to(best.name)
-            fresh.replace(link)
+        best, link = best_by and self._best(best_by)[1], self.folder / "best"
+        try:
+            if best and link.resolve() != best.resolve():
+                (fresh := self.folder / ".best").unlink(missing_ok=True)
+                fresh.symlink_to(best.name)
+                if link.is_dir() and not link.is_symlink():  # the run was copied by something that follows links
+                    _remove(link)
+                fresh.replace(link)
+        except OSError as error:
+            logger.warning("%s can't be linked (%s). The best checkpoint is %s.", link, error.strerror, best)
         for path in self.paths()[keep_last:] if keep_last else ():
-            if path.resolve() != link.resolve():
-                shutil.rmtree(path.rename(path.with_name(f".{path.name}")))  # no half of one keeps its name
+            if path != best and path.resolve() != link.resolve():
+                _remove(path.rename(path.with_name(f".{path.name}")))  # no half of one keeps its name
+
+
+def _remove(path: Path) -> None:
+    """A link goes, but not what it leads to."""
+    try:
+        path.unlink() if path.is_symlink() else shutil.rmtree(path)
+    except OSError as error:
+        logger.warning("%s can't be removed (%s).", path, error.strerror)
 
 
 def _score(metric: str, evaluation: dict[str, float]) -> float:

@@ -31,9 +31,7 @@ class Exporter:
         """`model` is where the run's base model is now, if it has moved."""
         self.origin = origin = checkpoint.manifest.origin
         self.recipe = Recipe.model_validate(origin.recipe)
-        # A hub id may have moved on to another revision, and a relative path holds only where the run was started.
-        is_local = Path(origin.model_path).is_dir()
-        folder = ModelFolder(model or (origin.model_path if is_local else self.recipe.model))
+        folder = ModelFolder(model) if model else ModelFolder(self.recipe.model, origin.model_path)
         if changes := source_changes(origin.sources, {"model": model_sources(folder, ONE_PROCESS)}):
             raise UserError(
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
@@ -74,17 +72,22 @@ def check_inputs(export: Path, data: Dataset) -> None:
 
 @contextmanager
 def _appearing(target: Path) -> Iterator[Path]:
-    """A hidden folder, which replaces the target once it is whole."""
-    partial, old = (target.with_name(f".{target.name}.{stage}") for stage in ("partial", "old"))
+    """A hidden folder, which takes the target's place once it is whole."""
+    is_empty = target.is_dir() and not any(target.iterdir())  # it may be a mount, or a shell's working directory
+    partial, old = ((target if is_empty else target.parent) / f".{target.name}.{stage}" for stage in ("partial", "old"))
     try:
         for leftover in (partial, old):
             shutil.rmtree(leftover, ignore_errors=True)
         yield partial
         for path in partial.iterdir():
             sync(path)
-        if target.exists():
-            target.rename(old)
-        partial.rename(target)
+        if is_empty:
+            for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
+                path.rename(target / path.name)
+        else:
+            if target.exists():
+                target.rename(old)
+            partial.rename(target)
         sync(target.parent)
         shutil.rmtree(old, ignore_errors=True)
     except OSError as error:

@@ -1,7 +1,7 @@
 """What makes a run the same run: its recipe, but for how it is carried out, and the content of its files."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,17 @@ _FREE_KEYS = {
     *(f"train.{key}" for key in ("micro_batch_tokens", "activation_checkpointing", "save_every", "keep_last")),
     *("train.steps", "train.epochs"),  # compared as a number of steps
 }
-_MODEL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "*processor_config.json", "vltrain.json", "chat_template.*"),
+    *(
+        "tokenizer.*",
+        "tokenizer_config.json",
+        "vocab.json",
+        "merges.txt",
+        "added_tokens.json",
+        "special_tokens_map.json",
+    ),
+)
 _NAMED = 5
 
 
@@ -47,14 +57,24 @@ def data_sources(recipe: Recipe, files: Mapping[str, list[Path]], media: list[st
     }
 
 
-def recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
+def _recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
     """The differences that would change the result."""
-    if key in _FREE_KEYS:
+    # A run that would have stopped at a bad record has met none so far.
+    if key in _FREE_KEYS or (key, new) == ("data.on_error", "skip"):
         return []
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() <= new.keys():
         # A key that the earlier version didn't have is no difference.
-        return [change for name in old for change in recipe_changes(old[name], new[name], f"{key}.{name}".lstrip("."))]
+        return [change for name in old for change in _recipe_changes(old[name], new[name], f"{key}.{name}".lstrip("."))]
     return [] if old == new else [f"{key} was {old}, and is now {new}"]
+
+
+def refuse_changes(recipe: Recipe, changes: Sequence[str], what: str) -> None:
+    if changes:
+        raise UserError(f"{recipe.output} holds {what} ({'; '.join(changes)}). Undo that, or choose another output.")
+
+
+def refuse_other_recipe(recipe: Recipe, earlier: dict[str, Any], what: str) -> None:
+    refuse_changes(recipe, _recipe_changes(earlier, recipe.filled_in()), f"{what} of a different recipe")
 
 
 def source_changes(old: Sources, new: Sources) -> list[str]:

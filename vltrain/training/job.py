@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from vltrain.platform.device import choose_dtype, dtype_name
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.exporting import Exporter, check_inputs
-from vltrain.training.identity import data_sources, model_sources, recipe_changes, source_changes
+from vltrain.training.identity import data_sources, model_sources, refuse_changes, refuse_other_recipe, source_changes
 from vltrain.training.preparation import Materials, check_ranks, data_files, open_model, prepare
 from vltrain.training.recipe import Recipe
 from vltrain.training.run_folder import Finished, Run, RunFolder
@@ -57,19 +57,18 @@ class Job:
         self.checkpoints = Checkpoints(self.run.folder / "checkpoints", world)
         with located(recipe.where("output")):
             finished = world.on_first(self.folder.open)
+            self._check_shared()
             if finished:
-                self._refuse(
-                    recipe_changes(finished.recipe, recipe.filled_in()), "a finished run of a different recipe"
-                )
+                refuse_other_recipe(recipe, finished.recipe, "a finished run")
             length = {key: getattr(recipe.train, key) for key in ("steps", "epochs")}
             may_go_on = not finished or not length.items() <= finished.recipe["train"].items()
             self.resumed = self.checkpoints.newest_whole() if may_go_on else None
             earlier = self.resumed.manifest.origin if self.resumed else None
             if earlier:
-                self._refuse(recipe_changes(earlier.recipe, recipe.filled_in()), "checkpoints of a different recipe")
+                refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
 
         started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
-        folder = model or world.together(lambda: open_model(recipe))
+        folder = model or world.together(lambda: open_model(recipe, earlier.model_path if earlier else None))
         self.materials = world.together(lambda: prepare(recipe, folder, datetime.fromisoformat(started), only))
         stack.callback(self.materials.close)
         self.origin = self._origin(self.materials, started)
@@ -79,6 +78,17 @@ class Job:
             if earlier:
                 self._compare_with_checkpoints(earlier)
         self.is_done = bool(finished and finished.facts["steps"] == self.origin.steps)
+
+    def _check_shared(self) -> None:
+        if self.world.size > 1:
+            sign = self.world.on_first(self.folder.leave_sign)
+            sees_it = self.world.gather(sign.exists())
+            self.world.on_first(sign.unlink)
+            if not all(sees_it):
+                raise UserError(
+                    f"rank {sees_it.index(False)} doesn't see rank 0's {self.folder.path}, so their checkpoints would "
+                    "not be whole. Put the output on a file system that all hosts share."
+                )
 
     def _origin(self, materials: Materials, started: str) -> Origin:
         recipe, world, folder = self.recipe, self.world, materials.pipeline.folder
@@ -101,26 +111,26 @@ class Job:
     def _compare_with_finished(self, finished: Finished) -> None:
         facts, what = finished.facts, "a finished run of this recipe on different data or another model"
         if "sources" in facts:
-            self._refuse(source_changes(facts["sources"], self.origin.sources), what)
+            refuse_changes(self.recipe, source_changes(facts["sources"], self.origin.sources), what)
         elif facts["data_fingerprint"] != self.materials.fingerprint:
-            self._refuse(["the records changed"], what)
+            refuse_changes(self.recipe, ["the records changed"], what)
         if facts["steps"] != self.origin.steps and not self.resumed:
-            self._refuse([f"{facts['steps']} steps, not {self.origin.steps}"], "a finished run with no checkpoint")
+            refuse_changes(
+                self.recipe, [f"{facts['steps']} steps, not {self.origin.steps}"], "a finished run with no checkpoint"
+            )
 
     def _compare_with_checkpoints(self, earlier: Origin) -> None:
         origin = self.origin
-        self._refuse(source_changes(earlier.sources, origin.sources), "checkpoints of different data or another model")
+        refuse_changes(
+            self.recipe,
+            source_changes(earlier.sources, origin.sources),
+            "checkpoints of different data or another model",
+        )
         if origin.steps < earlier.steps:
             change = f"it had {earlier.steps} steps, and train.steps or train.epochs now gives {origin.steps}"
-            self._refuse([change], "a longer run")
+            refuse_changes(self.recipe, [change], "a longer run")
         if origin.dtype != earlier.dtype:
             logger.warning("The run began in %s, and goes on in %s on this device.", earlier.dtype, origin.dtype)
-
-    def _refuse(self, changes: Sequence[str], what: str) -> None:
-        if changes:
-            raise UserError(
-                f"{self.run.folder} holds {what} ({'; '.join(changes)}). Undo that, or choose another output."
-            )
 
     def fit(self) -> Checkpoint:
         """Gives the last step's checkpoint."""

@@ -106,9 +106,14 @@ class Loader:
         lengths = [len(example.segment.tokens) for example in examples]
         bins = fill_bins(lengths, self.recipe.train.micro_batch_tokens)
         targets, media = sum(len(e.targets) for e in examples), sum(e.learns_from_media for e in examples)
-        shares = self.world.gather_shares((faults, len(bins), (len(examples), sum(lengths), targets, media)))
+        ranks = self.world.gather((faults, len(bins), (len(examples), sum(lengths), targets, media)))
+        peers = self.world.mesh.tensor.size
+        shares = ranks[::peers]
+        for rank, (own, *_) in enumerate(ranks):
+            if lone := set(own) ^ set(shares[rank // peers][0]):
+                raise UserError(f"{min(lone)} Another rank could read it, so run the same command again.")
         for fault_ in (fault for share in shares for fault in share[0]):
-            self.dataset.report(fault_)
+            self.dataset.report(f"{fault_} (Checkpoints resume only on unchanged files.)")
         bins += [[]] * (max(share[1] for share in shares) - len(bins))
         records, tokens, targets, media = np.sum([share[2] for share in shares], axis=0).tolist()
         micro_batches = [MicroBatch.of([examples[item] for item in items]) for items in bins]

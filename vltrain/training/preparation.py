@@ -50,9 +50,9 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
         )
 
 
-def open_model(recipe: Recipe) -> ModelFolder:
+def open_model(recipe: Recipe, earlier_path: str | None = None) -> ModelFolder:
     with located(recipe.where("model")):
-        folder = ModelFolder(recipe.model)
+        folder = ModelFolder(recipe.model, earlier_path)
     _check_against_model(recipe, folder)
     return folder
 

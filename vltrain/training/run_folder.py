@@ -58,7 +58,14 @@ class RunFolder:
         self._facts: dict[str, Any] = {}
 
     def open(self) -> Finished | None:
-        """Claim the folder if it holds a run. Raises if it holds anything else that starting would destroy."""
+        """Claim the folder if it holds a run."""
+        if (self.path / "run.json").is_file():
+            self.inspect()
+            self._claim()
+        return self.inspect()
+
+    def inspect(self) -> Finished | None:
+        """Raises if the folder holds something other than a run that starting would destroy."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Choose another output.")
         try:
@@ -75,7 +82,6 @@ class RunFolder:
             return None
         if version != RUN_FORMAT:
             raise UserError(f"{self.path} holds a run of format {version}. Upgrade vltrain, or choose another output.")
-        self._claim()
         return Finished(recipe, facts) if recipe else None
 
     def _claim(self) -> None:
@@ -104,7 +110,8 @@ class RunFolder:
                 file.seek(0)
                 file.truncate(sum(map(len, takewhile(lambda line: step and _step_of(line) <= step, file))))
             for path in self.path.glob("generations/step-*.jsonl"):
-                if not step or int(path.stem.removeprefix("step-")) > step:
+                number = path.stem.removeprefix("step-")
+                if number.isdecimal() and (not step or int(number) > step):
                     path.unlink()
             (self.path / "skipped.txt").unlink(missing_ok=True)
 
@@ -132,9 +139,10 @@ class RunFolder:
         return path
 
     def leave_sign(self) -> Path:
-        """A new file, for the other ranks to look for."""
+        """A new file, for the other ranks to look for, in the folder or in the one where it will be made."""
         with self._writing():
-            (path := self.path / f".sign-{secrets.token_hex(8)}").touch()
+            nearest = next(folder for folder in (self.path, *self.path.parents) if folder.is_dir())
+            (path := nearest / f".sign-{secrets.token_hex(8)}").touch()
         return path
 
     @contextmanager

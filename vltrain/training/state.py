@@ -9,10 +9,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vltrain.checkpoint.names import part_name
@@ -62,11 +62,18 @@ def write_state(path: Path, skeleton: Model, fragments: Iterable[Fragment]) -> s
     return digest.hexdigest()
 
 
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError):
+        raise UserError(f"{path} can't be read any more. A run may have removed it: use a newer checkpoint.") from None
+
+
 class SavedState:
     def __init__(self, files: Iterable[Path]) -> None:
         self._boxes: dict[str, list[tuple[Path, Box]]] = defaultdict(list)
         for path in files:
-            with safe_open(path, "pt") as file:
+            with _opened(path) as file:
                 for found in filter(None, map(_WEIGHT_KEY.fullmatch, file.keys())):
                     ranges = [tuple(map(int, each.split(":"))) for each in found[2].split(",")]
                     box = Box(tuple(start for start, _ in ranges), tuple(stop - start for start, stop in ranges))
@@ -78,7 +85,7 @@ class SavedState:
             for path, saved in self._boxes[name]:
                 if (shared := wanted.overlap(saved)).elements:
                     missing -= shared.elements
-                    with safe_open(path, "pt") as file:  # anew each time, so that its pages don't stay resident
+                    with _opened(path) as file:  # anew each time, so that its pages don't stay resident
                         for kind, view in zip(KINDS, views, strict=False):
                             stored = file.get_slice(_key(kind, name, saved))
                             view[shared.within(wanted).slices] = stored[shared.within(saved).slices]

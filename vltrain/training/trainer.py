@@ -167,7 +167,7 @@ class Trainer:
         if needed > (free := memory(device)[0] // (ranks_on_host() if device.type == "cpu" else 1)):
             raise UserError(
                 f"{self.recipe.where('data.validation')}: evaluation gathers {needed >> 20} MB of weights on each "
-                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or leave out data.validation."
+                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or start a run without data.validation."
             )
 
     def _is_best_so_far(self) -> bool:
@@ -204,14 +204,6 @@ class Trainer:
         recipe, world = self.recipe, self.world
         with located(recipe.where("output")):
             world.on_first(lambda: self.folder.start(self.origin.recipe, self._facts(), self.progress.step))
-            sign = world.on_first(self.folder.leave_sign)
-            sees_it = world.gather(sign.exists())
-            world.on_first(sign.unlink)
-            if not all(sees_it):
-                raise UserError(
-                    f"rank {sees_it.index(False)} doesn't see rank 0's {self.folder.path}, so their checkpoints would "
-                    "not be whole. Put the output on a file system that all hosts share."
-                )
         world.on_first(self.checkpoints.tidy)
         world.on_first(self._prune)
         whole = trainable_skeleton(self.weights.folder, recipe, SINGLE)

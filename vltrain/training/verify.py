@@ -55,6 +55,8 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
             f"this layout does not give one process's update here (relative errors: {found}). Don't train with it. "
             "Try another, or the versions of torch and DeepSpeed that vltrain was tested with."
         )
+    if ranks == 1:
+        print("This host has one GPU, so only the ZeRO stage and offload were tried: nothing was divided.")
     print(f"The layout matches one process. Relative errors: {found}; the limit is {TOLERANCE:.0e}.")
 
 

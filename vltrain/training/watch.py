@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from vltrain.errors import UserError
 _TICK = 0.25
 _SECONDS_TO_LEAVE = 8  # for a rank to raise the error in the ordinary way, before it is ended
 _SECONDS_TO_SPREAD = 2
+_GONE = "its process or its host is gone. It may have been killed for lack of memory."
 
 
 class Failure(NamedTuple):
@@ -63,11 +65,23 @@ class Watch:
                 raise
             is_user_error = isinstance(error, UserError)
             text = str(error) if is_user_error else "".join(traceback.format_exception(error))
-            first = self._failure or self._post(Failure(self._rank, is_user_error, text))
+            first = self._failure or self._post(self._vanished(text) or Failure(self._rank, is_user_error, text))
             self._wait_until_known()
             if first.text == text:
                 raise
             raise first.error() from None
+
+    def _vanished(self, text: str) -> Failure | None:
+        """A broken connection is the fault of whichever rank's heart has stopped."""
+        if not re.search("Connection (closed|reset)|Broken pipe|ncclRemoteError", text):
+            return None
+        try:
+            before = [self._store.add(f"beats/{rank}", 0) for rank in range(self._size)]
+            time.sleep(_SECONDS_TO_SPREAD)
+            still = [rank for rank, beats in enumerate(before) if self._store.add(f"beats/{rank}", 0) == beats]
+        except RuntimeError:
+            still = [0]
+        return Failure(still[0], False, _GONE) if still else None
 
     def _post(self, failure: Failure) -> Failure:
         self._failure = failure  # stands if the store is gone or never answers
@@ -95,7 +109,7 @@ class Watch:
                 elif self._silence > self._patience:
                     self._post(self._silent(neighbour))
         except RuntimeError:
-            self._failure = self._failure or Failure(0, False, "its process or its host is gone.")
+            self._failure = self._failure or Failure(0, False, _GONE)
 
     def _silent(self, rank: int) -> Failure:
         cause = "It was killed or stopped, or its host is down"

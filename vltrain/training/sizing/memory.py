@@ -47,7 +47,9 @@ def plan_memory(setting: Setting) -> Memory:
     # The head's gradient is summed in float32 before it is rounded; a tied one then waits for the embedding's.
     head = next(each for each in held if each.name == (EMBEDDING if setting.folder.config.decoder.tied else TIED_HEAD))
     largest = max(each.elements for each in trained)
-    in_backward = size * buckets.gradients * 2 + max(size * largest, head.is_trained * head.elements * (4 + size))
+    in_backward: float = size * buckets.gradients * 2 + max(
+        size * largest, head.is_trained * head.elements * (4 + size)
+    )
     if stage == 2 and size == 4 and setting.load.micro_batches > 1:
         in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
     if stage == 3:
