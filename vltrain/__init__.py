@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from vltrain.cli import run_server, run_training
     from vltrain.engine.api import Engine
     from vltrain.engine.outputs import Answer
+    from vltrain.engine.scoring import Score
     from vltrain.errors import UserError
     from vltrain.training.job import train
     from vltrain.training.recipe import Recipe
     from vltrain.training.run_folder import Run
 
 __version__ = "0.1.0"
-__all__ = ["Answer", "Engine", "Recipe", "Run", "UserError", "run_server", "run_training", "train"]
+__all__ = ["Answer", "Engine", "Recipe", "Run", "Score", "UserError", "run_server", "run_training", "train"]
 
 # Resolved on first use, so that serving never imports DeepSpeed and `--help` never imports torch.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Engine": "vltrain.engine.api",
     "Recipe": "vltrain.training.recipe",
     "Run": "vltrain.training.run_folder",
+    "Score": "vltrain.engine.scoring",
     "UserError": "vltrain.errors",
     "run_server": "vltrain.cli",
     "run_training": "vltrain.cli",

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from tests.support.ours import example, pipeline_of
 from tests.support.samples import chat, noise, turn, write_records
 from vltrain import UserError
-from vltrain.data.dataset import Dataset, Limits
+from vltrain.data.dataset import Dataset
 from vltrain.data.files import find_files, read_lines
+from vltrain.data.items import ItemReader
 from vltrain.data.records import Record
 
 GOOD = chat(["Hi"], "Hello")
@@ -22,7 +23,9 @@ def pipeline(tiny):
 @pytest.fixture
 def load(pipeline, tmp_path):
     def load(*records, max_length=2048, truncate=False, skip=False):
-        return Dataset([write_records(tmp_path / "data.jsonl", records)], pipeline, Limits(max_length, truncate, skip))
+        return Dataset(
+            [write_records(tmp_path / "data.jsonl", records)], ItemReader("sft", pipeline, max_length, truncate), skip
+        )
 
     return load
 
@@ -69,14 +72,14 @@ def test_a_half_written_image_is_found_before_training(load, tmp_path, suffix):
 def test_tags_and_typed_parts_are_the_same_record(load):
     image = noise(40, 20)
     dataset = load(chat([image, "What?"], "ok"), tagged("<image>What?", images=[image]), tagged("What?", image=image))
-    first, *others = (dataset.encode(dataset.record(index)).tokens.tolist() for index in range(3))
+    first, *others = (dataset.item(index).sequences[0].tokens.tolist() for index in range(3))
     assert others == [first, first]
 
 
 @pytest.mark.parametrize("key", ["completion", "chosen"])
 def test_a_prompt_with_its_answer_trains_only_the_answer(load, pipeline, key):
     dataset = load({"prompt": [*GOOD, *chat(["More?"])], key: [turn("assistant", "Yes")]})
-    encoded = dataset.encode(dataset.record(0))
+    encoded = dataset.item(0).sequences[0]
     assert pipeline.vocabulary.decode(encoded.tokens[encoded.trained].tolist(), True) == " Yes"
 
 
@@ -91,7 +94,7 @@ def test_truncation_never_cuts_an_image(load, pipeline):
             assert "data.jsonl:1" in str(error) and "never cut" in str(error)
             assert limit <= whole.spans[-1].start + whole.spans[-1].length
         else:
-            encoded = dataset.encode(dataset.record(0))
+            encoded = dataset.item(0).sequences[0]
             assert encoded.tokens.tolist() == whole.tokens[:limit].tolist()
             assert encoded.spans == whole.spans and limit > whole.spans[-1].start + whole.spans[-1].length
             kept += 1

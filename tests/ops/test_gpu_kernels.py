@@ -48,8 +48,19 @@ def plain_attention(q, k, v, causal, window):
 def test_packed_attention(dtype, head_size, kv_heads, causal, window):
     ours, exact = drawn(dtype, *((sum(LENGTHS), heads, head_size) for heads in (6, kv_heads, kv_heads)))
     assert flash_serves(ours[0].device, dtype, head_size)
-    output = PackedContext(LENGTHS, causal).attend(*ours, layer=0, scale=0.1, window=window)
+    output = PackedContext(LENGTHS, causal=causal).attend(*ours, layer=0, scale=0.1, window=window)
     assert_both_passes(output, ours, plain_attention(*exact, causal, window), exact)
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_shared_prefix(dtype, window):
+    """The last sequence takes its first 100 tokens from the second."""
+    ours, exact = drawn(dtype, *((sum(LENGTHS), heads, 64) for heads in (6, 2, 2)))
+    whole = torch.cat([torch.arange(145), torch.arange(1, 101), torch.arange(245, 445)])
+    packed = torch.cat([torch.arange(131), torch.arange(245, 445), torch.arange(131, 145)])
+    context = PackedContext([1, 130, 200, 7, 7], [0, 0, 100, 0, 0])
+    output = context.attend(*(tensor[packed] for tensor in ours), layer=0, scale=0.1, window=window)
+    assert_both_passes(output, ours, plain_attention(*(tensor[whole] for tensor in exact), True, window)[packed], exact)
 
 
 @pytest.mark.parametrize("window", [None, 50])

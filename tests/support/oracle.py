@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from transformers.video_utils import load_video
 
 
@@ -22,13 +23,17 @@ class Oracle:
     def __init__(self, model):
         config = Path(model, "config.json") if Path(model).is_dir() else Path(hf_hub_download(model, "config.json"))
         self.sees = "vision_config" in json.loads(config.read_text())
-        loader = hf.AutoModelForImageTextToText if self.sees else hf.AutoModelForCausalLM
         # Its plain loop over experts shares no kernel with us, and takes sizes that aren't aligned.
         settings = {"dtype": torch.float32, "experts_implementation": "eager"}
-        self.model, info = loader.from_pretrained(model, output_loading_info=True, **settings)
-        assert not any(info.values()), info
+        self.model = self.load(model, output_loading_info=True, **settings)
         self.processor = (hf.AutoProcessor if self.sees else hf.AutoTokenizer).from_pretrained(model)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+
+    def load(self, folder, **settings):
+        loader = hf.AutoModelForImageTextToText if self.sees else hf.AutoModelForCausalLM
+        model, info = loader.from_pretrained(folder, **settings)
+        assert not any(info.values()), info
+        return model
 
     def inputs(self, messages, prompt=False):
         if not self.sees:
@@ -71,3 +76,25 @@ class Oracle:
         inputs = self.inputs(messages, prompt=True)
         output = self.model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **settings)
         return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+class ScoreOracle(Oracle):
+    """transformers' sequence classifier, or where it has none, its backbone under the folder's head."""
+
+    def load(self, folder, **settings):
+        self.is_classifier = type(hf.AutoConfig.from_pretrained(folder)) in hf.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        loader = hf.AutoModelForSequenceClassification if self.is_classifier else hf.AutoModel
+        model, info = loader.from_pretrained(folder, **settings)
+        if not self.is_classifier:
+            assert set(info.pop("unexpected_keys")) == {"score.weight"}
+            model.head = torch.nn.Parameter(load_file(Path(folder, "model.safetensors"))["score.weight"].clone())
+        assert not any(info.values()), info
+        model.get_input_embeddings().padding_idx = None  # the pad token also ends each turn, and we train its row
+        return model
+
+    def scores(self, conversations):
+        """[conversations, outputs], each from a pass of its own."""
+        outputs = [self.model(**self.inputs(messages)) for messages in conversations]
+        if self.is_classifier:
+            return torch.cat([output.logits for output in outputs])
+        return torch.stack([self.model.head @ output.last_hidden_state[0, -1] for output in outputs])

@@ -1,5 +1,7 @@
 """Training runs on real DeepSpeed, and the plain torch loop that they must equal."""
 
+from unittest.mock import patch
+
 import peft
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
 from vltrain import Recipe, UserError, train
+from vltrain.training.trainer import Trainer
 
 # A large epsilon keeps Adam from hiding a gradient's scale.
 ADAM = {"lr": 0.02, "adam_eps": 0.1, "weight_decay": 0.1, "max_grad_norm": 1.0}
@@ -16,6 +19,7 @@ LORA = {"vision": "lora", "connector": "lora", "language": "lora", "lora": {"ran
 
 def recipe_for(model, data, output, /, **sections):
     """Two steps in float32, each over the whole of a small dataset."""
+    plain = {"task": sections.pop("task")} if "task" in sections else {}
     defaults = {
         "data": {"train": data},
         "train": {
@@ -25,7 +29,7 @@ def recipe_for(model, data, output, /, **sections):
         },
     }
     merged = {key: {**defaults.get(key, {}), **sections.get(key, {})} for key in {*defaults, *sections}}
-    return Recipe(model=model, output=output, **merged)
+    return Recipe(model=model, output=output, **plain, **merged)
 
 
 def run(recipe, ranks=1):
@@ -36,6 +40,23 @@ def refusal(recipe):
     with pytest.raises(UserError) as caught:
         train(recipe)
     return str(caught.value)
+
+
+class CrashError(Exception):
+    pass
+
+
+def train_before(step, recipe):
+    """Stops where that step would begin."""
+    real = Trainer._step
+
+    def step_or_crash(self, current):
+        if current.number == step:
+            raise CrashError
+        return real(self, current)
+
+    with patch.object(Trainer, "_step", step_or_crash), pytest.raises(CrashError):
+        train(recipe)
 
 
 def _train_each(recipes):
@@ -69,7 +90,13 @@ def plain_loop(model, conversations, adapter=None, steps=2):
             if "experts.base_layer.lora_B" in name and oracle.model.active_peft_config.rank_pattern:
                 block = torch.ones(parameter.shape[0] // 2, parameter.shape[1] // 2)
                 parameter.register_hook(lambda grad, block=block: grad * torch.block_diag(block, block))
-    trained = [parameter for parameter in oracle.model.parameters() if parameter.requires_grad]
+    losses, norms = optimise(oracle.model, lambda: oracle.loss(conversations), steps)
+    return weights_of(oracle.model.merge_and_unload() if adapter else oracle.model), losses, norms
+
+
+def optimise(model, loss_of, steps=2):
+    """Gives the losses and the gradient norms."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": ADAM["weight_decay"]},
         {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
@@ -78,25 +105,25 @@ def plain_loop(model, conversations, adapter=None, steps=2):
     losses, norms = [], []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = oracle.loss(conversations)
+        loss = loss_of()
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(trained, ADAM["max_grad_norm"]).item())
         optimizer.step()
-    return weights_of(oracle.model.merge_and_unload() if adapter else oracle.model), losses, norms
+    return losses, norms
 
 
-def outcome(finished):
+def outcome(finished, oracle=Oracle):
     """In the form that `plain_loop` gives."""
-    return weights_of(Oracle(finished.export).model), column(finished, "loss"), column(finished, "grad_norm")
+    return weights_of(oracle(finished.export).model), column(finished, "loss"), column(finished, "grad_norm")
 
 
-def assert_same_update(finished, model, expected):
+def assert_same_update(finished, model, expected, oracle=Oracle):
     """Each tensor's error is measured against the size of its own update, down to float32's rounding."""
     weights, losses, norms = expected
     torch.testing.assert_close(column(finished, "loss"), losses, rtol=1e-5, atol=0)
     torch.testing.assert_close(column(finished, "grad_norm"), norms, rtol=1e-4, atol=0)
-    before, after = weights_of(Oracle(model).model), weights_of(Oracle(finished.export).model)
+    before, after = weights_of(oracle(model).model), weights_of(oracle(finished.export).model)
     assert any(not torch.equal(before[name], weights[name]) for name in before)
     for name, start in before.items():
         error, update = (after[name] - weights[name]).norm(), (weights[name] - start).norm()

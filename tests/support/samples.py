@@ -74,6 +74,20 @@ def conversations(with_images, with_video=False):
     ]
 
 
+def pairs_of(conversations):
+    """Each closing answer against a longer one that begins alike, and once against one that shares nothing with it."""
+    records = []
+    for number, (*prompt, chosen) in enumerate(conversations):
+        other = chosen["content"][0]["text"][:3] + " or not" if number else "?"
+        records.append({"prompt": prompt, "chosen": [chosen], "rejected": [turn("assistant", other)]})
+    return records
+
+
+def sides_of(pairs):
+    """Chosen, rejected, chosen and so on."""
+    return [[*pair["prompt"], *pair[side]] for pair in pairs for side in ("chosen", "rejected")]
+
+
 def write_records(path, records):
     """Each record is a list of messages, a whole object, or a raw line. Images in memory are saved beside the file."""
     saved = []

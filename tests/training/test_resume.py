@@ -12,7 +12,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.ranks import run_ranks
-from tests.support.runs import FULL, LORA, assert_same_update, column, outcome, recipe_for, refusal, run, snapshot
+from tests.support.runs import (
+    FULL,
+    LORA,
+    assert_same_update,
+    column,
+    outcome,
+    recipe_for,
+    refusal,
+    run,
+    snapshot,
+    train_before,
+)
 from tests.support.samples import chat, noise, write_records
 from tests.support.tiny import edited_copy
 from tests.support.tokenizers import IDEFICS
@@ -22,23 +33,6 @@ from vltrain.inputs.images import ImageSource
 from vltrain.training.trainer import Trainer
 
 RECORDS = [chat([noise(20, 20 + number, number), "Which?"], "x" * number + "!") for number in range(10)]
-
-
-class CrashError(Exception):
-    pass
-
-
-def train_before(step, recipe):
-    """Stops where that step would begin."""
-    real = Trainer._step
-
-    def step_or_crash(self, current):
-        if current.number == step:
-            raise CrashError
-        return real(self, current)
-
-    with patch.object(Trainer, "_step", step_or_crash), pytest.raises(CrashError):
-        train(recipe)
 
 
 @pytest.fixture

@@ -25,18 +25,20 @@ from tests.support.tiny import MODELS, edited_copy
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.data.items import Item
 from vltrain.data.packing import Segment
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
 from vltrain.parallel.mesh import Mesh
-from vltrain.training.loader import Example, MicroBatch
+from vltrain.training.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.shrunken import ShrunkenFolder
 from vltrain.training.sizing.activations import activation_bytes
 from vltrain.training.sizing.memory import plan_memory
 from vltrain.training.sizing.setting import Load, Setting
 from vltrain.training.sizing.traffic import plan_traffic
+from vltrain.training.tasks import Supervised
 from vltrain.training.tuning import trainable_skeleton
 from vltrain.training.zero import Zero
 
@@ -77,7 +79,7 @@ def micro_batch(sees):
         media = [Media(str(number), (GRID,), patches // 4, np.zeros((patches, 1176), np.float32))] * sees
         spans, rows = [Span(0, 0, 1, patches // 4)] * sees, np.arange(LENGTH // 2, LENGTH)
         segment = Segment(np.zeros(LENGTH, np.int64), np.zeros((3, LENGTH), np.int64), rows, 0, spans, media)
-        examples.append(Example(segment, rows))
+        examples.append(Example(number, Item([], [segment.tokens], [rows], False), [segment], rows))
     return MicroBatch.of(examples)
 
 
@@ -128,7 +130,9 @@ def dry_run(recipe, ranks):
         for name, parameter in skeleton.named_parameters():
             if model.set_parameter(name, blank(name), parameter.requires_grad).requires_grad:  # as ZeRO takes it away
                 model.get_parameter(name).register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-        objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recipe.train.activation_checkpointing))
+        objective = Objective(
+            MediaEncoder(model, FeatureCache(0), recompute=recipe.train.activation_checkpointing), Supervised()
+        )
         with PeakBytes() as passes:
             sum(objective.sums(micro_batch(bool(model.config.tower)), Tally())).backward()
     return start_up.peak, passes.peak, sent

@@ -61,7 +61,7 @@ def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: R
     adapter = Adapter(
         {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": "SEQ_CLS" if model.config.decoder.score else "CAUSAL_LM",
             "base_model_name_or_path": base,
             "r": settings.rank,
             "lora_alpha": settings.alpha,

@@ -1,16 +1,22 @@
 """A model's folder, local or from the Hugging Face hub."""
 
+import copy
 import json
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import tqdm, validate_repo_id
+from safetensors import SafetensorError, safe_open
 
+from vltrain.checkpoint.score_head import read_score_config
 from vltrain.errors import UserError, located
 from vltrain.models.families import FAMILIES
+from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
 
 SETTINGS_FILE = "vltrain.json"
@@ -51,6 +57,30 @@ class ModelFolder:
             raise UserError(
                 f"{self.name} is an export of format {self.settings['format']}. Upgrade vltrain to open it."
             )
+        self.has_new_head = False
+        with located(str(self.path / "config.json")):
+            head = read_score_config(self.raw_config, self.settings)
+        if head:
+            self.config = self.config.with_score(replace(head, bias=self._stores("score.bias")))
+
+    def with_head(self, head: ScoreConfig) -> Self:
+        """The same backbone under a score head. The stored one is kept if its outputs mean the same."""
+        changed, stored = copy.copy(self), self.config.decoder.score
+        changed.has_new_head = not (stored and head.continues(stored))
+        changed.config = self.config.with_score(
+            replace(head, bias=bool(stored and stored.bias and not changed.has_new_head))
+        )
+        return changed
+
+    def _stores(self, tensor: str) -> bool:
+        if index := self.read_json("model.safetensors.index.json"):
+            return tensor in index.get("weight_map", {})
+        with (
+            suppress(UserError, SafetensorError, OSError),
+            safe_open(self.weight_files()[0], "pt") as file,
+        ):  # loading reports these
+            return tensor in file.keys()  # noqa: SIM118 (not a dict)
+        return False
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a file, or an empty one when the folder has no such file."""

@@ -33,12 +33,21 @@ class Weights:
         if folder.config.decoder.tied:
             head = self.stored.pop(self.name_of(TIED_HEAD))
             self.tied_copy = head.name if head.name in shapes else None
+        self.dropped: list[str] = []  # by a score head, and so not exported either
+        if folder.config.decoder.score:
+            heads = ("lm_head.", "llm.lm_head.", *["score."] * folder.has_new_head)
+            self.dropped = [name for name in shapes if name.startswith(heads)]
+        expected = [name for name in self.stored if not (folder.has_new_head and name.startswith("score."))]
         prefixes = folder.family.unused(folder.raw_config)
         self.unused = [name for name in shapes if name.endswith("rotary_emb.inv_freq") or name.startswith(prefixes)]
 
-        self._refuse("the checkpoint lacks", [name for name in self.stored if name not in shapes])
-        self._refuse("the model has no use for", sorted(shapes.keys() - {*self.stored, *self.unused, self.tied_copy}))
-        for name, tensor in self.stored.items():
+        self._refuse("the checkpoint lacks", [name for name in expected if name not in shapes])
+        self._refuse(
+            "the model has no use for",
+            sorted(shapes.keys() - {*self.stored, *self.unused, *self.dropped, self.tied_copy}),
+        )
+        for name in expected:
+            tensor = self.stored[name]
             if shapes[name] != tensor.shape:
                 raise UserError(
                     f"{self.files[name]}: {name} has shape {list(shapes[name])}, but config.json calls for "
@@ -70,7 +79,7 @@ class Weights:
         return model
 
     def log_skipped(self) -> None:
-        if skipped := [*self.unused, *([self.tied_copy] if self.tied_copy else [])]:
+        if skipped := [*self.unused, *self.dropped, *([self.tied_copy] if self.tied_copy else [])]:
             logger.info("Not loading %s: the model doesn't use them.", _some(skipped))
 
     def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:

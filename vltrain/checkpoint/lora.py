@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.names import part_path, published_name
+from vltrain.checkpoint.names import SCORE_HEAD, part_path, published_name
 from vltrain.layers.linear import Linear, Lora
 from vltrain.models.family import Names
 from vltrain.models.model import Model
@@ -42,19 +42,23 @@ def attach_lora(model: Model, component: str, names: Names, settings: LoraSettin
 def initial_value(
     model: Model, weights: Weights, parameter: str, seed: int, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """This rank's share of a parameter before training: published, or a new factor. B starts at zero."""
+    """This rank's share of a parameter before training: published, or a new head or factor. B starts at zero."""
     path, _, leaf = parameter.rpartition(".")
+    if path == SCORE_HEAD and weights.folder.has_new_head:
+        # Small, since the last norm's gains can be large. Zero would leave the first step without a gradient.
+        shape = model.get_parameter(parameter).shape
+        return (_uniform(shape, seed, parameter) * shape[-1] ** -0.5).to(device, dtype)
     if leaf not in ("lora_a", "lora_b"):
         return weights.parameter(parameter, dtype, device)
     value = torch.zeros(model.get_parameter(parameter).shape, dtype=dtype, device=device)
     names = weights.folder.family.layouts[0]
     for placement in model.placements(parameter) if leaf == "lora_a" else ():
-        whole = _initial_a(placement.shape, seed, published_name(names, f"{part_path(path, placement.part)}.weight"))
+        whole = _uniform(placement.shape, seed, published_name(names, f"{part_path(path, placement.part)}.weight"))
         value[placement.in_local.slices] = whole[placement.in_whole.slices]
     return value
 
 
-def _initial_a(shape: tuple[int, ...], seed: int, name: str) -> torch.Tensor:
+def _uniform(shape: tuple[int, ...], seed: int, name: str) -> torch.Tensor:
     """PEFT's distribution, drawn from the seed and the name alone, so that no layout changes it."""
     digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))

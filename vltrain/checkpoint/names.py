@@ -13,6 +13,7 @@ from vltrain.parallel.shards import Placement
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 TIED_HEAD, EMBEDDING = "decoder.head.weight", "decoder.embedding.weight"
+SCORE_HEAD = "decoder.score"
 
 
 @dataclass(frozen=True)

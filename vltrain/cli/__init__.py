@@ -8,6 +8,7 @@ import typer
 from vltrain.cli.check import check
 from vltrain.cli.export import export
 from vltrain.cli.generate import generate
+from vltrain.cli.score import score
 from vltrain.cli.serve import serve
 from vltrain.cli.train import train, train_rank
 
@@ -20,7 +21,7 @@ def main() -> None:
     """The `vltrain` command."""
     application = _application(no_args_is_help=True)
     application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
-    for command in (train, check, export, generate, serve):
+    for command in (train, check, export, generate, score, serve):
         application.command()(command)
     application()
 

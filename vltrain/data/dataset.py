@@ -6,24 +6,17 @@ import os
 import tempfile
 from array import array
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from vltrain.data.files import read_lines, stamp
+from vltrain.data.items import Item, ItemReader
 from vltrain.data.records import Record
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation, media_files, sources
-from vltrain.inputs.encoded import Encoded
-from vltrain.inputs.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_length: int
-    truncate: bool
-    skip_faults: bool
 
 
 class Dataset:
@@ -36,14 +29,15 @@ class Dataset:
     def __init__(
         self,
         files: Sequence[Path],
-        pipeline: Pipeline,
-        limits: Limits,
+        reader: ItemReader,
+        skip_faults: bool = False,
         max_records: int | None = None,
         decode: bool = False,
         only: Collection[str] | None = None,
     ) -> None:
         """`only` names the records to take, as `Record.where` does."""
-        self.pipeline, self.limits = pipeline, limits
+        self.reader, self.pipeline, self._skips = reader, reader.pipeline, skip_faults
+        self.label_sum: np.ndarray | float = 0.0
         self.lengths, self.targets, self.patches = array("q"), array("q"), array("q")
         self.skipped: dict[str, None] = {}  # the faults, in order, each once
         self.has_video = False
@@ -59,17 +53,16 @@ class Dataset:
                 continue
             try:
                 with located(record.where):
-                    conversation = record.conversation()
-                    whole = pipeline.encode_example(conversation)
-                    encoded = self._fit(whole)
+                    item = reader.read(record)
+                    conversation = item.turns
                     for source in sources(conversation):
                         source.check()
-                    for layout in encoded.layouts if decode else ():
-                        pipeline.processor.decode(layout)
+                    for layout in item.layouts if decode else ():
+                        self.pipeline.processor.decode(layout)
             except UserError as fault:
                 self.report(str(fault))
                 continue
-            truncated += [record.where] * (len(encoded) < len(whole))
+            truncated += [record.where] * item.was_cut
             bare_tags += [record.where] * _has_bare_tag(conversation)
             self.has_video |= any(source.kind == "video" for source in sources(conversation))
             for path in media_files(conversation):
@@ -78,9 +71,10 @@ class Dataset:
             self._offsets.append(self._offsets[-1] + self._copy.write(content))
             self._file_numbers.append(number)
             self._lines.append(line)
-            self.lengths.append(len(encoded))
-            self.targets.append(int(encoded.trained.sum()))
-            self.patches.append(sum(rows * columns for layout in encoded.layouts for rows, columns in layout.grids))
+            self.lengths.append(item.tokens)
+            self.targets.append(sum(map(len, item.rows)))
+            self.label_sum += item.label
+            self.patches.append(sum(rows * columns for layout in item.layouts for rows, columns in layout.grids))
             if len(self) == max_records:
                 break
         self._copy.flush()
@@ -95,7 +89,7 @@ class Dataset:
             raise UserError(f"{', '.join(map(str, files))} has nothing to learn from. {reason}")
         if truncated:
             logger.warning(
-                "%d record(s) were cut to %d tokens, the first at %s.", len(truncated), limits.max_length, truncated[0]
+                "%d record(s) were cut to %d tokens, the first at %s.", len(truncated), reader.max_length, truncated[0]
             )
         if bare_tags:
             logger.warning(
@@ -115,35 +109,15 @@ class Dataset:
         text = os.pread(self._copy.fileno(), end - start, start).decode()
         return Record(self.files[self._file_numbers[index]], self._lines[index], text)
 
-    def encode(self, record: Record) -> Encoded:
-        return self._fit(self.pipeline.encode_example(record.conversation()))
+    def item(self, index: int) -> Item:
+        with located((record := self.record(index)).where):
+            return self.reader.read(record)
 
     def report(self, fault: str) -> None:
         """Stop at a bad record, or note that it is skipped."""
-        if not self.limits.skip_faults:
+        if not self._skips:
             raise UserError(f"{fault} To leave out such records, set data.on_error to skip.") from None
         self.skipped[fault] = None
-
-    def _fit(self, encoded: Encoded) -> Encoded:
-        limit = self.limits.max_length
-        if not encoded.trained.any():
-            raise UserError("the record has nothing to learn from. Add an assistant's turn to train on.")
-        if len(encoded) <= limit:
-            return encoded
-        over = f"the record has {len(encoded)} tokens, more than data.max_length ({limit})"
-        if encoded.media_end > limit:
-            raise UserError(
-                f"{over}, and its last image or video, which is never cut, ends at token {encoded.media_end}. "
-                "Raise data.max_length, or lower media.max_image_tokens."
-            )
-        if not self.limits.truncate:
-            raise UserError(f"{over}. Raise data.max_length, or set data.too_long to truncate.")
-        if not encoded.trained[:limit].any():
-            raise UserError(
-                f"{over}, and cutting it removes the whole answer, leaving nothing to learn from. Raise "
-                "data.max_length."
-            )
-        return encoded.truncated(limit)
 
 
 def _has_bare_tag(conversation: Conversation) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vltrain.inputs.encoded import Span
+from vltrain.inputs.encoded import Encoded, Span
 from vltrain.models.batch import Batch, Media
 
 
@@ -24,6 +24,28 @@ class Segment:
 
 NOTHING = Segment(np.zeros(1, np.int64), np.zeros((3, 1), np.int64), np.zeros(0, np.int64))
 """Runs every layer and asks for no output."""
+
+
+def shared_tokens(first: Encoded, other: Encoded, same_media: int) -> int:
+    """How much of its beginning `other` can take from `first`, whose first `same_media` media are its own too."""
+    limit = min(len(first), len(other) - 1, *(s.start for s in (*first.spans, *other.spans) if s.media >= same_media))
+    differs = first.tokens[:limit] != other.tokens[:limit]
+    differs |= (first.positions[:, :limit] != other.positions[:, :limit]).any(0)
+    return int(differs.argmax()) if differs.any() else limit
+
+
+def branches(
+    sequences: Sequence[Encoded], media: Sequence[Sequence[Media]], shared: Sequence[int], rows: Sequence[np.ndarray]
+) -> list[Segment]:
+    """The first sequence whole, and of each other one what follows the `shared` tokens that it takes from that."""
+    segments, packed = [], 0
+    for encoded, own_media, start, wanted in zip(sequences, media, shared, rows, strict=True):
+        local = np.where(wanted < start, wanted - packed, wanted - start)  # an early row lies in the first segment
+        segments.append(
+            Segment(encoded.tokens[start:], encoded.positions[:, start:], local, start, encoded.spans, own_media)
+        )
+        packed += len(encoded) - start
+    return segments
 
 
 def pack(segments: Sequence[Segment]) -> Batch:
@@ -53,6 +75,7 @@ def pack(segments: Sequence[Segment]) -> Batch:
         tokens=_joined([segment.tokens for segment in segments]),
         positions=_joined([segment.positions for segment in segments]),
         lengths=[len(segment.tokens) for segment in segments],
+        starts=[segment.start for segment in segments],
         rows=_joined(rows),
         media=media,
         media_rows=_joined(media_rows),

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from vltrain.errors import UserError
 from vltrain.inputs.conversation import Turn, parse_conversation
 
 _SHAPE = '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}], "images": [...]}'
+_PAIR_SHAPE = '{"prompt": [{"role": "user", ...}], "chosen": [{"role": "assistant", ...}], "rejected": [...]}'
 _MEDIA_KEYS = {"image": ("images", "image"), "video": ("videos", "video")}
 _MEDIA_HINT = re.compile(
     r'''^{"\w*(image|img|video)|\.(jpe?g|png|webp|gif|tiff?|heic|mp4|mov|webm|mkv|avi)"''', re.IGNORECASE
 )
 # These would change the prompt, so passing over them would train on something else than the user meant.
-_UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects")
+_UNREAD_KEYS = ("tools", "system", "audio", "audios", "objects", "rejected_images", "rejected_videos")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,39 @@ class Record:
 
     def conversation(self) -> list[Turn]:
         fields = self._fields()
+        return self._turns(fields, _messages(fields))
+
+    @property
+    def is_pair(self) -> bool:
+        return self._fields().keys() >= {"chosen", "rejected"}
+
+    def pair(self) -> tuple[list[Turn], list[Turn], int]:
+        """The chosen and the rejected conversation, and how many turns they begin with alike. Those aren't trained."""
+        fields = self._fields()
+        prompt = _as_messages(fields.get("prompt") or fields.get("messages") or [], "user")
+        answers = [_as_messages(fields.get(key), "assistant") for key in ("chosen", "rejected")]
+        if prompt is None or not all(answers):
+            raise UserError(f"the record is not a pair of answers. Write each line as {_PAIR_SHAPE}.")
+        # Some datasets give whole conversations, and the prompt once more beside them.
+        chosen, rejected = ([*prompt * (own[0].get("role") == "assistant"), *own] for own in answers if own)
+        alike = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False))))
+        first, second = (self._turns(fields, messages) for messages in (chosen, rejected))
+        common = [replace(turn, trained=False) for turn in first[:alike]]
+        return [*common, *first[alike:]], [*common, *second[alike:]], alike
+
+    def margin(self) -> float | None:
+        margin = self._fields().get("margin")
+        if margin is not None and not (type(margin) in (int, float) and abs(margin) < 1e30):
+            raise UserError(f"the margin is {json.dumps(margin)[:80]}. Give a number.")
+        return margin
+
+    def label(self) -> Any:
+        fields = self._fields()
+        if (label := fields.get("label", fields.get("labels"))) is None:
+            raise UserError('the record has no "label". Give it a class, a list of them, or a number.')
+        return label
+
+    def _turns(self, fields: dict[str, Any], messages: Any) -> list[Turn]:
         for key in _UNREAD_KEYS:
             if fields.get(key):
                 raise UserError(f'the field "{key}" is not supported. Put its content into the messages, or remove it.')
@@ -41,7 +76,7 @@ class Record:
             if given:
                 value = max(given, key=bool)
                 attached[kind] = value if isinstance(value, list) else [value]
-        turns = parse_conversation(_messages(fields), self.file.parent, attached)
+        turns = parse_conversation(messages, self.file.parent, attached)
         for kind in _MEDIA_KEYS.keys() - attached.keys():
             has_tag = any(turn.role == "user" and f"<{kind}>" in turn.text for turn in turns)
             if has_tag and (stray := _media_field(fields)):
@@ -68,6 +103,13 @@ def _media_field(fields: dict[str, Any]) -> str | None:
     """A field that looks meant to hold media, by its name or its value."""
     unread = set(fields).difference(("messages", "prompt", "completion", "chosen", "rejected"), *_MEDIA_KEYS.values())
     return next((key for key in sorted(unread) if _MEDIA_HINT.search(json.dumps({key: fields[key]}))), None)
+
+
+def _as_messages(value: Any, role: str) -> list[dict[str, Any]] | None:
+    messages = (
+        [{"role": role, "content": value}] if isinstance(value, str) else [value] if isinstance(value, dict) else value
+    )
+    return messages if isinstance(messages, list) and all(isinstance(each, dict) for each in messages) else None
 
 
 def _messages(fields: dict[str, Any]) -> Any:

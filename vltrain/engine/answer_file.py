@@ -1,7 +1,7 @@
 """Answers to a dataset's records, in the form of a run's generations file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ def question_and_reference(conversation: Conversation) -> tuple[Conversation, st
     return conversation, None
 
 
-def answer_row(record: Record, question: Conversation, reference: str | None, answer: str) -> dict[str, Any]:
+def question_row(record: Record, question: Conversation) -> dict[str, Any]:
     prompt = [
         {
             "role": turn.role,
@@ -33,18 +33,30 @@ def answer_row(record: Record, question: Conversation, reference: str | None, an
         for turn in question
     ]
     media = [str(part) for turn in question for part in turn.parts if not isinstance(part, str)]
-    return {
-        "file": str(record.file),
-        "line": record.line,
-        "prompt": prompt,
-        "media": media,
-        "reference": reference,
-        "answer": answer,
-    }
+    return {"file": str(record.file), "line": record.line, "prompt": prompt, "media": media}
+
+
+def answer_row(record: Record, question: Conversation, reference: str | None, answer: str) -> dict[str, Any]:
+    return {**question_row(record, question), "reference": reference, "answer": answer}
+
+
+def read_records(source: Path) -> list[Record]:
+    return [Record(path, *line) for path in find_files([str(source)]) for line in read_lines(path)]
+
+
+def write_rows(target: Path, rows: Iterable[dict[str, Any]], activity: str, count: int) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = target.open("x", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{target} can't be written ({error}). Name another --output.") from None
+    with file:
+        for row in track(rows, activity, count, console=Console(stderr=True)):
+            print(json.dumps(row, ensure_ascii=False), file=file, flush=True)
 
 
 def answer_file(service: Service, source: Path, target: Path, sampling: Sampling) -> None:
-    records = [Record(path, *line) for path in find_files([str(source)]) for line in read_lines(path)]
+    records = read_records(source)
 
     def prompts() -> Iterator[Encoded]:
         for record in records:
@@ -53,13 +65,6 @@ def answer_file(service: Service, source: Path, target: Path, sampling: Sampling
 
     for _ in prompts():  # find a bad record before any work is done
         pass
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file = target.open("x", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"{target} can't be written ({error}). Name another --output.") from None
-    with file:
-        answers = track(service.answers(prompts(), sampling), "Answering", len(records), console=Console(stderr=True))
-        for record, answer in zip(records, answers, strict=True):
-            row = answer_row(record, *question_and_reference(record.conversation()), answer)
-            print(json.dumps(row, ensure_ascii=False), file=file, flush=True)
+    answered = zip(records, service.answers(prompts(), sampling), strict=True)
+    rows = (answer_row(record, *question_and_reference(record.conversation()), answer) for record, answer in answered)
+    write_rows(target, rows, "Answering", len(records))

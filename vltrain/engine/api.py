@@ -8,6 +8,7 @@ from PIL import Image
 
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
+from vltrain.engine.scoring import Pooled, Score
 from vltrain.engine.service import Service
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import parse_conversation
@@ -18,7 +19,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Engine:
-    """Generates from a model folder or hub id. Calls from several threads share its batches.
+    """Generates, scores and embeds with a model folder or hub id. Calls from several threads share its batches.
 
     The keyword options are the server's flags with underscores, such as `dtype` and `tensor_parallel_size`.
     """
@@ -42,6 +43,26 @@ class Engine:
         """One answer, in pieces as they are made. Dropping the iterator cancels the rest."""
         settings = self._service.core.sampling(sampling)
         return self._service.stream(self._service.prompt(parse_conversation(messages, Path()), settings), settings)
+
+    def score(self, inputs: Iterable[Messages | str]) -> list[Score]:
+        """The raw logits for each conversation, or text without a template. Answers to one prompt share its pass."""
+        self._service.score_head()
+        return self._service.scores(self._pooled(inputs, "score"))
+
+    def embed(self, inputs: Iterable[Messages | str]) -> list[list[float]]:
+        """The last token's final state for each conversation, or text without a template, with a length of 1."""
+        return self._service.embeddings(self._pooled(inputs, "embed"))
+
+    def _pooled(self, inputs: Iterable[Messages | str], method: str) -> list[Pooled]:
+        listed = list(inputs)
+        if isinstance(inputs, str) or any(isinstance(each, Mapping) for each in listed):
+            raise UserError(f"{method} takes a list of conversations or texts. For a single one, write {method}([it]).")
+        sequences = []
+        for number, each in enumerate(listed, 1):
+            with located(f"input {number}"):
+                parsed = each if isinstance(each, str) else parse_conversation(each, Path())
+                sequences.append(self._service.pooled(parsed, is_scored=method == "score"))
+        return sequences
 
     def encode_image(self, image: str | Path | bytes | Image.Image) -> dict[str, Any]:
         """A message part that holds the image's embeddings, and stands in for its pixels with this model."""

@@ -37,6 +37,8 @@ class Core:
         self.runner, self.pipeline, self._announce = runner, pipeline, announce
         self.scheduler = Scheduler(runner.blocks, options.max_num_seqs, options.max_num_batched_tokens)
         self.max_length = min(runner.max_length, options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
+        self._generates = not runner.model.config.decoder.score
+        self.max_length = self.max_length if self._generates else runner.max_length
         self._tokens = runner.model.config.decoder.vocabulary
         if unused := [
             key
@@ -46,6 +48,11 @@ class Core:
             logger.warning("generation_config.json sets %s, which the engine doesn't apply.", ", ".join(unused))
 
     def sampling(self, options: Mapping[str, Any]) -> Sampling:
+        if not self._generates:
+            raise UserError(
+                f"{self.pipeline.folder.name} has a score head, and so writes no text. Use /classify, vltrain score or "
+                "Engine.score."
+            )
         sampling = Sampling.for_model(self.pipeline.folder.generation_config, options)
         for name in ("logit_bias", "stop_token_ids"):
             for token in getattr(sampling, name):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.scheduler import BLOCK_TOKENS, blocks_for
 from vltrain.errors import UserError
-from vltrain.layers.contexts import PagedContext
+from vltrain.layers.contexts import PackedContext, PagedContext
 from vltrain.models.batch import Media
 from vltrain.models.model import Model
 from vltrain.parallel.collectives import all_reduce
@@ -26,8 +26,9 @@ class Work:
     """One step, the same on every tensor-parallel rank."""
 
     segments: Sequence[Segment]
-    slots: Sequence[np.ndarray]
+    slots: Sequence[np.ndarray] = ()  # only for logits; the other outputs come from packed sequences
     media_alone: Sequence[Media] = ()  # in place of segments, when only the features are wanted
+    wanted: Literal["logits", "scores", "hidden"] = "logits"
 
 
 class Runner:
@@ -43,7 +44,7 @@ class Runner:
         attention = config.blocks[0].attention
         token_shape = (attention.local_kv_heads(model.mesh.tensor.size), attention.head_size)
         token_bytes = len(config.blocks) * 2 * token_shape[0] * token_shape[1] * self.encoder.dtype.itemsize
-        self.blocks = self._pool_blocks(options, token_bytes * BLOCK_TOKENS)
+        self.blocks = 0 if config.score else self._pool_blocks(options, token_bytes * BLOCK_TOKENS)
         shape = (len(config.blocks), 2, self.blocks * BLOCK_TOKENS, *token_shape)
         self.pool = torch.empty(shape, dtype=self.encoder.dtype, device=self.device)
 
@@ -73,10 +74,12 @@ class Runner:
 
     @torch.no_grad()
     def run(self, work: Work) -> Tensor:
-        """Logits for the segments that ask for a row, or the features of `media_alone`."""
+        """The output for the segments that ask for a row, or the features of `media_alone`."""
         if work.media_alone:
             return cast(Tensor, self.encoder(work.media_alone))
         batch = pack(work.segments).to(self.device)
-        context = PagedContext(self.pool, work.slots, batch.lengths)
-        decoder = self.model.decoder
-        return decoder.head(decoder(batch, self.encoder(batch.media), context).hidden)
+        decoder, features = self.model.decoder, self.encoder(batch.media)
+        if work.wanted == "logits":
+            return decoder.head(decoder(batch, features, PagedContext(self.pool, work.slots, batch.lengths)).hidden)
+        hidden = decoder(batch, features, PackedContext(batch.lengths, batch.starts)).hidden
+        return decoder.score(hidden) if work.wanted == "scores" else hidden

@@ -3,9 +3,10 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from torch import Tensor
 
@@ -16,11 +17,15 @@ from vltrain.engine.outputs import Answer
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.request import Listener, Request
 from vltrain.engine.runner import Work
+from vltrain.engine.scoring import Input, Pooled, Score, embedding_of, pool
+from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.images import ImageSource
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
+from vltrain.models.batch import Media
+from vltrain.models.heads import ScoreConfig
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +66,11 @@ class Service:
     def prepare(self, prompt: Encoded, sampling: Sampling, listener: Listener) -> Request:
         """Decodes on the caller's thread, so that a damaged image fails its own request and delays no other."""
         request = self.core.request(prompt, sampling, listener, self.core.pipeline.media(prompt))
-        self.ranks.runner.encoder.cache.preload(request.media)
+        self.preload(request.media)
         return request
+
+    def preload(self, media: Sequence[Media]) -> None:
+        self.ranks.runner.encoder.cache.preload(media)
 
     def submit(self, request: Request) -> None:
         self._send(partial(self.core.scheduler.add, request))
@@ -70,8 +78,31 @@ class Service:
     def features(self, image: ImageSource) -> Tensor:
         """What the decoder would get for the image."""
         processor = self.core.pipeline.processor
-        work = Work((), (), [processor.media(layout) for layout in processor.layouts([image])])
-        self.ranks.runner.encoder.cache.preload(work.media_alone)
+        return self._run(Work((), media_alone=[processor.media(layout) for layout in processor.layouts([image])]))
+
+    def score_head(self) -> ScoreConfig:
+        folder = self.core.pipeline.folder
+        if not folder.config.decoder.score:
+            raise UserError(f"{folder.name} has no score head. Train one with task: reward or task: classify.")
+        return folder.config.decoder.score
+
+    def pooled(self, given: Input, is_scored: bool) -> Pooled:
+        """Refuses an input that can't fit."""
+        return Pooled.of(given, self.core.pipeline, self.ranks.runner.max_length, is_scored)
+
+    def scores(self, sequences: Sequence[Pooled]) -> list[Score]:
+        head = self.score_head()
+        return [Score.of(logits, head) for logits in self._pool(sequences, "scores")]
+
+    def embeddings(self, sequences: Sequence[Pooled]) -> list[list[float]]:
+        return [embedding_of(hidden) for hidden in self._pool(sequences, "hidden")]
+
+    def _pool(self, sequences: Sequence[Pooled], wanted: Literal["scores", "hidden"]) -> list[Tensor]:
+        return pool(sequences, self.options.max_num_batched_tokens, lambda own: self._run(Work(own, wanted=wanted)))
+
+    def _run(self, work: Work) -> Tensor:
+        """Between two of the core's steps."""
+        self.preload([*work.media_alone, *(item for segment in work.segments for item in segment.media)])
         results: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
 
         def compute() -> None:
@@ -84,9 +115,9 @@ class Service:
                 results.put(result)
 
         self._send(compute)
-        if (features := results.get()) is None:
+        if (result := results.get()) is None:
             raise EngineStopped("the engine has stopped")
-        return features
+        return result
 
     def _send(self, command: Callable[[], None]) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """The input pipeline that training, evaluation and serving share."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import EXPORT_FORMAT, SETTINGS_FILE, ModelFolder
+from vltrain.checkpoint.score_head import with_score_config
 from vltrain.errors import UserError
 from vltrain.inputs.chat_format import ChatFormat
-from vltrain.inputs.conversation import Conversation, sources
+from vltrain.inputs.conversation import Conversation, Turn, sources
 from vltrain.inputs.encoded import Encoded, Span
 from vltrain.inputs.processors import PROCESSORS
 from vltrain.inputs.processors.base import MediaLayout, MediaSettings
@@ -43,6 +45,31 @@ class Pipeline:
         text, answers = self.format.render_with_answers(conversation, [layout.text for layout in layouts])
         return self._encode(text, answers, layouts)
 
+    def encode_whole(self, conversation: Conversation) -> Encoded:
+        """As it is rendered, with no generation prompt: what a score or an embedding is taken from."""
+        layouts = self.processor.layouts(sources(conversation))
+        text = self.format.render(conversation, [layout.text for layout in layouts], generation_prompt=False)
+        if not len(encoded := self._encode(text, [], layouts)):
+            raise UserError("the conversation is rendered as no text at all. Give it some.")
+        return encoded
+
+    def encode_scored(self, conversation: Conversation) -> Encoded:
+        head = self.folder.config.decoder.score
+        is_dropped = head and head.drops_answer and len(conversation) > 1 and conversation[-1].role == "assistant"
+        return self.encode_whole(conversation[:-1] if is_dropped else conversation)
+
+    def encode_text(self, text: str | Sequence[int]) -> Encoded:
+        """Without the template, as transformers tokenises it. With no turns to keep apart, markers count as such."""
+        if isinstance(text, str) and re.search("[\ud800-\udfff]", text):
+            raise UserError("the input holds half of a surrogate pair, which is not text. Remove it.")
+        ids, limit = (
+            self.vocabulary.ids_of(text) if isinstance(text, str) else text,
+            self.folder.config.decoder.vocabulary,
+        )
+        if not ids or not all(type(token) is int and 0 <= token < limit for token in ids):
+            raise UserError(f"an input must be text that is not empty, or a list of token ids below {limit}.")
+        return Encoded(np.array(ids), np.tile(np.arange(len(ids)), (3, 1)), np.zeros(len(ids), bool), (), ())
+
     def media(self, encoded: Encoded) -> list[Media]:
         return [self.processor.media(layout) for layout in encoded.layouts]
 
@@ -52,12 +79,23 @@ class Pipeline:
         if not with_frame_sampling:
             processor = type(processor)(self.folder, self.vocabulary, replace(processor.settings, video=None))
         files: dict[str, Any] = dict(processor.export_files())
+        settings = {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {})}
+        if head := self.folder.config.decoder.score:
+            config = files.get("config.json", self.folder.raw_config)
+            files["config.json"] = with_score_config(config, head, self._padding_that_never_ends_a_conversation())
+            settings["task"] = "classify" if head.drops_answer else "reward"
         return {
             **files,
             **self.format.template.export_files(),
             "generation_config.json": self._generation_config(),
-            SETTINGS_FILE: {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {})},
+            SETTINGS_FILE: settings,
         }
+
+    def _padding_that_never_ends_a_conversation(self) -> int | None:
+        """transformers scores the last token that isn't padding. Told of none, it takes the very last, as we do."""
+        padding, probe = self.vocabulary.named.get("pad_token"), [Turn("user", ("a",)), Turn("assistant", ("b",))]
+        endings = [self.encode_whole(turns).tokens[-1] for turns in (probe[:1], probe)]
+        return None if padding is None or self.vocabulary.id_of(padding) in endings else self.vocabulary.id_of(padding)
 
     def _generation_config(self) -> dict[str, object]:
         # transformers rebuilds a config that carries this flag from config.json, and so would lose the stop tokens.

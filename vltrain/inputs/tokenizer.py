@@ -37,6 +37,8 @@ class Vocabulary:
         except Exception as error:  # the loaders of the several file formats share no error type
             raise UserError(f"the tokenizer of {folder.name} can't be read ({error}). Fetch its files again.") from None
         self.backend: Any = loaded.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
         self.named: dict[str, str] = {
             key: token for key, token in loaded.special_tokens_map.items() if isinstance(token, str)
         }
@@ -45,6 +47,9 @@ class Vocabulary:
         }
         self.size: int = max(self.backend.get_vocab().values()) + 1
         self._byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+
+    def ids_of(self, text: str) -> list[int]:
+        return self.backend.encode(text).ids
 
     def id_of(self, token: str) -> int:
         return int(self.backend.token_to_id(token))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -20,17 +20,31 @@ class AttentionContext(Protocol):
 
 @dataclass
 class PackedContext:
-    """Whole sequences laid end to end."""
+    """Sequences end to end. One with a `start` above 0 takes that many tokens from the last whole one before it."""
 
     lengths: Sequence[int]
+    starts: Sequence[int] = ()
     causal: bool = True
-    _bounds: Bounds | None = None
+    _on_device: tuple[Tensor | None, Bounds, Bounds] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        if not flash_serves(q.device, q.dtype, q.shape[-1]):
-            return packed_attention(q, k, v, self.lengths, causal=self.causal, scale=scale, window=window)
-        self._bounds = self._bounds or Bounds.of(self.lengths, q.device)
-        return flash_attention(q, k, v, self._bounds, self._bounds, causal=self.causal, scale=scale, window=window)
+        key_lengths = list(map(sum, zip_longest(self.lengths, self.starts, fillvalue=0)))
+        if not self._on_device:
+            bounds = Bounds.of(self.lengths, q.device), Bounds.of(key_lengths, q.device)
+            self._on_device = self._key_rows().to(q.device, non_blocking=True) if any(self.starts) else None, *bounds
+        key_rows, queries, keys = self._on_device
+        if key_rows is not None:
+            k, v = k.index_select(0, key_rows), v.index_select(0, key_rows)
+        if flash_serves(q.device, q.dtype, q.shape[-1]):
+            return flash_attention(q, k, v, queries, keys, causal=self.causal, scale=scale, window=window)
+        return packed_attention(q, k, v, self.lengths, key_lengths, causal=self.causal, scale=scale, window=window)
+
+    def _key_rows(self) -> Tensor:
+        rows, whole = [], 0
+        for first, length, start in zip(accumulate(self.lengths, initial=0), self.lengths, self.starts, strict=False):
+            whole = whole if start else first
+            rows += [np.arange(whole, whole + start), np.arange(first, first + length)]
+        return torch.from_numpy(np.concatenate(rows))
 
 
 @dataclass

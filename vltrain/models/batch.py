@@ -34,6 +34,7 @@ class Batch:
     tokens: Tensor  # [T]
     positions: Tensor  # [3, T]
     lengths: Sequence[int]
+    starts: Sequence[int]  # where each segment begins in its own sequence
     rows: Tensor  # the tokens whose output is wanted
     media: Sequence[Media]
     media_rows: Tensor  # token `media_rows[i]` is replaced by...

@@ -12,7 +12,7 @@ from vltrain.layers.moe import MoEConfig, Routing
 from vltrain.layers.norm import Norm
 from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Batch
-from vltrain.models.heads import LanguageHead
+from vltrain.models.heads import LanguageHead, ScoreConfig, ScoreHead
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.rows import rows_of
 from vltrain.parallel.shards import Split
@@ -29,6 +29,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     balancing_weight: float = 0.0
+    score: ScoreConfig | None = None  # in place of the language head
 
     @property
     def sparse_layers(self) -> list[int]:
@@ -50,7 +51,10 @@ class Decoder(nn.Module):
             Block(block, config.width, index, mesh) for index, block in enumerate(config.blocks)
         )
         self.norm = Norm(config.blocks[-1].norm, config.width)
-        self.head = LanguageHead(vocabulary, config.width, config.logit_scale)
+        if config.score:
+            self.score = ScoreHead(config.score, config.width)
+        else:
+            self.head = LanguageHead(vocabulary, config.width, config.logit_scale)
         if config.tied:
             self.head.weight = self.embedding.weight
 

@@ -1,12 +1,45 @@
 """What turns the decoder's hidden states into an output."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltrain.ops.cross_entropy import linear_cross_entropy
+from vltrain.ops.cross_entropy import linear_cross_entropy, target_logprobs
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split
+
+Problem = Literal["reward", "single_label", "multi_label", "regression"]
+
+
+@dataclass(frozen=True)
+class ScoreConfig:
+    labels: tuple[str, ...]  # one for each output
+    problem: Problem
+    drops_answer: bool = False  # a closing assistant's turn is not part of what is scored
+    bias: bool = False
+
+    def continues(self, stored: "ScoreConfig") -> bool:
+        """Whether a stored head's outputs can stand for ours. Those that are merely numbered can."""
+        numbered = all(name.removeprefix("LABEL_") == str(index) for index, name in enumerate(stored.labels))
+        return self.labels == stored.labels or (
+            len(self.labels) == len(stored.labels) and (numbered or len(self.labels) == 1)
+        )
+
+
+class ScoreHead(nn.Module):
+    """Whole on every rank."""
+
+    def __init__(self, config: ScoreConfig, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(len(config.labels), width))
+        self.bias = nn.Parameter(torch.empty(len(config.labels))) if config.bias else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Raw logits. They are float32, since 16 bits would tie rewards that are close."""
+        return F.linear(hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
 
 class LanguageHead(nn.Module):
@@ -16,9 +49,11 @@ class LanguageHead(nn.Module):
         self.weight = nn.Parameter(torch.empty(vocabulary.local, width))
         self.shards = {"weight": Shard(-2, {"": vocabulary})}
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The summed loss on `targets`; without them, float32 logits over the whole vocabulary."""
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
+        """The summed loss on `targets`, or `each` one's log-probability. Without them, all logits in float32."""
         if targets is None:
             return self.vocabulary.gather(F.linear(hidden, self.weight), -1).float() * self.scale
         hidden = sum_gradients(hidden, self.vocabulary.group)
-        return linear_cross_entropy(hidden, self.weight, targets, self.vocabulary, self.scale)
+        return (target_logprobs if each else linear_cross_entropy)(
+            hidden, self.weight, targets, self.vocabulary, self.scale
+        )

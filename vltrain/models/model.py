@@ -1,7 +1,8 @@
 """A whole model: tower, connector and decoder."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from vltrain.layers.linear import Linear
 from vltrain.layers.moe import MoEConfig
 from vltrain.models.connectors import Merger, MergerConfig, Resampler, ResamplerConfig
 from vltrain.models.decoder import Decoder, DecoderConfig
+from vltrain.models.heads import ScoreConfig
 from vltrain.models.tower import Tower, TowerConfig
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.parallel.shards import Placement, Shard, Split
@@ -30,6 +32,9 @@ class ModelConfig:
                 f"a tensor-parallel size of {ranks} can't divide {attention.heads} attention heads with "
                 f"{attention.kv_heads} KV heads. Use one of: {possible}."
             )
+
+    def with_score(self, head: ScoreConfig) -> "ModelConfig":
+        return replace(self, decoder=replace(self.decoder, score=head, tied=False))
 
     @property
     def experts(self) -> int:
@@ -67,6 +72,18 @@ class Model(nn.Module):
 
     def linears(self) -> Iterator[tuple[str, Linear]]:
         return ((path, module) for path, module in self.named_modules() if isinstance(module, Linear))
+
+    @contextmanager
+    def without_lora(self) -> Iterator[None]:
+        """The factors are still used, at no weight, so that ZeRO-3 sees the same parameters in the same order."""
+        adapted = [(linear, linear.lora_scale) for _, linear in self.linears()]
+        try:
+            for linear, _ in adapted:
+                linear.lora_scale = 0.0
+            yield
+        finally:
+            for linear, scale in adapted:
+                linear.lora_scale = scale
 
     def shard_of(self, parameter: str) -> Shard:
         path, _, leaf = parameter.rpartition(".")

@@ -43,17 +43,29 @@ def flash_attention(
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], *, causal: bool, scale: float, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Sequence[int],
+    key_lengths: Sequence[int],
+    *,
+    causal: bool,
+    scale: float,
+    window: int | None = None,
 ) -> Tensor:
-    """Self-attention within each of the sequences that lie end to end in q [T, H, D] and k, v [T, KV, D]."""
-    runs = [(length, len(list(same))) for length, same in groupby(lengths)]  # equal neighbours share a call
-    sizes = [length * count for length, count in runs]
+    """Attention within each of the sequences that lie end to end in q [T, H, D] and k, v [L, KV, D].
+
+    A sequence with fewer queries than keys has them at its end.
+    """
+    # Equal neighbours share a call.
+    runs = [(*sizes, len(list(same))) for sizes, same in groupby(zip(lengths, key_lengths, strict=True))]
+    q_sizes, k_sizes = ([run[side] * run[2] for run in runs] for side in (0, 1))
     outputs = []
-    for (length, count), *qkv in zip(runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+    for (length, keys, count), *qkv in zip(runs, q.split(q_sizes), k.split(k_sizes), v.split(k_sizes), strict=True):
         mask = None
-        if window is not None and window < length:
-            mask = causal_mask(torch.arange(length, device=q.device)[None], length, window)
-        batched = (tensor.unflatten(0, (count, length)) for tensor in qkv)
+        if length < keys or (window is not None and window < keys):
+            mask = causal_mask(torch.arange(keys - length, keys, device=q.device)[None], keys, window)
+        batched = (tensor.unflatten(0, (count, -1)) for tensor in qkv)
         outputs.append(attention(*batched, mask=mask, causal=causal and mask is None, scale=scale).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 

@@ -1,5 +1,6 @@
 """The output projection and its loss, a chunk of rows at a time, over a vocabulary that may be divided among ranks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,55 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(hidden, weight, targets, vocabulary, scale, torch.is_grad_enabled())
 
 
+def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Split, scale: float = 1.0) -> Tensor:
+    """Float32 [rows], for a loss that is more than their sum. Its backward pass computes the logits again."""
+    return _TargetLogprobs.apply(hidden, weight, targets, vocabulary, scale)
+
+
+def _losses_and_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocabulary: Split,
+    scale: float,
+    wanted: Sequence[bool] = (False, False),
+    row_weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Each row's loss, and if `wanted` the gradients of their weighted sum, still to be multiplied by `scale`."""
+    group = vocabulary.group
+    grad_hidden = torch.empty_like(hidden) if wanted[0] else None
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    chunk = rows_per_chunk(vocabulary.local, hidden.device.type)
+    for start in range(0, len(hidden), chunk):
+        rows = slice(start, start + chunk)
+        logits = (hidden[rows] @ weight.T).float().mul_(scale)
+        logits[:, vocabulary.held :] = -torch.inf
+        logits -= all_reduce(logits.amax(1, keepdim=True), group, dist.ReduceOp.MAX)
+        columns = targets[rows, None] - vocabulary.start
+        is_local = (columns >= 0) & (columns < vocabulary.held)
+        columns = columns * is_local
+        target_logit = all_reduce(logits.gather(1, columns).where(is_local, 0.0), group)
+        normaliser = all_reduce(logits.exp_().sum(1, keepdim=True), group)
+        losses[rows] = (normaliser.log() - target_logit)[:, 0]
+        if not any(wanted):
+            continue
+        logits.div_(normaliser).scatter_add_(1, columns, -is_local.float())
+        grad_logits = (logits if row_weights is None else logits.mul_(row_weights[rows, None])).to(hidden.dtype)
+        if grad_hidden is not None:
+            grad_hidden[rows] = grad_logits @ weight
+        if grad_weight is not None and hidden.dtype == torch.float32:
+            grad_weight.addmm_(grad_logits.T, hidden[rows])
+        elif grad_weight is not None:
+            grad_weight += grad_logits.T @ hidden[rows]
+        del logits, grad_logits
+    return losses, grad_hidden, grad_weight
+
+
+def _scaled(gradients: Sequence[Tensor | None], factor: Tensor | float, dtype: torch.dtype) -> list[Tensor | None]:
+    return [None if gradient is None else gradient.mul_(factor).to(dtype) for gradient in gradients]
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     """Takes the gradients while a chunk's logits exist, so that none are kept or computed twice."""
 
@@ -31,37 +81,26 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Split, scale: float, training: bool
     ) -> Tensor:
-        group = vocabulary.group
-        grad_hidden = torch.empty_like(hidden) if training and ctx.needs_input_grad[0] else None
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training and ctx.needs_input_grad[1] else None
-        total = hidden.new_zeros((), dtype=torch.float32)
-        chunk = rows_per_chunk(vocabulary.local, hidden.device.type)
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            logits = (hidden[rows] @ weight.T).float().mul_(scale)
-            logits[:, vocabulary.held :] = -torch.inf
-            logits -= all_reduce(logits.amax(1, keepdim=True), group, dist.ReduceOp.MAX)
-            columns = targets[rows, None] - vocabulary.start
-            is_local = (columns >= 0) & (columns < vocabulary.held)
-            columns = columns * is_local
-            target_logit = all_reduce(logits.gather(1, columns).where(is_local, 0.0), group)
-            normaliser = all_reduce(logits.exp_().sum(1, keepdim=True), group)
-            total += (normaliser.log() - target_logit).sum()
-            if not training:
-                continue
-            grad_logits = logits.div_(normaliser).scatter_add_(1, columns, -is_local.float()).to(hidden.dtype)
-            if grad_hidden is not None:
-                grad_hidden[rows] = grad_logits @ weight
-            if grad_weight is not None and hidden.dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[rows]
-            del logits, grad_logits
+        wanted = [training and needed for needed in ctx.needs_input_grad[:2]]
+        losses, *gradients = _losses_and_gradients(hidden, weight, targets, vocabulary, scale, wanted)
         ctx.scale, ctx.dtype = scale, hidden.dtype
-        ctx.save_for_backward(grad_hidden, grad_weight)
-        return total
+        ctx.save_for_backward(*gradients)
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (None if saved is None else saved.mul_(grad * ctx.scale).to(ctx.dtype) for saved in ctx.saved_tensors)
-        return (*scaled, None, None, None, None)
+        return (*_scaled(ctx.saved_tensors, grad * ctx.scale, ctx.dtype), None, None, None, None)
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Split, scale: float) -> Tensor:
+        ctx.weight, ctx.vocabulary, ctx.scale = weight, vocabulary, scale
+        ctx.save_for_backward(hidden, targets)
+        return -_losses_and_gradients(hidden, weight, targets, vocabulary, scale)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, targets), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        _, *gradients = _losses_and_gradients(hidden, ctx.weight, targets, ctx.vocabulary, ctx.scale, wanted, -grad)
+        return (*_scaled(gradients, ctx.scale, hidden.dtype), None, None, None)

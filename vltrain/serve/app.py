@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from vltrain.engine.service import EngineStopped, Service
 from vltrain.errors import UserError
 from vltrain.serve.chat import Completion
+from vltrain.serve.pooling import classify, embeddings
 from vltrain.serve.protocol import ChatRequest, error_body
 
 MAX_BODY_BYTES = 128 << 20
@@ -26,6 +28,7 @@ def create_app(service: Service, model_name: str, aliases: frozenset[str], api_k
     """A request may call the model by its name or by any of `aliases`."""
     app = FastAPI(title="vltrain", docs_url=None, redoc_url=None, openapi_url=None)
     preparing = ThreadPoolExecutor(4, thread_name_prefix="vltrain-inputs")
+    pooling = ThreadPoolExecutor(4, thread_name_prefix="vltrain-pooling")
     started = int(time.time())
 
     async def check_key(request: Request) -> None:
@@ -46,12 +49,32 @@ def create_app(service: Service, model_name: str, aliases: frozenset[str], api_k
         entry = {"id": model_name, "object": "model", "created": started, "owned_by": "vltrain"}
         return {"object": "list", "data": [{**entry, "max_model_len": service.core.max_length}]}
 
+    def refuse_other_model(name: Any) -> Response | None:
+        if name in (None, model_name, *aliases):
+            return None
+        message = f"the model '{name}' is not served here. Ask for '{model_name}'."
+        return JSONResponse(error_body(message, 404, "model_not_found"), 404)
+
+    async def pooled(route: Callable[[Service, Any, str], dict[str, Any]], request: Request) -> Response:
+        body = await _json_body(request)
+        # These threads wait for the engine, so they are not the ones that prepare chats.
+        return refuse_other_model(body.get("model") if isinstance(body, dict) else None) or JSONResponse(
+            await asyncio.get_running_loop().run_in_executor(pooling, route, service, body, model_name)
+        )
+
+    @guarded.post("/classify")
+    async def classify_inputs(request: Request) -> Response:
+        return await pooled(classify, request)
+
+    @guarded.post("/v1/embeddings")
+    async def embed_inputs(request: Request) -> Response:
+        return await pooled(embeddings, request)
+
     @guarded.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         chat = ChatRequest.parse(await _json_body(request))
-        if chat.model not in (None, model_name, *aliases):
-            message = f"the model '{chat.model}' is not served here. Ask for '{model_name}'."
-            return JSONResponse(error_body(message, 404, "model_not_found"), 404)
+        if refusal := refuse_other_model(chat.model):
+            return refusal
         completion = Completion(service, chat, model_name)
         await asyncio.get_running_loop().run_in_executor(preparing, completion.prepare)
         return _EventStream(completion) if chat.stream else await _whole_unless_abandoned(completion, request)

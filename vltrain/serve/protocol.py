@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,17 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
+def request_fields(body: Any, neutral: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Those that ask for something. The ones in `neutral` must have a value that doesn't."""
+    if not isinstance(body, dict):
+        raise UserError("the body must be a JSON object.")
+    fields = {key: value for key, value in body.items() if value is not None and key not in _IGNORED}
+    for name, values in neutral.items():
+        if name in fields and fields.pop(name) not in values:
+            raise UserError(f"{name} is not supported. Leave it out.")
+    return fields
+
+
 @dataclass(frozen=True)
 class ChatRequest:
     model: str | None
@@ -35,12 +46,7 @@ class ChatRequest:
 
     @staticmethod
     def parse(body: Any) -> "ChatRequest":
-        if not isinstance(body, dict):
-            raise UserError("the body must be a JSON object.")
-        fields = {key: value for key, value in body.items() if value is not None and key not in _IGNORED}
-        for name, neutral in _NEUTRAL.items():
-            if name in fields and fields.pop(name) not in neutral:
-                raise UserError(f"{name} is not supported. Leave it out.")
+        fields = request_fields(body, _NEUTRAL)
 
         def take(name: str, kind: type, default: Any) -> Any:
             value = fields.pop(name, default)

@@ -18,6 +18,7 @@ from vltrain.training.sizing.memory import plan_memory
 from vltrain.training.sizing.search import USABLE_SHARE, best_layout, fits
 from vltrain.training.sizing.setting import Setting
 from vltrain.training.sizing.traffic import plan_traffic
+from vltrain.training.tasks import make_task
 from vltrain.training.verify import verify
 from vltrain.training.world import ONE_PROCESS
 
@@ -32,6 +33,7 @@ def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify
         _check_output(recipe)
         if has_tokenizer(folder) or also_verify:
             materials = prepare(recipe, folder)
+            make_task(recipe, materials.train)
         else:
             data_files(recipe)
             print(f"The records were not checked: {folder.name} has no tokenizer, which training will need.")
@@ -39,6 +41,7 @@ def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify
         fault = error  # the plan needs only the config, and is worth having all the same
     with closing(materials) if materials else nullcontext():
         if materials:
+            folder = materials.pipeline.folder
             _report_data(materials)
         setting, capacity = _hardware(recipe, folder, materials, ranks, bool(gpus or gpu_bytes), gpu_bytes)
         _report_plan(setting)
@@ -80,8 +83,8 @@ def _hardware(
 def _report_data(materials: Materials) -> None:
     for name, dataset in zip(("Training", "Validation"), materials.datasets, strict=False):
         print(
-            f"{name} data: {len(dataset):,} records, {sum(dataset.lengths):,} tokens of which {sum(dataset.targets):,} "
-            f"are answers; the longest record has {max(dataset.lengths):,}."
+            f"{name} data: {len(dataset):,} records and {sum(dataset.lengths):,} tokens; the longest record has "
+            f"{max(dataset.lengths):,}."
         )
         if dataset.skipped:
             print(f"  {len(dataset.skipped):,} more would be skipped. The first: {next(iter(dataset.skipped))}")

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from vltrain.errors import UserError
+from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import sync, write_whole
 from vltrain.training.identity import Sources, file_digest
 from vltrain.training.state import SavedState
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "checkpoint.json"
-_LOWER_IS_BETTER = {"loss"}
+_LOWER_IS_BETTER = {"loss", "mse"}
 
 
 class DamagedError(UserError):
@@ -40,6 +41,7 @@ class Origin(BaseModel):
     model_path: str
     sources: Sources
     export_files: dict[str, Any]
+    head: ScoreConfig | None
 
 
 class Progress(BaseModel):

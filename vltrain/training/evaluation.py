@@ -1,6 +1,8 @@
-"""Evaluation during training: the loss, and answers from the serving engine, on the live weights."""
+"""Evaluation during training: the task's loss and metrics, and answers from the serving engine, on the live weights."""
 
+from collections import ChainMap
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,21 +15,26 @@ from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
 from vltrain.engine.runner import Runner
+from vltrain.engine.score_file import score_row
+from vltrain.engine.scoring import Score
+from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
-from vltrain.training.loader import MicroBatch, load_example, own_share
+from vltrain.training.judge import Judge
+from vltrain.training.loader import own_share
+from vltrain.training.metrics import Result, measure
+from vltrain.training.micro_batch import MicroBatch, load_example
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.recipe import Recipe
+from vltrain.training.tasks import Task
 from vltrain.training.world import World
 
 Row = dict[str, Any]
 
-METRICS = {"exact_match": lambda answer, reference: answer.strip() == reference.strip()}
-
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
     rows: list[Row]  # in the order of the records
 
 
@@ -38,33 +45,60 @@ class Evaluator:
         """`frozen_cache` is the trainer's, when neither tower nor connector trains and so its features stay true."""
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
         self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world))
+        self.head, self.judge = dataset.pipeline.folder.config.decoder.score, None
+        if not recipe.answer_metrics():
+            return
         self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
         self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
+        if recipe.eval.reward_model:
+            with located(recipe.where("eval.reward_model")):
+                self.judge = Judge(recipe.eval.reward_model, world, recipe.train.micro_batch_tokens)
+                for index in self.share:
+                    with located(dataset.record(index).where):
+                        self.judge.check(self._question(index)[0], recipe.eval.max_new_tokens)
 
     @torch.no_grad()
-    def __call__(self, twin: Model) -> Evaluation:
+    def __call__(self, twin: Model, task: Task) -> Evaluation:
         cache = self.frozen_cache or FeatureCache(self.recipe.media.feature_cache_mb)
-        loss, targets = self._loss(twin, cache)
-        rows = self._answers(twin, cache) if self.recipe.eval.metrics else {}
-        shares = self.world.gather_shares((loss, targets, rows))
-        ordered = [row for _, row in sorted(item for share in shares for item in share[2].items())]
-        metrics = {"loss": sum(share[0] for share in shares) / sum(share[1] for share in shares)}
-        opening = self.dataset.pipeline.format.answer_opening
-        pairs = [[row[key].strip().removeprefix(opening) for key in ("answer", "reference")] for row in ordered]
-        for name in self.recipe.eval.metrics:
-            metrics[name] = sum(METRICS[name](*pair) for pair in pairs) / len(pairs)
+        loss, weight, results = self._loss(twin, task, cache)
+        rows = self._answers(twin, cache) if self.recipe.answer_metrics() else self._scores(results)
+        if self.judge and rows:
+            rewards = self.judge([(self._question(index)[0], row["answer"]) for index, row in rows.items()])
+            for row, reward in zip(rows.values(), rewards, strict=True):
+                row["reward"] = reward
+        losses, weights, all_results, all_rows = zip(
+            *self.world.gather_shares((loss, weight, results, rows)), strict=True
+        )
+        ordered = [row for _, row in sorted(ChainMap(*all_rows).items())]
+        metrics = {"loss": sum(losses) / sum(weights), **measure(self.head, ChainMap(*all_results))}
+        for name in self.recipe.answer_metrics():
+            metrics[name] = fmean(row["reward"] if name == "reward" else self._matches(row) for row in ordered)
         return Evaluation(metrics, ordered)
 
-    def _loss(self, twin: Model, cache: FeatureCache) -> tuple[float, int]:
-        objective, tally, targets = Objective(MediaEncoder(twin, cache)), Tally(), 0
-        for group in fill_in_order(
-            [self.dataset.lengths[index] for index in self.share], self.recipe.train.micro_batch_tokens
-        ):
-            micro = MicroBatch.of([load_example(self.dataset, index, cache) for index in self.share[group]])
-            objective.sums(micro, tally)
-            targets += len(micro.targets)
-        return float(tally.loss), targets
+    def _matches(self, row: Row) -> bool:
+        opening = self.dataset.pipeline.format.answer_opening
+        return len({row[key].strip().removeprefix(opening).strip() for key in ("answer", "reference")}) == 1
+
+    def _loss(self, twin: Model, task: Task, cache: FeatureCache) -> tuple[float, float, dict[int, Result]]:
+        objective, tally, weight = Objective(MediaEncoder(twin, cache), task), Tally(), 0.0
+        lengths = [self.dataset.lengths[index] for index in self.share]
+        for group in fill_in_order(lengths, self.recipe.train.micro_batch_tokens):
+            examples = [load_example(self.dataset, index, cache) for index in self.share[group]]
+            objective.sums(MicroBatch.of(examples), tally)
+            weight += sum(task.weight(example.item) for example in examples)
+        return float(tally.loss), weight, tally.results()
+
+    def _scores(self, results: dict[int, Result]) -> dict[int, Row]:
+        """As `vltrain score` gives them."""
+        rows = {}
+        for index, result in results.items() if self.head else ():
+            record, conversations = self.dataset.record(index), self.dataset.item(index).conversations
+            logits = torch.from_numpy(result.outputs).view(len(conversations), -1)
+            rows[index] = score_row(record, conversations, [Score.of(own, self.head) for own in logits if self.head])
+            if self.recipe.task == "classify":
+                rows[index]["reference"] = record.label()
+        return rows
 
     def _answers(self, twin: Model, cache: FeatureCache) -> dict[int, Row]:
         pipeline = self.dataset.pipeline
@@ -86,13 +120,15 @@ class Evaluator:
         }
 
     def _question(self, index: int) -> tuple[Conversation, str | None]:
-        return question_and_reference(self.dataset.record(index).conversation()[: self._turns_asked[index]])
+        return question_and_reference(
+            self.dataset.reader.conversation(self.dataset.record(index))[: self._turns_asked[index]]
+        )
 
 
 def _turns_to_ask(dataset: Dataset, index: int) -> int:
     """Up to and including the last trained answer that begins within `data.max_length`."""
-    record = dataset.record(index)
-    turns, trained = record.conversation(), dataset.encode(record).trained
+    item = dataset.item(index)
+    turns, trained = item.conversations[0], item.sequences[0].trained
     answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
     begun = int((trained[1:] & ~trained[:-1]).sum())
     return answers[begun - 1] + 1

@@ -37,6 +37,7 @@ class Exporter:
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
                 "Name that one with vltrain export --model."
             )
+        folder = folder.with_head(origin.head) if origin.head else folder
         self.weights, self.state = Weights(folder), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
@@ -64,8 +65,8 @@ class Exporter:
 
 def check_inputs(export: Path, data: Dataset) -> None:
     """A server would give a training record the same tokens."""
-    conversation, served_pipeline = data.record(0).conversation(), Pipeline(ModelFolder(export))
-    trained, served = (pipeline.encode_example(conversation) for pipeline in (data.pipeline, served_pipeline))
+    conversation, served_pipeline = data.reader.conversation(data.record(0)), Pipeline(ModelFolder(export))
+    trained, served = (pipeline.encode_scored(conversation) for pipeline in (data.pipeline, served_pipeline))
     if not (np.array_equal(trained.tokens, served.tokens) and np.array_equal(trained.positions, served.positions)):
         raise RuntimeError(f"{export} prepares {data.record(0).where} differently from training")
 

@@ -68,7 +68,7 @@ class Job:
                 refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
 
         started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
-        folder = model or world.together(lambda: open_model(recipe, earlier.model_path if earlier else None))
+        folder = world.together(lambda: open_model(recipe, model, earlier.model_path if earlier else None))
         self.materials = world.together(lambda: prepare(recipe, folder, datetime.fromisoformat(started), only))
         stack.callback(self.materials.close)
         self.origin = self._origin(self.materials, started)
@@ -106,6 +106,7 @@ class Job:
             model_path=str(folder.path.resolve()),
             sources=sources,
             export_files=dict(materials.export_files),
+            head=folder.config.decoder.score,
         )
 
     def _compare_with_finished(self, finished: Finished) -> None:

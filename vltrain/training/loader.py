@@ -4,46 +4,23 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import Protocol
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.packing import NOTHING, Segment, pack
-from vltrain.data.plan import Plan, fill_bins
+from vltrain.data.plan import fill_bins
 from vltrain.engine.media_encoder import FeatureCache
-from vltrain.errors import UserError, located
-from vltrain.models.batch import Batch
+from vltrain.errors import UserError
+from vltrain.training.micro_batch import Example, MicroBatch, load_example
 from vltrain.training.recipe import Recipe
+from vltrain.training.tasks import Task
 from vltrain.training.work import shares_of
 from vltrain.training.world import World
 
 _STEPS_AHEAD = 1
 
 
-@dataclass(frozen=True)
-class Example:
-    segment: Segment  # its rows are the tokens just before the targets
-    targets: np.ndarray
-
-    @property
-    def learns_from_media(self) -> bool:
-        return any(span.start <= self.segment.rows[-1] for span in self.segment.spans)
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    batch: Batch
-    targets: Tensor
-    records: int  # 0 in a batch that only keeps this rank in step with the others
-
-    @staticmethod
-    def of(examples: Sequence[Example]) -> "MicroBatch":
-        targets = np.concatenate([NOTHING.rows, *(example.targets for example in examples)])
-        return MicroBatch(
-            pack([example.segment for example in examples] or [NOTHING]), torch.from_numpy(targets), len(examples)
-        )
+class StepPlan(Protocol):
+    def records_of(self, step: int) -> list[int]: ...
 
 
 @dataclass(frozen=True)
@@ -55,20 +32,8 @@ class Step:
     micro_batches: Sequence[MicroBatch]
     records: int
     tokens: int
-    targets: int
+    weight: float  # what the summed loss is divided by
     has_media: bool  # before some target
-
-
-def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
-    record = dataset.record(index)
-    with located(record.where):
-        encoded = dataset.encode(record)
-        media = dataset.pipeline.media(encoded)
-        cache.preload(media)
-    trained = np.flatnonzero(encoded.trained)
-    return Example(
-        Segment(encoded.tokens, encoded.positions, trained - 1, 0, encoded.spans, media), encoded.tokens[trained]
-    )
 
 
 def own_share(dataset: Dataset, indices: Sequence[int], recipe: Recipe, world: World) -> list[int]:
@@ -78,7 +43,8 @@ def own_share(dataset: Dataset, indices: Sequence[int], recipe: Recipe, world: W
 @dataclass(frozen=True)
 class Loader:
     dataset: Dataset
-    plan: Plan
+    plan: StepPlan
+    task: Task
     recipe: Recipe
     cache: FeatureCache
     world: World
@@ -103,10 +69,10 @@ class Loader:
                 examples.append(future.result())
             except UserError as fault:  # some damage shows only in a full decode
                 faults.append(str(fault))
-        lengths = [len(example.segment.tokens) for example in examples]
+        lengths = [example.item.tokens for example in examples]
         bins = fill_bins(lengths, self.recipe.train.micro_batch_tokens)
-        targets, media = sum(len(e.targets) for e in examples), sum(e.learns_from_media for e in examples)
-        ranks = self.world.gather((faults, len(bins), (len(examples), sum(lengths), targets, media)))
+        weight, media = sum(self.task.weight(e.item) for e in examples), sum(e.learns_from_media for e in examples)
+        ranks = self.world.gather((faults, len(bins), (len(examples), sum(lengths), weight, media)))
         peers = self.world.mesh.tensor.size
         shares = ranks[::peers]
         for rank, (own, *_) in enumerate(ranks):
@@ -115,6 +81,6 @@ class Loader:
         for fault_ in (fault for share in shares for fault in share[0]):
             self.dataset.report(f"{fault_} (Checkpoints resume only on unchanged files.)")
         bins += [[]] * (max(share[1] for share in shares) - len(bins))
-        records, tokens, targets, media = np.sum([share[2] for share in shares], axis=0).tolist()
+        records, tokens, weight, media = map(sum, zip(*(share[2] for share in shares), strict=True))
         micro_batches = [MicroBatch.of([examples[item] for item in items]) for items in bins]
-        return Step(number, self.plan.records_of(number), micro_batches, records, tokens, targets, media > 0)
+        return Step(number, self.plan.records_of(number), micro_batches, records, tokens, weight, media > 0)

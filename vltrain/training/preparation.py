@@ -8,13 +8,17 @@ from pathlib import Path
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.data.dataset import Dataset, Limits
+from vltrain.data.dataset import Dataset
 from vltrain.data.files import find_files
+from vltrain.data.items import ItemReader
+from vltrain.data.labels import Labels, infer_labels
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
 from vltrain.inputs.template import find_template, pin_date
+from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
+from vltrain.training.metrics import metric_names
 from vltrain.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -50,11 +54,55 @@ def check_ranks(recipe: Recipe, ranks: int) -> None:
         )
 
 
-def open_model(recipe: Recipe, earlier_path: str | None = None) -> ModelFolder:
+def open_model(recipe: Recipe, stand_in: ModelFolder | None = None, earlier_path: str | None = None) -> ModelFolder:
+    """A classifier gets its head only in `prepare`, from the data."""
     with located(recipe.where("model")):
-        folder = ModelFolder(recipe.model, earlier_path)
+        folder = stand_in or ModelFolder(recipe.model, earlier_path)
     _check_against_model(recipe, folder)
-    return folder
+    return _with_head(recipe, folder, ScoreConfig(("LABEL_0",), "reward")) if recipe.task == "reward" else folder
+
+
+def _labels(recipe: Recipe, folder: ModelFolder, files: list[Path]) -> Labels:
+    """A classifier that is trained further keeps its classes, if the data's are among them."""
+    settings, stored = recipe.classify, folder.config.decoder.score
+    problem = None if settings.problem == "auto" else settings.problem
+    with located(recipe.where("data.train")):
+        labels = infer_labels(files, problem, settings.labels)
+        if stored and not settings.labels and set(labels.head.labels) <= set(stored.labels):
+            return infer_labels(files, labels.head.problem, stored.labels)
+    return labels
+
+
+def _with_head(recipe: Recipe, folder: ModelFolder, head: ScoreConfig) -> ModelFolder:
+    changed = folder.with_head(head)
+    if changed.has_new_head and (stored := folder.config.decoder.score):
+        outputs = ", ".join(stored.labels[:8])
+        logger.warning(
+            "%s: the model's head has other outputs (%s), so a new one is trained.", recipe.where("model"), outputs
+        )
+    return changed
+
+
+def _check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
+    own = [] if recipe.task == "sft" else metric_names(folder.config.decoder.score)
+    measured = ["loss", *own, *recipe.answer_metrics()]
+    for name in recipe.eval.metrics or ():
+        if name == "exact_match" and recipe.scores:
+            logger.warning(
+                "%s: exact_match has no effect: a score head writes no answers.", recipe.where("eval.metrics")
+            )
+        elif name not in measured:
+            cure = (
+                "Name one under eval.reward_model." if name == "reward" else f"Choose from: {', '.join(measured[1:])}."
+            )
+            raise UserError(f"{recipe.where('eval.metrics')}: this run can't measure {name}. {cure}")
+    if (best := recipe.eval.best) and (
+        not recipe.data.validation or best not in measured or best == "confusion_matrix"
+    ):
+        raise UserError(
+            f"{recipe.where('eval.best')}: {best} is never measured as one number. Give data.validation, and choose "
+            f"from: {', '.join(name for name in measured if name != 'confusion_matrix')}."
+        )
 
 
 def data_files(recipe: Recipe) -> dict[str, list[Path]]:
@@ -71,6 +119,9 @@ def prepare(
 ) -> Materials:
     """`started` is the date that the template shows. `only` narrows the training records, as in `Dataset`."""
     files = data_files(recipe)
+    labels = _labels(recipe, folder, files["train"]) if recipe.task == "classify" else None
+    folder = _with_head(recipe, folder, labels.head) if labels else folder
+    _check_metrics(recipe, folder)
     template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
     with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
         video = FrameSampling(recipe.media.video.fps, recipe.media.video.max_frames)
@@ -79,11 +130,12 @@ def prepare(
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
-    limits = Limits(max_length, recipe.data.too_long == "truncate", recipe.data.on_error == "skip")
-    train = Dataset(files["train"], pipeline, limits, only=only)
+    truncates, skips = recipe.data.too_long == "truncate", recipe.data.on_error == "skip"
+    reader = ItemReader(recipe.task, pipeline, max_length, truncates, labels, recipe.reward.margin)
+    train = Dataset(files["train"], reader, skips, only=only)
     # Validation images are decoded now: damage found at the last evaluation would cost the whole run.
     validation = (
-        Dataset(files["validation"], pipeline, limits, recipe.eval.max_records, decode=True)
+        Dataset(files["validation"], reader, skips, recipe.eval.max_records, decode=True)
         if files["validation"]
         else None
     )
@@ -103,7 +155,12 @@ def prepare(
 
 def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
     trained = recipe.tune.trained()
-    if not trained:
+    if folder.config.decoder.score and not recipe.scores:
+        raise UserError(
+            f"{recipe.where('model')}: {folder.name} has a score head, and {recipe.task} needs a language head. Name "
+            "the model that it was trained from."
+        )
+    if not trained and not recipe.scores:
         raise UserError(f"{recipe.where('tune')}: every component is frozen. Set tune.language to lora or full.")
     for component in trained:
         if component != "language" and not folder.config.tower:
@@ -121,11 +178,6 @@ def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
         folder.config.check_tensor_parallel(recipe.parallel.tensor)
     with located(recipe.where("parallel.expert")):
         folder.config.check_expert_parallel(recipe.parallel.expert)
-    if recipe.eval.best and not (recipe.data.validation and recipe.eval.best in ("loss", *recipe.eval.metrics)):
-        raise UserError(
-            f"{recipe.where('eval.best')}: {recipe.eval.best} is never measured. Give data.validation, and list any "
-            "metric but the loss in eval.metrics."
-        )
 
 
 def _read_template(recipe: Recipe) -> str | None:
@@ -140,7 +192,7 @@ def _read_template(recipe: Recipe) -> str | None:
 def _warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
     trained, rates = recipe.tune.trained(), recipe.train.lr
     idle = {
-        "train.lr": (isinstance(rates, dict) and rates.keys() - trained.keys(), "it names a frozen component"),
+        "train.lr": (isinstance(rates, dict) and rates.keys() - recipe.rates().keys(), "it names a frozen component"),
         "train.router_aux_loss": (
             recipe.train.router_aux_loss not in ("auto", 0) and not folder.config.decoder.sparse_layers,
             "the model has no experts",
@@ -151,6 +203,14 @@ def _warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
         ),
         "media": (recipe.media.model_fields_set and not folder.config.tower, "the model takes no media"),
         "eval": (recipe.eval.model_fields_set and not recipe.data.validation, "there is no data.validation"),
+        "eval.reward_model": (recipe.eval.reward_model and recipe.scores, "a score head writes no answers"),
+        **{
+            task: (
+                task != recipe.task and getattr(recipe, task).model_dump(exclude_defaults=True),
+                f"the task is {recipe.task}",
+            )
+            for task in ("reward", "classify", "dpo")
+        },
     }
     for key, (applies, reason) in idle.items():
         if applies:

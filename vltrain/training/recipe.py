@@ -1,10 +1,20 @@
 """The recipe: every setting of a run."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from vltrain.data.plan import Plan
@@ -13,7 +23,13 @@ from vltrain.platform.paths import typed_path
 from vltrain.training.recipe_file import Origins, read_recipe
 
 COMPONENTS = ("vision", "connector", "language")
-DEFAULT_RATES = {"lora": 2e-4, "full": 2e-5}
+DEFAULT_RATES = {
+    "sft": {"lora": 2e-4, "full": 2e-5},
+    "classify": {"lora": 2e-4, "full": 2e-5},
+    "reward": {"lora": 1e-4, "full": 1e-5},
+    "dpo": {"lora": 2e-5, "full": 1e-6},
+}
+_HEAD_ALONE_RATE = 1e-3
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -28,8 +44,18 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("Input should name each class once")
+    return names
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_name(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int) else value
 
 
 _NUMBER = BeforeValidator(_not_a_switch)
@@ -40,7 +66,9 @@ PositiveAmount = Annotated[float, _NUMBER, Field(gt=0)]
 Beta = Annotated[float, _NUMBER, Field(ge=0, lt=1)]
 Place = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Places = Place | Annotated[list[Place], Field(min_length=1)]
-Component = Literal["vision", "connector", "language"]
+Component = Literal["vision", "connector", "language", "head"]
+Metric = Literal["exact_match", "reward", "accuracy", "margin", "macro_f1", "confusion_matrix", "mse", "correlation"]
+Name = Annotated[str, BeforeValidator(_as_name)]
 Mode = Literal["frozen", "lora", "full"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -114,6 +142,21 @@ class Train(Section):
     keep_last: PositiveCount | None = None
 
 
+class Reward(Section):
+    margin: Annotated[float, _NUMBER] = 0.0
+    center: Amount = 0.0
+
+
+class Classify(Section):
+    problem: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
+    labels: Annotated[list[Name], Field(min_length=1), AfterValidator(_distinct)] | None = None
+    class_weights: Literal["balanced"] | list[PositiveAmount] | dict[Name, PositiveAmount] | None = None
+
+
+class Dpo(Section):
+    beta: PositiveAmount = 0.1
+
+
 class Parallel(Section):
     tensor: PositiveCount = 1
     expert: PositiveCount = 1
@@ -127,8 +170,9 @@ class Eval(Section):
     at_start: bool = False
     max_records: PositiveCount = 200
     max_new_tokens: PositiveCount = 64
-    metrics: Annotated[list[Literal["exact_match"]], BeforeValidator(_as_list)] = ["exact_match"]
-    best: Literal["loss", "exact_match"] | None = None
+    metrics: Annotated[list[Metric], BeforeValidator(_as_list)] | None = None
+    reward_model: Place | None = None
+    best: Literal["loss", Metric] | None = None
 
 
 class Export(Section):
@@ -146,13 +190,16 @@ class Recipe(Section):
     """Make one with `Recipe.from_file`, or from the same keys as keyword arguments. See docs/recipes.md."""
 
     model: Place
-    task: Literal["sft"] = "sft"
+    task: Literal["sft", "reward", "classify", "dpo"] = "sft"
     output: Place
     chat_template: Place | None = None
     data: Data
     media: Media = Media()
     tune: Tune = Tune()
     train: Train = Train()
+    reward: Reward = Reward()
+    classify: Classify = Classify()
+    dpo: Dpo = Dpo()
     parallel: Parallel = Parallel()
     eval: Eval = Eval()
     export: Export = Export()
@@ -178,8 +225,24 @@ class Recipe(Section):
     def rates(self) -> dict[str, float]:
         """The peak learning rate of each trained component."""
         lr = self.train.lr
-        given: dict[Any, float] = lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys(COMPONENTS, lr)
-        return {name: given.get(name, DEFAULT_RATES[mode]) for name, mode in self.tune.trained().items()}
+        given: dict[Any, float] = (
+            lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys((*COMPONENTS, "head"), lr)
+        )
+        rates = {name: given.get(name, DEFAULT_RATES[self.task][mode]) for name, mode in self.tune.trained().items()}
+        return {"head": given.get("head", rates.get("language", _HEAD_ALONE_RATE)), **rates} if self.scores else rates
+
+    @property
+    def scores(self) -> bool:
+        """Whether the task trains a score head."""
+        return self.task in ("reward", "classify")
+
+    def answer_metrics(self) -> list[str]:
+        """Those that need generated answers."""
+        listed: list[str] = (
+            ["exact_match"] * (self.task == "sft") if self.eval.metrics is None else list(self.eval.metrics)
+        )
+        wanted = ["exact_match"] * ("exact_match" in listed) + ["reward"] * bool(self.eval.reward_model)
+        return [] if self.scores else wanted
 
     def total_steps(self, records: int) -> int:
         settings = self.train
@@ -188,11 +251,21 @@ class Recipe(Section):
     def filled_in(self) -> dict[str, Any]:
         values, rates = self.model_dump(mode="json"), self.rates()
         values["train"]["lr"] = rates if len(set(rates.values())) != 1 else next(iter(rates.values()))
+        if self.eval.metrics is None and self.task == "sft":
+            values["eval"]["metrics"] = ["exact_match"]
         return values
 
 
 def _is_place(key: str) -> bool:
-    return key in ("model", "output", "chat_template", "data.train", "data.validation")
+    return key in (
+        "model",
+        "output",
+        "chat_template",
+        "data.train",
+        "data.validation",
+        "eval.reward_model",
+        "classify.labels",
+    )
 
 
 def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:

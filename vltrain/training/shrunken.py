@@ -19,8 +19,9 @@ _WIDTH, _TOWER_WIDTH, _INNER, _HEAD_SIZE = 32, 24, 40, 8
 
 class ShrunkenFolder(ModelFolder):
     def __init__(self, model: str, weights: Path) -> None:
+        self._weights = weights
         super().__init__(model)
-        self.config, self._weights = _shrink(self.config), weights
+        self.config = _shrink(self.config)
 
     def weight_files(self) -> list[Path]:
         return [self._weights]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import ChainMap
 from importlib.metadata import version
 from typing import Any
 
@@ -21,13 +22,16 @@ from vltrain.training import guards
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin, Progress
 from vltrain.training.evaluation import Evaluator
 from vltrain.training.loader import Loader, Step
+from vltrain.training.metrics import measure
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.preparation import Materials
 from vltrain.training.progress import ProgressDisplay
 from vltrain.training.recipe import Recipe
+from vltrain.training.references import REFERENCES_FILE, InOrder, fill_references, store_references, stored_references
 from vltrain.training.run_folder import RunFolder
 from vltrain.training.sizing.memory import gathered_elements
 from vltrain.training.state import write_state
+from vltrain.training.tasks import AnswerLogprobs, make_task
 from vltrain.training.tuning import (
     frozen_stages,
     parameter_groups,
@@ -59,9 +63,12 @@ class Trainer:
         self.dtype = DTYPES[origin.dtype]
         self.cache = FeatureCache(recipe.media.feature_cache_mb)
         shared_cache = self.cache if frozen_stages(recipe) == 2 else None
-        self.evaluator = Evaluator(materials.validation, recipe, world, shared_cache) if materials.validation else None
+        held_out = materials.validation
+        self.evaluator = world.together(lambda: Evaluator(held_out, recipe, world, shared_cache)) if held_out else None
+        self.tasks = [make_task(recipe, materials.train) for _ in materials.datasets]
         self.progress = Progress(awaiting_gradient=list(recipe.tune.trained()))
         self._reported_faults = 0
+        self._references: list[np.ndarray] = []
 
         self.skeleton = trainable_skeleton(source, recipe, world.mesh)
         with located(recipe.where("model")):
@@ -72,8 +79,8 @@ class Trainer:
         encoder = MediaEncoder(model, self.cache, frozen_stages(recipe), recomputes(recipe, world.device))
         balancing = settings.router_aux_loss
         balancing = source.config.decoder.balancing_weight if balancing == "auto" else balancing
-        objective = Objective(encoder, balancing, under_zero(model, recipe))
-        self.zero.start(objective, parameter_groups(self.skeleton, recipe))
+        self.objective = Objective(encoder, self.tasks[0], balancing, under_zero(model, recipe))
+        self.zero.start(self.objective, parameter_groups(self.skeleton, recipe))
 
     def _initial_value(self, name: str) -> Tensor:
         return initial_value(self.skeleton, self.weights, name, self.recipe.train.seed, self.dtype, self.world.device)
@@ -85,6 +92,8 @@ class Trainer:
         """Gives the last step's checkpoint."""
         recipe, world, steps, newest = self.recipe, self.world, self.origin.steps, resumed
         world.together(self._check_room_to_evaluate)
+        if recipe.task == "dpo" and "full" in recipe.tune.trained().values():
+            self._take_references(resumed.manifest.progress.step if resumed else 0)
         if resumed:
             self._restore(resumed)
         if self.dtype != torch.float16:
@@ -92,7 +101,7 @@ class Trainer:
         elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
             self.progress.loss_scale = guards.FIRST_LOSS_SCALE
         self._open_folder()
-        loader = Loader(self.materials.train, self.plan, recipe, self.cache, world)
+        loader = Loader(self.materials.train, self.plan, self.tasks[0], recipe, self.cache, world)
         with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display:
             if recipe.eval.at_start and not resumed:
                 self._evaluate(0, display)
@@ -125,8 +134,11 @@ class Trainer:
             for micro in step.micro_batches:
                 self.zero.backward(self.zero(micro, step, tally), loss_scale)
             result = self.zero.step(rates)
-            sums = [np.array(torch.as_tensor(value).tolist()) for value in vars(tally).values()]
-            loss, balancing, expert_tokens = map(sum, zip(*self.world.gather_shares(sums), strict=True))
+            own = [
+                np.array(torch.as_tensor(each).tolist()) for each in (tally.loss, tally.balancing, tally.expert_tokens)
+            ]
+            results, *sums = zip(*self.world.gather_shares((tally.results(), *own)), strict=True)
+            loss, balancing, expert_tokens = map(sum, sums)
             if self.dtype != torch.float16 or not guards.must_repeat(progress, float(loss), result):
                 break
         guards.check_finite(step, float(loss), result, self.materials.train)
@@ -135,13 +147,14 @@ class Trainer:
         progress.updates += 1
         metrics: dict[str, Any] = {
             "step": step.number,
-            "loss": float(loss / step.targets),
+            "loss": float(loss / step.weight),
             "grad_norm": result.grad_norm,
             "lr": list(rates.values())[-1],
             **{f"grad_norm/{component}": norm for component, norm in result.component_norms.items()},
             **{f"lr/{component}": rate for component, rate in rates.items()},
             **({"loss_scale": loss_scale} if self.dtype == torch.float16 else {}),
         }
+        metrics |= _numbers(measure(self.skeleton.config.decoder.score, ChainMap(*results)))
         if sparse_layers := self.skeleton.config.decoder.sparse_layers:
             metrics["aux_loss"] = float(balancing / step.records)
             for layer, counts in zip(sparse_layers, np.asarray(expert_tokens), strict=True):
@@ -154,16 +167,17 @@ class Trainer:
         if not self.evaluator:
             return {}
         display.status("evaluating")
-        evaluation = self.evaluator(self.zero.model.twin(self.zero.read))
+        evaluation = self.evaluator(self.zero.model.twin(self.zero.read), self.tasks[-1])
         self._record({"step": step, **{f"eval/{name}": value for name, value in evaluation.metrics.items()}})
         if self.world.rank == 0 and evaluation.rows:
             self.folder.write_generations(step, evaluation.rows)
-        display.evaluation(step, evaluation.metrics)
-        return evaluation.metrics
+        display.evaluation(step, numbers := _numbers(evaluation.metrics))
+        return numbers
 
     def _check_room_to_evaluate(self) -> None:
         device = self.world.device
         needed = gathered_elements(self.skeleton, self.recipe) * self.dtype.itemsize if self.evaluator else 0
+        needed += self.evaluator.judge.bytes if self.evaluator and self.evaluator.judge else 0
         if needed > (free := memory(device)[0] // (ranks_on_host() if device.type == "cpu" else 1)):
             raise UserError(
                 f"{self.recipe.where('data.validation')}: evaluation gathers {needed >> 20} MB of weights on each "
@@ -188,6 +202,24 @@ class Trainer:
     def _prune(self) -> None:
         self.checkpoints.prune(self.recipe.train.keep_last, self.recipe.eval.best)
 
+    def _take_references(self, done: int) -> None:
+        """Before a checkpoint is restored, while the weights are still the starting model's."""
+        ahead = range(done + 1, min(self.origin.steps, done + 2 * self.plan.steps_per_epoch) + 1)
+        needed = sorted({index for step in ahead for index in self.plan.records_of(step)})
+        datasets, path = self.materials.datasets, self.folder.path / REFERENCES_FILE
+        self._references = self.world.on_first(lambda: stored_references(path if done else None, datasets))
+        self.objective.task = task = AnswerLogprobs()
+        for dataset, table in zip(datasets, self._references, strict=True):
+            wanted = needed if dataset is self.materials.train else range(len(dataset))
+            plan = InOrder([index for index in wanted if np.isnan(table[index, 0])], self.recipe.train.batch_size)
+            if plan.indices:
+                logger.info("Computing the reference log-probabilities of %d pair(s).", len(plan.indices))
+                fill_references(
+                    table, Loader(dataset, plan, task, self.recipe, self.cache, self.world), plan.steps, self.zero
+                )
+        self.tasks = [make_task(self.recipe, self.materials.train, table) for table in self._references]
+        self.objective.task = self.tasks[0]
+
     def _restore(self, checkpoint: Checkpoint) -> None:
         def fill() -> None:
             state = checkpoint.state()
@@ -204,6 +236,8 @@ class Trainer:
         recipe, world = self.recipe, self.world
         with located(recipe.where("output")):
             world.on_first(lambda: self.folder.start(self.origin.recipe, self._facts(), self.progress.step))
+        if self._references and world.rank == 0:
+            store_references(self.folder.path / REFERENCES_FILE, self._references)
         world.on_first(self.checkpoints.tidy)
         world.on_first(self._prune)
         whole = trainable_skeleton(self.weights.folder, recipe, SINGLE)
@@ -241,3 +275,7 @@ class Trainer:
             "data_fingerprint": self.materials.fingerprint,
             "sources": self.origin.sources,
         }
+
+
+def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, float)}

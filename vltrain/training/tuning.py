@@ -10,6 +10,7 @@ from torch import nn
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.lora import LoraSettings, attach_lora
+from vltrain.checkpoint.names import SCORE_HEAD
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
@@ -43,6 +44,8 @@ def trainable_skeleton(folder: ModelFolder, recipe: Recipe, mesh: Mesh) -> Model
                 f"{recipe.where('tune.lora.targets')}: no layer of the {component} component matches "
                 f"tune.lora.targets. Add attention or mlp, or set tune.{component} to frozen or full."
             )
+    if folder.config.decoder.score:
+        model.decoder.score.requires_grad_(True)
     return model
 
 
@@ -52,7 +55,8 @@ def parameter_groups(skeleton: Model, recipe: Recipe) -> list[ParameterGroup]:
     for name, parameter in skeleton.named_parameters():
         if parameter.requires_grad:
             decay = recipe.train.weight_decay if parameter.dim() > 1 else 0.0  # biases and norms don't decay
-            groups[owners[parameter], decay, skeleton.shard_of(name).is_spread].append(name)
+            owner = "head" if name.startswith(SCORE_HEAD) else owners[parameter]
+            groups[owner, decay, skeleton.shard_of(name).is_spread].append(name)
     return [ParameterGroup(*key, names) for key, names in groups.items()]
 
 

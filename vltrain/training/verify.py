@@ -40,6 +40,8 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
         scratch, records = Path(name), _short_records(data, ranks // recipe.parallel.tensor + 2)
         folder = ShrunkenFolder(recipe.model, scratch / "model.safetensors")
         folder.write_weights()
+        if head := data.pipeline.folder.config.decoder.score:
+            folder = folder.with_head(head)
         print(f"\nVerifying: {_STEPS} float32 steps of a shrunken copy, on {ranks} rank(s) and on one.", flush=True)
         runs = []
         for side, count in (("layout", ranks), ("alone", 1)):

@@ -20,7 +20,7 @@ def decoder_names(body: str = "model.", head: str = "lm_head", more_per_layer: N
         **(more_per_layer or {}),
     }
     names = {"embedding": "embed_tokens", **nest("layers.#.", "layers.#.", layer), "norm": "norm"}
-    return {**nest("decoder.", body, names), "decoder.head": head}
+    return {**nest("decoder.", body, names), "decoder.head": head, "decoder.score": "score"}
 
 
 def read_llama(text: Any, tied: bool) -> DecoderConfig:

@@ -72,7 +72,7 @@ def activation_bytes(setting: Setting) -> float:
         tower = _layers(model.tower.layers, patches, setting, trains)
         pixels = load.patches * math.prod(model.config.tower.patch_shape) * size
     decoder = _layers(model.decoder.layers, load.tokens, setting, True)
-    columns = model.decoder.head.vocabulary.local
+    columns = 1 if setting.recipe.scores else model.decoder.embedding.vocabulary.local
     logits = min(load.targets, rows_per_chunk(columns, setting.device.type)) * columns * (4 + size * (size < 4))
     head = logits + 4 * load.tokens * model.config.decoder.width * size
     return pixels + tower.kept + max(tower.passing, decoder.kept + max(decoder.passing, head))

@@ -45,7 +45,9 @@ def plan_memory(setting: Setting) -> Memory:
     gradients = size * whole if stage == 1 else 0 if is_offloaded and stage == 3 else 4 * own
 
     # The head's gradient is summed in float32 before it is rounded; a tied one then waits for the embedding's.
-    head = next(each for each in held if each.name == (EMBEDDING if setting.folder.config.decoder.tied else TIED_HEAD))
+    head = next((each for each in held if each.name == TIED_HEAD), None) or next(
+        each for each in held if each.name == EMBEDDING
+    )
     largest = max(each.elements for each in trained)
     in_backward: float = size * buckets.gradients * 2 + max(
         size * largest, head.is_trained * head.elements * (4 + size)

@@ -8,6 +8,7 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset
+from vltrain.data.items import PAIR_TASKS
 from vltrain.data.plan import Plan, fill_bins
 from vltrain.models.connectors import ResamplerConfig
 from vltrain.models.model import Model
@@ -84,6 +85,7 @@ class Setting:
     def _largest_load(self) -> Load:
         config, settings = self.folder.config, self.recipe.train
         length = min(self.recipe.data.max_length, config.decoder.max_length)
+        length *= 2 if self.recipe.task in PAIR_TASKS else 1
         records = -(-settings.batch_size // self.mesh.data.size)
         together = max(1, min(records, settings.micro_batch_tokens // length))
         tokens = max(length, min(records * length, settings.micro_batch_tokens))

@@ -1,0 +1,53 @@
+"""Scores for a dataset's records, in the form of a run's generations file."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from vltrain.data.records import Record
+from vltrain.engine.answer_file import question_and_reference, question_row, read_records, write_rows
+from vltrain.engine.scoring import Score
+from vltrain.engine.service import Service
+from vltrain.errors import located
+from vltrain.inputs.conversation import Conversation
+
+_RECORDS_AT_ONCE = 64  # each holds its pixels
+
+
+def score_row(record: Record, conversations: Sequence[Conversation], scores: Sequence[Score]) -> dict[str, Any]:
+    question, answer = question_and_reference(conversations[0])
+    row = question_row(record, question)
+    if len(scores) == 2:
+        sides = zip(("chosen", "rejected"), conversations, scores, strict=True)
+        return row | {side: {"answer": turns[-1].text, **_fields(score)} for side, turns, score in sides}
+    return row | {"answer": answer, **_fields(scores[0])}
+
+
+def _fields(score: Score) -> dict[str, Any]:
+    named = {"label": score.label, "labels": score.labels, "probs": score.probs}
+    return {"logits": score.logits, **({"score": float(score)} if len(score) == 1 else named)}
+
+
+def score_file(service: Service, source: Path, target: Path) -> None:
+    def conversations(record: Record) -> Sequence[Conversation]:
+        return record.pair()[:2] if record.is_pair else [record.conversation()]
+
+    def prepared(record: Record) -> list[Any]:
+        with located(record.where):
+            return [service.pooled(turns, is_scored=True) for turns in conversations(record)]
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            some = {record: prepared(record) for record in records[start : start + _RECORDS_AT_ONCE]}
+            for record, own in some.items():
+                with located(record.where):
+                    service.preload([item for sequence in own for item in sequence.media])
+            scores = iter(service.scores([sequence for own in some.values() for sequence in own]))
+            for record, own in some.items():
+                yield score_row(record, conversations(record), [next(scores) for _ in own])
+
+    service.score_head()
+    records = read_records(source)
+    for record in records:  # find a bad record before any work is done
+        prepared(record)
+    write_rows(target, rows(), "Scoring", len(records))

@@ -1,0 +1,73 @@
+"""Records, loaded and packed for one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vltrain.data.dataset import Dataset
+from vltrain.data.items import SCORING_TASKS, Item
+from vltrain.data.packing import NOTHING, Segment, branches, pack
+from vltrain.engine.media_encoder import FeatureCache
+from vltrain.errors import located
+from vltrain.models.batch import Batch
+
+
+@dataclass(frozen=True)
+class Example:
+    index: int
+    item: Item
+    segments: Sequence[Segment]
+    targets: np.ndarray  # the token after each wanted row, unless the rows are pooled
+
+    @property
+    def learns_from_media(self) -> bool:
+        pairs = zip(self.item.sequences, self.item.rows, strict=True)
+        return any(span.start <= rows[-1] for encoded, rows in pairs for span in encoded.spans)
+
+
+def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
+    item, processor = dataset.item(index), dataset.pipeline.processor
+    with located(dataset.record(index).where):
+        own = [processor.media(layout) for layout in item.layouts]
+        cache.preload(own)
+    first = own[: len(item.sequences[0].layouts)]
+    media = [
+        first,
+        *([*first[: len(each.layouts) - len(own[len(first) :])], *own[len(first) :]] for each in item.sequences[1:]),
+    ]
+    pools = dataset.reader.task in SCORING_TASKS
+    targets = [NOTHING.rows] if pools else [encoded.tokens[encoded.trained] for encoded in item.sequences]
+    return Example(index, item, branches(item.sequences, media, item.shared, item.rows), np.concatenate(targets))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    batch: Batch
+    targets: Tensor
+    labels: Tensor  # the records', end to end
+    indices: Sequence[int]  # none in a batch that only keeps this rank in step with the others
+    record_lengths: Sequence[int]
+    row_counts: Sequence[int]  # of each sequence
+
+    @property
+    def records(self) -> int:
+        return len(self.indices)
+
+    @staticmethod
+    def of(examples: Sequence[Example]) -> "MicroBatch":
+        segments = [segment for example in examples for segment in example.segments] or [NOTHING]
+        return MicroBatch(
+            pack(segments),
+            torch.from_numpy(np.concatenate([NOTHING.rows, *(example.targets for example in examples)])),
+            torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *(example.item.label for example in examples)])),
+            [example.index for example in examples],
+            [example.item.tokens for example in examples] or [len(NOTHING.tokens)],
+            [len(segment.rows) for segment in segments],
+        )
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        targets, labels = (tensor.to(device, non_blocking=True) for tensor in (self.targets, self.labels))
+        return replace(self, batch=self.batch.to(device), targets=targets, labels=labels)
