@@ -33,6 +33,7 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 24 --rounds 3
 	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 16
+	$(BIN)/python -m benchmarks.training recipes/hh-reward.yaml --pairs 24 --accumulation 1 8
 	$(BIN)/python -m benchmarks.generation
 
 bench-gpu: setup

@@ -1,7 +1,8 @@
-"""A LoRA recipe in vltrain and in TRL's SFTTrainer: `python -m benchmarks.training recipe.yaml`.
+"""A LoRA recipe in vltrain and in TRL: `python -m benchmarks.training recipe.yaml`.
 
 Each trains for one epoch, in a fresh process, on all records of the dataset's first images. Images therefore recur
-as often as in an epoch over the whole set. The clock covers every step with its data loading, and no start-up.
+as often as in an epoch over the whole set. Of text pairs it takes the first ones. The clock covers every step with its
+data loading, and no start-up.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import resource
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +24,9 @@ from vltrain.platform.device import choose_dtype, claim_device, dtype_name
 
 def write_subset(source: Path, target: Path, images: int) -> int:
     records = [json.loads(line) for line in source.read_text("utf-8").splitlines()]
+    if "images" not in records[0]:
+        target.write_text("".join(json.dumps(record) + "\n" for record in records[:images]), "utf-8")
+        return len(records[:images])
     kept = list(dict.fromkeys(record["images"][0] for record in records))[:images]
     subset = [
         {"messages": record["messages"], "images": [str(source.parent.resolve() / record["images"][0])]}
@@ -38,10 +43,10 @@ def train_ours(recipe: Recipe) -> float:
     return sum(row["seconds"] for row in train(recipe).metrics)
 
 
-def train_trl(recipe: Recipe) -> float:
+def train_trl(accumulation: int, recipe: Recipe) -> float:
     from benchmarks.trl_peer import train
 
-    return train(recipe)
+    return train(recipe, accumulation)
 
 
 def measured(train: Callable[[Recipe], float], recipe: Recipe) -> tuple[float, float]:
@@ -55,12 +60,19 @@ def measured(train: Callable[[Recipe], float], recipe: Recipe) -> tuple[float, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
-    parser.add_argument("--images", type=int, default=40)
+    parser.add_argument("--images", "--pairs", type=int, default=40)
+    parser.add_argument(
+        "--accumulation", type=int, nargs="+", default=[1], help="TRL runs once with each; more means less padding"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="the sides alternate, and the medians are compared")
     options = parser.parse_args()
-    recipe = Recipe.from_file(options.recipe, ["data.validation=", "eval=", "train.activation_checkpointing=false"])
+    recipe = Recipe.from_file(
+        options.recipe,
+        ["data.validation=", "eval=", "train.steps=", "train.epochs=1", "train.activation_checkpointing=false"],
+    )
     recipe.train.dtype = dtype_name(choose_dtype(recipe.train.dtype, torch.bfloat16, claim_device()))  # type: ignore[assignment]
-    sides = {"TRL": train_trl, "vltrain": train_ours}
+    peers = {f"TRL, accumulating {count}": partial(train_trl, count) for count in options.accumulation}
+    sides: dict[str, Callable[[Recipe], float]] = {**peers, "vltrain": train_ours}
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as scratch:
         records = write_subset(Path(str(recipe.data.train)), Path(scratch, "train.jsonl"), options.images)
@@ -71,9 +83,12 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     seconds, gigabytes = process.submit(measured, train, recipe).result()
                 results[name].append((records / seconds, gigabytes))
-                print(f"{name:<8} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
-    speed, memory = (median(r[i] for r in results["vltrain"]) / median(r[i] for r in results["TRL"]) for i in (0, 1))
-    print(f"{records} records, {recipe.train.dtype}: {speed:.2f} times TRL's speed, in {memory:.2f} times its memory")
+                print(f"{name:<20} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
+    for peer in peers:
+        speed, memory = (median(r[i] for r in results["vltrain"]) / median(r[i] for r in results[peer]) for i in (0, 1))
+        print(
+            f"{records} records, {recipe.train.dtype}: {speed:.2f} times the speed of {peer}, in {memory:.2f} times its memory"
+        )
 
 
 if __name__ == "__main__":
