@@ -86,9 +86,7 @@ def main() -> None:
                 print(f"{name:<20} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
     for peer in peers:
         speed, memory = (median(r[i] for r in results["vltrain"]) / median(r[i] for r in results[peer]) for i in (0, 1))
-        print(
-            f"{records} records, {recipe.train.dtype}: {speed:.2f} times the speed of {peer}, in {memory:.2f} times its memory"
-        )
+        print(f"{records} records, {recipe.train.dtype}, beside {peer}: speed {speed:.2f}, memory {memory:.2f} times")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,8 @@ def _sequences(service: Service, fields: dict[str, Any], is_scored: bool) -> lis
         raise UserError(f"{name} is not supported. Leave it out.")
     if ("input" in fields) == ("messages" in fields):
         raise UserError("give either input or messages.")
-    given = fields.get("input", fields.get("messages"))
-    several = given if isinstance(given, list) and given and isinstance(given[0], list | str) else [given]
+    given: Any = fields.get("input", fields.get("messages"))
+    several: list[Any] = given if isinstance(given, list) and given and isinstance(given[0], list | str) else [given]
     if len(several) > MAX_INPUTS:
         raise UserError(f"there are {len(several)} inputs, and a request may have {MAX_INPUTS}. Send them in parts.")
     sequences = []

@@ -50,7 +50,7 @@ def _classification(head: ScoreConfig, logits: np.ndarray, truth: np.ndarray) ->
     hits, mentions = (found & truth).sum(0), found.sum(0) + truth.sum(0)
     macro_f1 = np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]) if mentions.any() else 1.0
     if is_single:
-        confusion = np.zeros((classes, classes), np.int64)
+        confusion: np.ndarray = np.zeros((classes, classes), np.int64)
         np.add.at(confusion, (truth.argmax(1), logits.argmax(1)), 1)
     else:
         cells = [((truth == row) & (found == column)).sum(0) for row in (False, True) for column in (False, True)]
