@@ -66,6 +66,9 @@ def regression(values):
         ([["a", "b"], [], ["b"]], {"class_weights": [2, 1]}, ["a", "b"], multi([[1, 1], [0, 0], [0, 1]], [2.0, 1])),
         ([[0, 2], [1], [0, 1]], {}, ["0", "1", "2"], multi([[1, 0, 1], [0, 1, 0], [1, 1, 0]])),
         ([[0, 1], [1, 1], [0, 0]], {}, ["0", "1"], multi([[0, 1], [1, 1], [0, 0]])),
+        ([[0, 1], [1, 0], [0, 1]], {"labels": ["a", "b"]}, ["a", "b"], multi([[0, 1], [1, 0], [0, 1]])),
+        ([[True, False], [True, True], [False, False]], {}, ["0", "1"], multi([[1, 0], [1, 1], [0, 0]])),
+        ([1, 3, 2], {"labels": [1, 2, 3]}, ["1", "2", "3"], single([0, 2, 1])),
         ([0.5, -1, 2.0], {}, ["0"], regression([[0.5], [-1], [2]])),
         ([1, 5, 3], {"problem": "regression"}, ["0"], regression([[1.0], [5], [3]])),
         ([[0.5, 1.0], [0.1, 2], [3, 0.2]], {}, ["0", "1"], regression([[0.5, 1], [0.1, 2], [3, 0.2]])),
@@ -126,6 +129,8 @@ def test_a_classifier_trained_further_keeps_its_classes_and_its_head(recipe):
         ([0, 1.5, 1, 0, 1, 1], {}, "the label 1.5 is of the wrong type"),
         ([0.5, "high", 0.7], {}, 'the label "high" is of the wrong type'),
         ([0.5, float("nan"), 0.7], {}, "the label NaN is of the wrong type"),
+        ([[0, 1, 0], [0, 1], [1, 0, 0], [1, 1, 0]], {}, "the label [0, 1] is of the wrong type"),
+        ([1, 0, 2], {"labels": [1, 2]}, "the label '0' is unknown"),
         (["cat", None, "dog"], {}, 'has no "label"'),
     ],
 )
@@ -143,7 +148,7 @@ def test_a_validation_label_that_training_lacks(recipe, tmp_path):
 
 def measured(problem, outputs, labels):
     results = {index: Result(*map(np.array, pair)) for index, pair in enumerate(zip(outputs, labels, strict=True))}
-    return measure(ScoreConfig(tuple("abc"[: len(outputs[0])]), problem), results)
+    return measure(ScoreConfig(tuple("abc"[: len(outputs[0])]), problem), results, with_matrix=True)
 
 
 def test_metrics_by_hand():

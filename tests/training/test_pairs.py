@@ -146,6 +146,18 @@ def test_any_layout_gives_one_process_s_update_and_metrics(tiny, tmp_path, task,
             assert column(finished, key) == pytest.approx(column(alone, key), abs=1e-5)
 
 
+def test_dpo_s_evaluation_turns_the_vision_adapters_on_and_off_too(tiny, tmp_path):
+    data = write_records(tmp_path / "train.jsonl", pairs_of(conversations(with_images=True)))
+    settings = {
+        "task": "dpo",
+        "tune": {**LORA, "language": "frozen"},
+        "data": {"validation": data},
+        "eval": {"every": 1},
+    }
+    finished = run(recipe_for(tiny("idefics3"), data, tmp_path / "run", **settings))
+    assert column(finished, "eval/loss")[0] == pytest.approx(column(finished, "loss")[1], rel=1e-5) != math.log(2)
+
+
 @pytest.mark.parametrize(("task", "keeps_references"), [("reward", True), ("dpo", True), ("dpo", False)])
 def test_resuming(tiny, tmp_path, task, keeps_references):
     data = write_records(tmp_path / "train.jsonl", TEXT_PAIRS)
@@ -170,6 +182,8 @@ def test_resuming(tiny, tmp_path, task, keeps_references):
             "makes the chosen and rejected answers identical",
         ),
         ({"messages": chat(["Hi"], "Hello")}, "not a pair of answers"),
+        ({"question": "Hi", "chosen": "a", "rejected": "b"}, "follow no question"),
+        ({"messages": chat(["Hi"], "a"), "chosen": "a", "rejected": "b"}, "follow no question"),
         ({"prompt": "Hi", "chosen": "a", "rejected": "b", "margin": "big"}, 'the margin is "big"'),
     ],
 )

@@ -41,12 +41,7 @@ class Record:
     def pair(self) -> tuple[list[Turn], list[Turn], int]:
         """The chosen and the rejected conversation, and how many turns they begin with alike. Those aren't trained."""
         fields = self._fields()
-        prompt = _as_messages(fields.get("prompt") or fields.get("messages") or [], "user")
-        answers = [_as_messages(fields.get(key), "assistant") for key in ("chosen", "rejected")]
-        if prompt is None or not all(answers):
-            raise UserError(f"the record is not a pair of answers. Write each line as {_PAIR_SHAPE}.")
-        # Some datasets give whole conversations, and the prompt once more beside them.
-        chosen, rejected = ([*prompt * (own[0].get("role") == "assistant"), *own] for own in answers if own)
+        chosen, rejected = (_side_of_pair(fields, key) for key in ("chosen", "rejected"))
         alike = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False))))
         first, second = (self._turns(fields, messages) for messages in (chosen, rejected))
         common = [replace(turn, trained=False) for turn in first[:alike]]
@@ -110,6 +105,21 @@ def _as_messages(value: Any, role: str) -> list[dict[str, Any]] | None:
         [{"role": role, "content": value}] if isinstance(value, str) else [value] if isinstance(value, dict) else value
     )
     return messages if isinstance(messages, list) and all(isinstance(each, dict) for each in messages) else None
+
+
+def _side_of_pair(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    own, given = _as_messages(fields.get(key), "assistant"), fields.get("prompt")
+    is_whole = bool(own and own[0].get("role") != "assistant")
+    if not is_whole and not isinstance(given, list):
+        given = fields.get("messages") or given
+    prompt = _as_messages(given or [], "user")
+    if not own or prompt is None:
+        raise UserError(f"the record is not a pair of answers. Write each line as {_PAIR_SHAPE}.")
+    if is_whole:  # some datasets give the prompt once more beside whole conversations
+        return own if isinstance(given, str) or own[: len(prompt)] == prompt else [*prompt, *own]
+    if not prompt or prompt[-1].get("role") == "assistant":
+        raise UserError(f'the answers follow no question. Put it, without an answer, under "prompt": {_PAIR_SHAPE}.')
+    return [*prompt, *own]
 
 
 def _messages(fields: dict[str, Any]) -> Any:

@@ -20,7 +20,8 @@ from vltrain.models.heads import ScoreConfig
 
 Input = Conversation | str | Sequence[int]
 
-_ANSWER_TOKENS_PER_PROMPT = 16384  # beyond it a prompt is encoded again, which bounds the memory
+# Beyond this a prompt is encoded again, which bounds the memory. Each answer also gets a copy of its prompt's keys.
+_ANSWER_TOKENS_PER_PROMPT, _KEYS_PER_TOKEN = 16384, 16
 
 
 class Score(list[float]):
@@ -78,12 +79,18 @@ def pool(sequences: Sequence[Pooled], max_tokens: int, run: Callable[[list[Segme
     indices: list[int] = []
     segments: list[Segment] = []
     for own_indices, own in [*_families(sequences), ([], [])]:
-        if segments and (not own or sum(len(each.tokens) for each in (*segments, *own)) > max_tokens):
+        if segments and (
+            not own or sum(_size(len(each.tokens), each.start) for each in (*segments, *own)) > max_tokens
+        ):
             rows.update(zip(indices, run(segments), strict=True))
             indices, segments = [], []
         indices += own_indices
         segments += own
     return [rows[index] for index in range(len(sequences))]
+
+
+def _size(own: int, shared: int) -> int:
+    return own + shared // _KEYS_PER_TOKEN
 
 
 def _families(sequences: Sequence[Pooled]) -> Iterator[tuple[list[int], list[Segment]]]:
@@ -93,7 +100,7 @@ def _families(sequences: Sequence[Pooled]) -> Iterator[tuple[list[int], list[Seg
     for indices in by_prompt.values():
         first = sequences[indices[0]]
         shared = {index: shared_tokens(first.encoded, sequences[index].encoded, len(first.media)) for index in indices}
-        lengths = [len(sequences[index].encoded) - shared[index] for index in indices]
+        lengths = [_size(len(sequences[index].encoded) - shared[index], shared[index]) for index in indices]
         for own in (indices[part] for part in fill_in_order(lengths, _ANSWER_TOKENS_PER_PROMPT)):
             encoded = [sequences[index].encoded for index in own]
             starts = [0, *(shared_tokens(encoded[0], other, len(first.media)) for other in encoded[1:])]

@@ -41,7 +41,7 @@ class Origin(BaseModel):
     model_path: str
     sources: Sources
     export_files: dict[str, Any]
-    head: ScoreConfig | None
+    head: ScoreConfig | None = None
 
 
 class Progress(BaseModel):

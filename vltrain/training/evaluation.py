@@ -27,6 +27,7 @@ from vltrain.training.micro_batch import MicroBatch, load_example
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.recipe import Recipe
 from vltrain.training.tasks import Task
+from vltrain.training.tuning import frozen_stages
 from vltrain.training.world import World
 
 Row = dict[str, Any]
@@ -71,7 +72,7 @@ class Evaluator:
             *self.world.gather_shares((loss, weight, results, rows)), strict=True
         )
         ordered = [row for _, row in sorted(ChainMap(*all_rows).items())]
-        metrics = {"loss": sum(losses) / sum(weights), **measure(self.head, ChainMap(*all_results))}
+        metrics = {"loss": sum(losses) / sum(weights), **measure(self.head, ChainMap(*all_results), with_matrix=True)}
         for name in self.recipe.answer_metrics():
             metrics[name] = fmean(row["reward"] if name == "reward" else self._matches(row) for row in ordered)
         return Evaluation(metrics, ordered)
@@ -81,7 +82,10 @@ class Evaluator:
         return len({row[key].strip().removeprefix(opening).strip() for key in ("answer", "reference")}) == 1
 
     def _loss(self, twin: Model, task: Task, cache: FeatureCache) -> tuple[float, float, dict[int, Result]]:
-        objective, tally, weight = Objective(MediaEncoder(twin, cache), task), Tally(), 0.0
+        encoder = MediaEncoder(twin, cache)
+        if self.recipe.task == "dpo" and not self.frozen_cache:  # with the adapters off, the features are others
+            encoder = MediaEncoder(twin, FeatureCache(0), frozen_stages(self.recipe))
+        objective, tally, weight = Objective(encoder, task), Tally(), 0.0
         lengths = [self.dataset.lengths[index] for index in self.share]
         for group in fill_in_order(lengths, self.recipe.train.micro_batch_tokens):
             examples = [load_example(self.dataset, index, cache) for index in self.share[group]]
@@ -93,9 +97,12 @@ class Evaluator:
         """As `vltrain score` gives them."""
         rows = {}
         for index, result in results.items() if self.head else ():
-            record, conversations = self.dataset.record(index), self.dataset.item(index).conversations
+            record, item = self.dataset.record(index), self.dataset.item(index)
+            conversations = item.conversations
             logits = torch.from_numpy(result.outputs).view(len(conversations), -1)
             rows[index] = score_row(record, conversations, [Score.of(own, self.head) for own in logits if self.head])
+            if item.was_cut:
+                rows[index]["truncated"] = True
             if self.recipe.task == "classify":
                 rows[index]["reference"] = record.label()
         return rows

@@ -20,14 +20,18 @@ from vltrain.training.world import World
 _ANSWERS_AT_ONCE = 16  # each holds its pixels
 
 
+def open_judge(model: str) -> ModelFolder:
+    folder = ModelFolder(model)
+    if not (head := folder.config.decoder.score) or head.problem != "reward":
+        raise UserError(f"{model} is not a reward model. Name the export of a run with task: reward.")
+    return folder
+
+
 class Judge:
     """It takes its inputs as its own server would, and holds its weights only while it scores."""
 
     def __init__(self, model: str, world: World, max_tokens: int) -> None:
-        folder, self._device, self._max_tokens = ModelFolder(model), world.device, max_tokens
-        head = folder.config.decoder.score
-        if not head or head.problem != "reward":
-            raise UserError(f"{model} is not a reward model. Name the export of a run with task: reward.")
+        folder, self._device, self._max_tokens = open_judge(model), world.device, max_tokens
         peers = world.mesh.tensor
         is_divided = folder.config.decoder.blocks[0].attention.splits_over(peers.size)
         self._weights, self._pipeline = Weights(folder, Mesh(peers) if is_divided else Mesh()), Pipeline(folder)

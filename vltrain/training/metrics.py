@@ -7,6 +7,8 @@ import numpy as np
 
 from vltrain.models.heads import ScoreConfig
 
+MAX_MATRIX_CLASSES = 200
+
 
 class Result(NamedTuple):
     """Of one record."""
@@ -22,7 +24,7 @@ def metric_names(head: ScoreConfig | None) -> list[str]:
     return ["mse", "correlation"] if head.problem == "regression" else ["accuracy", "macro_f1", "confusion_matrix"]
 
 
-def measure(head: ScoreConfig | None, results: Mapping[int, Result]) -> dict[str, Any]:
+def measure(head: ScoreConfig | None, results: Mapping[int, Result], with_matrix: bool = False) -> dict[str, Any]:
     if not results:
         return {}
     outputs, labels = (
@@ -33,8 +35,8 @@ def measure(head: ScoreConfig | None, results: Mapping[int, Result]) -> dict[str
     elif head.problem == "regression":
         values = [np.mean((outputs - labels) ** 2), _correlation(outputs, labels)]
     else:
-        values = _classification(head, outputs, labels > 0)
-    return {name: np.array(value).tolist() for name, value in zip(metric_names(head), values, strict=True)}
+        values = _classification(head, outputs, labels > 0, with_matrix)
+    return {name: np.array(value).tolist() for name, value in zip(metric_names(head), values, strict=False)}
 
 
 def _correlation(outputs: np.ndarray, labels: np.ndarray) -> float | None:
@@ -44,15 +46,18 @@ def _correlation(outputs: np.ndarray, labels: np.ndarray) -> float | None:
     return float(np.mean((outputs * labels).sum(0) / spread)) if spread.all() else None
 
 
-def _classification(head: ScoreConfig, logits: np.ndarray, truth: np.ndarray) -> list[Any]:
+def _classification(head: ScoreConfig, logits: np.ndarray, truth: np.ndarray, with_matrix: bool) -> list[Any]:
     is_single, classes = head.problem == "single_label", len(head.labels)
     found = logits.argmax(1)[:, None] == np.arange(classes) if is_single else logits > 0
     hits, mentions = (found & truth).sum(0), found.sum(0) + truth.sum(0)
     macro_f1 = np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]) if mentions.any() else 1.0
+    accuracy = np.mean((found == truth).all(1))
+    if not with_matrix or (is_single and classes > MAX_MATRIX_CLASSES):
+        return [accuracy, macro_f1]
     if is_single:
         confusion: np.ndarray = np.zeros((classes, classes), np.int64)
         np.add.at(confusion, (truth.argmax(1), logits.argmax(1)), 1)
     else:
         cells = [((truth == row) & (found == column)).sum(0) for row in (False, True) for column in (False, True)]
         confusion = np.stack(cells, 1).reshape(classes, 2, 2)
-    return [np.mean((found == truth).all(1)), macro_f1, confusion]
+    return [accuracy, macro_f1, confusion]

@@ -18,6 +18,7 @@ from vltrain.inputs.processors.base import FrameSampling, MediaSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
+from vltrain.training.judge import open_judge
 from vltrain.training.metrics import metric_names
 from vltrain.training.recipe import Recipe
 
@@ -68,7 +69,8 @@ def _labels(recipe: Recipe, folder: ModelFolder, files: list[Path]) -> Labels:
     problem = None if settings.problem == "auto" else settings.problem
     with located(recipe.where("data.train")):
         labels = infer_labels(files, problem, settings.labels)
-        if stored and not settings.labels and set(labels.head.labels) <= set(stored.labels):
+        is_alike = stored and stored.problem == labels.head.problem and not settings.labels
+        if stored and is_alike and set(labels.head.labels) <= set(stored.labels):
             return infer_labels(files, labels.head.problem, stored.labels)
     return labels
 
@@ -86,6 +88,9 @@ def _with_head(recipe: Recipe, folder: ModelFolder, head: ScoreConfig) -> ModelF
 def _check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
     own = [] if recipe.task == "sft" else metric_names(folder.config.decoder.score)
     measured = ["loss", *own, *recipe.answer_metrics()]
+    if "reward" in measured and recipe.eval.reward_model:
+        with located(recipe.where("eval.reward_model")):
+            open_judge(recipe.eval.reward_model)
     for name in recipe.eval.metrics or ():
         if name == "exact_match" and recipe.scores:
             logger.warning(
