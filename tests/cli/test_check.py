@@ -114,7 +114,8 @@ def test_verify_notices_an_installation_that_sums_wrongly(verified, tmp_path):
         "if os.environ.get('RANK') == '1':\n"
         "    import torch.distributed as dist\n"
         "    real = dist.all_reduce\n"
-        "    dist.all_reduce = lambda x, *a, **k: real(x.mul_(1.01) if x.numel() > 99 else x, *a, **k)\n"
+        "    skewed = lambda tensor: tensor.mul_(1.01) if tensor.numel() > 99 else tensor\n"
+        "    dist.all_reduce = lambda tensor, *rest, **named: real(skewed(tensor), *rest, **named)\n"
     )
     result = verified("llama", {}, {}, PYTHONPATH=str(tmp_path))
     assert result.returncode == 2 and "does not give one process's update" in result.stderr

@@ -1,6 +1,8 @@
 """Components, rates, the feature cache and the run folder."""
 
 import json
+import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from tests.support.samples import chat, conversations, noise, write_records
 from tests.support.tiny import edited_copy
 from vltrain import Recipe, UserError
 from vltrain.engine.media_encoder import MediaEncoder
+from vltrain.models.model import Model
 from vltrain.training.recipe import Train
 from vltrain.training.tuning import rate_factor
 
@@ -144,6 +147,19 @@ def test_an_image_after_the_last_answer_does_not_stop_a_run_that_has_others(tiny
         recipe_for(tiny("idefics3"), write_records(tmp_path / "train.jsonl", records), tmp_path / "run", **settings)
     )
     assert sorted(norm > 0 for norm in column(finished, "grad_norm/connector")) == [False, True]
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_finished_run_holds_no_weights(recipe, zero):
+    made, real = [], Model.set_parameter
+
+    def remembered(*arguments):
+        made.append(weakref.ref(parameter := real(*arguments)))
+        return parameter
+
+    with patch.object(Model, "set_parameter", remembered):
+        run(recipe(tune=LORA, parallel={"zero": zero}))
+    assert made and all(each() is None for each in made)
 
 
 def test_zero_3_leaves_torch_as_it_was(recipe):

@@ -1,5 +1,6 @@
 """The device that a process computes on, and the dtype that suits it."""
 
+import gc
 import logging
 
 import psutil
@@ -44,6 +45,12 @@ def choose_dtype(name: str, preferred: torch.dtype, device: torch.device) -> tor
         return preferred
     logger.info("Using float32: this %s has no %s arithmetic.", device.type.upper(), dtype_name(preferred))
     return torch.float32
+
+
+def release_memory() -> None:
+    """Free tensors that only cycles of references still hold, and give the device's share back."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def memory(device: torch.device) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError, located
-from vltrain.platform.device import choose_dtype, dtype_name
+from vltrain.platform.device import choose_dtype, dtype_name, release_memory
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.exporting import Exporter, check_inputs
@@ -138,12 +138,15 @@ class Job:
         parts = (self.recipe, self.origin, self.materials, self.folder, self.checkpoints, self.world)
         try:
             with closing(Trainer(*parts)) as trainer:
-                return trainer.run(self.resumed)
+                last = trainer.run(self.resumed)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"{str(error).split('.')[0]}. Lower train.micro_batch_tokens, or ask vltrain check for a layout that "
                 "fits. Either way the run resumes from its newest checkpoint."
             ) from None
+        del trainer
+        release_memory()  # for the export, and for an engine that the caller may open next
+        return last
 
     def export(self, checkpoint: Checkpoint) -> None:
         def write() -> None:
