@@ -80,6 +80,7 @@ def peak_growth_while_exporting(folder, target):
     return (kilobytes("VmHWM") - before) * 1024
 
 
+@pytest.mark.full
 def test_an_export_holds_a_few_tensors_at_a_time(tiny, tmp_path):
     model = hf.Qwen2ForCausalLM(
         hf.Qwen2Config(**{**TEXT, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 32})

@@ -51,7 +51,8 @@ def sbatch(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="both hosts would take the same GPU")
-@pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("slots", [1, 2])
 def test_two_hosts_match_one_process(tiny, tmp_path, sbatch, slots):
     model, data = tiny("qwen3_vl_moe"), write_records(tmp_path / "train.jsonl", conversations(with_images=True))
     recipe = recipe_for(model, data, tmp_path / "alone", tune=FULL)

@@ -154,10 +154,10 @@ def test_many_answers_encode_their_prompt_once(judge):
     assert [len(each.args[1].tokens) for each in forward.call_args_list] == [once, once]
 
 
-@pytest.mark.gpus(2)
-def test_the_command_on_two_ranks_gives_the_trainer_s_rows(judge, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.full, pytest.mark.gpus(2)])])
+def test_the_command_gives_the_trainer_s_rows(judge, tmp_path, ranks):
     files = ["--input", judge.folder.with_name("pairs.jsonl"), "--output", tmp_path / "out.jsonl"]
-    result = call("vltrain", "score", judge.export, *files, "--tensor-parallel-size=2")
+    result = call("vltrain", "score", judge.export, *files, f"--tensor-parallel-size={ranks}")
     assert result.returncode == 0, result.stderr
     rows = read_rows(tmp_path / "out.jsonl")
     assert [row["line"] for row in rows] == [1, 2, 3, 4]

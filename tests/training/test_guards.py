@@ -68,7 +68,14 @@ def train_from_a_scale_too_high(recipe):
         return train(recipe)
 
 
-@pytest.mark.parametrize("layout", [{"zero": 1, "offload": True}, {"zero": 2, "expert": 2}, {"zero": 3}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"zero": 2, "expert": 2},
+        *(pytest.param(own, marks=pytest.mark.full) for own in ({"zero": 1, "offload": True}, {"zero": 3})),
+    ],
+    ids=str,
+)
 def test_float16_finds_its_scale_and_loses_no_step(recipe, layout):
     settings = {"max_grad_norm": 0, "lr": 0.005}
     exact = run(recipe("exact", train=settings))

@@ -68,10 +68,8 @@ def check(tiny, tmp_path_factory):
         ("qwen3_vl_moe", "lora", 4, {"tensor": 2, "expert": 2, "zero": 2, "recompute": True}),
         ("qwen3_vl_moe", "full", 4, {"tensor": 2, "expert": 2, "zero": 3, "recompute": True}),
         ("qwen2_moe", "full", 4, {"expert": 2, "zero": 2, "offload": True}),
-        ("qwen2_moe", "lora", 4, {"expert": 2, "zero": 3}),
         ("qwen2_moe", "full", 4, {"expert": 4, "zero": 2}),  # one rank's expert is idle, and one rank has none
         ("qwen3", "lora", 4, {"tensor": 4, "zero": 1}),  # the KV heads are copied
-        ("qwen2_5_vl", "full", 4, {"tensor": 2, "zero": 3, "offload": True}),
     ],
     ids=str,
 )

@@ -194,7 +194,7 @@ def test_a_bad_pair_is_named_by_file_and_line(tiny, tmp_path, task, record, mess
     assert found.startswith(f"{data}:2: ") and message in found
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"tensor": 2})])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), pytest.param(2, {"tensor": 2}, marks=pytest.mark.full)])
 def test_a_reward_model_judges_another_run_s_answers(tiny, tmp_path, ranks, layout):
     """The two are of different families, so each must prepare the images in its own way."""
     records = conversations(with_images=True)
