@@ -131,6 +131,7 @@ def test_a_classifier_trained_further_keeps_its_classes_and_its_head(recipe):
         ([0.5, float("nan"), 0.7], {}, "the label NaN is of the wrong type"),
         ([[0, 1, 0], [0, 1], [1, 0, 0], [1, 1, 0]], {}, "the label [0, 1] is of the wrong type"),
         ([1, 0, 2], {"labels": [1, 2]}, "the label '0' is unknown"),
+        (["cat", "", "dog"], {}, 'has no "label"'),
         (["cat", None, "dog"], {}, 'has no "label"'),
     ],
 )

@@ -55,7 +55,7 @@ class Record:
 
     def label(self) -> Any:
         fields = self._fields()
-        if (label := fields.get("label", fields.get("labels"))) is None:
+        if (label := fields.get("label", fields.get("labels"))) in (None, ""):
             raise UserError('the record has no "label". Give it a class, a list of them, or a number.')
         return label
 

@@ -1,8 +1,9 @@
 """DPO's reference log-probabilities, when weights are tuned in full and the starting model would be lost."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,13 @@ from vltrain.training.loader import Loader
 from vltrain.training.objective import Tally
 from vltrain.training.zero import Zero
 
+logger = logging.getLogger(__name__)
+
 REFERENCES_FILE = "references.safetensors"
 
 
 @dataclass(frozen=True)
-class InOrder:
+class _InOrder:
     """A plan that takes the given records once."""
 
     indices: Sequence[int]
@@ -53,9 +56,12 @@ def store_references(path: Path, tables: Sequence[np.ndarray]) -> None:
 
 
 @torch.no_grad()
-def fill_references(table: np.ndarray, loader: Loader, steps: int, zero: Zero) -> None:
+def fill_references(table: np.ndarray, wanted: Sequence[int], loader: Loader, zero: Zero) -> None:
     """Through the training ranks themselves, so that no layout needs room for a second model."""
-    for step in loader.steps(1, steps):
+    plan = _InOrder([index for index in wanted if np.isnan(table[index, 0])], loader.recipe.train.batch_size)
+    if plan.indices:
+        logger.info("Computing the reference log-probabilities of %d pair(s).", len(plan.indices))
+    for step in replace(loader, plan=plan).steps(1, plan.steps):
         tally = Tally()
         for micro in step.micro_batches if step.records else ():
             zero(micro, step, tally)

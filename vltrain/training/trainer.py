@@ -27,7 +27,7 @@ from vltrain.training.objective import Objective, Tally
 from vltrain.training.preparation import Materials
 from vltrain.training.progress import ProgressDisplay
 from vltrain.training.recipe import Recipe
-from vltrain.training.references import REFERENCES_FILE, InOrder, fill_references, store_references, stored_references
+from vltrain.training.references import REFERENCES_FILE, fill_references, store_references, stored_references
 from vltrain.training.run_folder import RunFolder
 from vltrain.training.sizing.memory import gathered_elements
 from vltrain.training.state import write_state
@@ -210,13 +210,10 @@ class Trainer:
         self._references = self.world.on_first(lambda: stored_references(path if done else None, datasets))
         self.objective.task = task = AnswerLogprobs()
         for dataset, table in zip(datasets, self._references, strict=True):
-            wanted = needed if dataset is self.materials.train else range(len(dataset))
-            plan = InOrder([index for index in wanted if np.isnan(table[index, 0])], self.recipe.train.batch_size)
-            if plan.indices:
-                logger.info("Computing the reference log-probabilities of %d pair(s).", len(plan.indices))
-                fill_references(
-                    table, Loader(dataset, plan, task, self.recipe, self.cache, self.world), plan.steps, self.zero
-                )
+            loader = Loader(dataset, self.plan, task, self.recipe, self.cache, self.world)
+            fill_references(
+                table, needed if dataset is self.materials.train else range(len(dataset)), loader, self.zero
+            )
         self.tasks = [make_task(self.recipe, self.materials.train, table) for table in self._references]
         self.objective.task = self.tasks[0]
 
