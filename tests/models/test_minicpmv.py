@@ -54,7 +54,7 @@ def test_golden_case(folder, ours, name):
     assert [hashlib.sha256(view.tobytes()).hexdigest() for view in views] == case["view_rgb_sha256"]
     if views:
         features = MediaEncoder(ours.model, ours.cache)(ours.pipeline.media(encoded))
-        assert_all_close([features], [tensors["resampler_output"].flatten(0, 1)], 1e-4)
+        assert_all_close([features.cpu()], [tensors["resampler_output"].flatten(0, 1)], 1e-4)
     (logits,) = ours.packed([[*case["messages"], turn("assistant", "x")]])
     assert_all_close([logits[len(encoded) - 8 : len(encoded)]], [tensors["logits_last8"]], 1e-4)
 

@@ -13,6 +13,7 @@ from vltrain.checkpoint.adapter import make_adapter
 from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
@@ -44,7 +45,8 @@ class Exporter:
 
     def _read(self, name: str) -> Tensor:
         if self.skeleton.get_parameter(name).requires_grad:
-            return self.state.weight(self.skeleton, name)
+            is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
+            return self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
         return self.weights.parameter(name, DTYPES[self.origin.dtype], torch.device("cpu"))  # rounded as in training
 
     def write_adapter(self, target: Path) -> None:

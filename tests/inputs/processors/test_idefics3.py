@@ -37,3 +37,14 @@ def test_the_limit_maps_to_the_largest_tiling_that_fits(limit, tiles):
 def test_less_than_one_tile_is_refused():
     with pytest.raises(UserError, match=r"less than one tile\. Raise it to 64"):
         pipeline_of(SMOLVLM, max_image_tokens=63)
+
+
+def test_without_torchvision_s_lanczos_filter_the_pixels_stay_the_same(tiny, monkeypatch):
+    def pixels():
+        pipeline = pipeline_of(tiny("idefics3"))
+        return pipeline.media(prompt(pipeline, chat([noise(90, 41)])))[0].load()
+
+    expected = pixels()
+    for module in ("vltrain.inputs.processors.idefics3", "transformers.image_processing_backends"):
+        monkeypatch.setattr(f"{module}.is_torchvision_greater_or_equal", lambda version: False)
+    assert abs(pixels() - expected).max() < 2.5 * 2 / 255  # two levels of rounding

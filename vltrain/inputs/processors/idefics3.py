@@ -9,6 +9,8 @@ import torch
 from einops import rearrange
 from PIL import Image
 from transformers.models.idefics3 import image_processing_idefics3 as reference
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.utils import is_torchvision_greater_or_equal
 
 from vltrain.checkpoint.export import Files
 from vltrain.checkpoint.folder import ModelFolder
@@ -52,7 +54,10 @@ class Idefics3Processor(Processor):
             )
         if settings.max_image_tokens is not None:
             self._limit_tiles(settings.max_image_tokens)
-        self.images = reference.Idefics3ImageProcessor.from_dict(self.files.image)
+        # Older torchvision has no Lanczos filter, and would give the model other pixels than it was trained on.
+        has_lanczos = is_torchvision_greater_or_equal("0.27")
+        kind = reference.Idefics3ImageProcessor if has_lanczos else Idefics3ImageProcessorPil
+        self.images = kind.from_dict(self.files.image)
 
     def _limit_tiles(self, max_tokens: int) -> None:
         tiles = max_tokens // self.tile_run.length

@@ -54,7 +54,7 @@ def plan_memory(setting: Setting) -> Memory:
     )
     if stage == 2 and size == 4 and setting.load.micro_batches > 1:
         in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
-    if stage == 3:
+    if stage == 3 and setting.mesh.data.size > 1:
         in_backward += size * max(3 * buckets.prefetch, head.elements + buckets.prefetch)
     # DeepSpeed takes each parameter's norm in float64, and copies the gradients into one float32 tensor.
     copied = {1: own * (4 + size * (size < 4)), 2: own * 4 * (size == 4), 3: 4 * min(own, buckets.update + largest)}
