@@ -19,6 +19,7 @@ RECORDS = [
     chat(["Some?"], "some words"),
     chat(["More?"], "more words than before"),
 ]
+LIKE_ANOTHER = ("smolvlm", "qwen3_vl", "qwen2_moe-renormalised")  # in what they train, so `make test` leaves them out
 UNEVEN = {"micro_batch_tokens": 70}
 LAYOUTS = {
     "one batch": (1, {}),
@@ -87,7 +88,10 @@ def test_activation_checkpointing(check, mode, zero):
     check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "idefics3"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.full] * (name in LIKE_ANOTHER)) for name in MODELS if name != "idefics3"],
+)
 def test_every_family_in_full_and_by_lora(tiny, tmp_path, name):
     """Gradients equal transformers', on two data-parallel ranks under ZeRO-3 and on two tensor-parallel ranks."""
     records, sees = conversations_for(name), name in VISION_MODELS
