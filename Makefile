@@ -35,6 +35,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 16
 	$(BIN)/python -m benchmarks.training recipes/hh-reward.yaml --pairs 24 --accumulation 1 8
 	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.caches
 
 bench-gpu: setup
 	$(BIN)/python -m benchmarks.gpu

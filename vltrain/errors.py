@@ -10,6 +10,20 @@ from contextlib import contextmanager
 class UserError(ValueError):
     """A fault in the user's recipe, data, model or request. The message names the cause and the cure."""
 
+    code: str | None = None  # OpenAI's, where it has one
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnknownModel(UserError):
+    code = "model_not_found"
+
+
+class TooLong(UserError):
+    code = "context_length_exceeded"
+
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them when none is near."""
@@ -24,7 +38,7 @@ def located(where: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+        raise type(error)(f"{where}: {error}", error.field) from None
 
 
 @contextmanager

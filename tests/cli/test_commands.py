@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.commands import call, free_port, write_recipe
 from tests.support.runs import FULL, column, recipe_for, run
-from tests.support.samples import chat, conversations, noise, read_rows, video, write_records, write_video
+from tests.support.samples import chat, conversations, noise, video, write_records, write_video
 from vltrain import Engine, Run
 
 RECORDS = conversations(with_images=True)
@@ -68,15 +68,6 @@ def test_generate_one_prompt(tiny, tmp_path):
     with Engine(tiny("qwen2_vl")) as engine:
         (answer,) = engine.chat([chat([image, video(clip), "What?"])], max_tokens=12, temperature=0)
     assert answer and result.stdout.splitlines() == f"{answer}\n".splitlines()
-
-
-def test_generate_a_dataset(tiny, tmp_path):
-    files = ["--input", write_records(tmp_path / "in.jsonl", RECORDS), "--output", tmp_path / "out.jsonl"]
-    assert call("vltrain", "generate", tiny("idefics3"), *files, "--max-tokens=6").returncode == 0
-    with Engine(tiny("idefics3")) as engine:
-        answers = engine.chat([messages[:-1] for messages in RECORDS], max_tokens=6, temperature=0)
-    assert [row["answer"] for row in read_rows(tmp_path / "out.jsonl")] == answers
-    assert "already exists" in call("vltrain", "generate", tiny("idefics3"), *files).stderr
 
 
 def test_serving_never_imports_deepspeed():

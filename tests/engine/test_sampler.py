@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers as hf
 
-from vltrain.engine.options import Sampling
 from vltrain.engine.sampler import distribution
+from vltrain.engine.sampling import Sampling
 
 
 @pytest.mark.parametrize(

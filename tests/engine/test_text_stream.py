@@ -16,7 +16,7 @@ def vocabulary(tiny):
 
 @given(TEXT, st.none() | TEXT.map(lambda text: text[:2]))
 def test_pieces_add_up_to_the_text_before_the_stop(vocabulary, text, stop):
-    stream, pieces = TextStream(vocabulary, [stop] if stop else [], True, ""), []
+    stream, pieces = TextStream(vocabulary, [stop] if stop else []), []
     tokens = vocabulary.backend.encode(text).ids
     for index, token in enumerate(tokens, 1):
         pieces.append(stream.add(token, last=index == len(tokens)))

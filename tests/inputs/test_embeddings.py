@@ -35,7 +35,7 @@ def test_embeddings_from_transformers_in_vllm_s_form(tiny):
         for changes, message in [
             ({"image_embeds": features[1:]}, r"has shape \[35, 48\], but this model gives \[36, 48\]"),
             ({"image_embeds": features * torch.nan}, "not finite"),
-            ({"image_embeds": "gASV"}, "must be a tensor"),
+            ({"image_embeds": "gASV"}, "not a safetensors file"),
             ({"image_grid_thw": None}, "needs either image_sizes"),
             ({"image_grid_thw": [1, 3, 4]}, "multiples of 2"),
             ({"image_grid_thw": [1, 10**9, 10**9]}, "image_grid_thw"),

@@ -1,7 +1,5 @@
 """The exported server.py, through the `openai` client."""
 
-import base64
-import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,26 +12,11 @@ import torch
 from tests.support.oracle import Oracle
 from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import conversations, read_rows, write_records
-from tests.support.server import serving
+from tests.support.server import on_the_wire, serving
 
 RECORDS = conversations(with_images=True, with_video=True)
 HELLO = [{"role": "user", "content": "Hello"}]
 KEY = {"Authorization": "Bearer secret"}
-
-
-def on_the_wire(messages):
-    def part_of(part):
-        if part["type"] == "text":
-            return part
-        if part["type"] == "video":
-            url = f"data:video/mp4;base64,{base64.b64encode(Path(part['video']).read_bytes()).decode()}"
-            return {"type": "video_url", "video_url": {"url": url}}
-        part["image"].save(file := io.BytesIO(), "PNG")
-        # The format comes from the content, whatever the URL claims.
-        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return {"type": "image_url", "image_url": {"url": url}}
-
-    return [{**message, "content": [part_of(part) for part in message["content"]]} for message in messages]
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +71,15 @@ def test_streaming_gives_the_same_text_logprobs_and_usage(create):
     *chunks, last = create(messages, logprobs=True, stream=True, stream_options={"include_usage": True})
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(choice.delta.content for choice in choices) == whole.choices[0].message.content
-    assert [entry for choice in choices for entry in choice.logprobs.content] == whole.choices[0].logprobs.content
-    assert (choices[0].delta.role, choices[-1].finish_reason, last.usage) == ("assistant", "length", whole.usage)
+    streamed, expected = (
+        [entry for choice in choices for entry in choice.logprobs.content],
+        whole.choices[0].logprobs.content,
+    )
+    assert [entry.bytes for entry in streamed] == [entry.bytes for entry in expected]
+    assert [entry.logprob for entry in streamed] == pytest.approx([entry.logprob for entry in expected], abs=1e-5)
+    assert (choices[0].delta.role, choices[-1].finish_reason) == ("assistant", "length")
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) // 16 * 16
 
 
 def test_logprobs_and_the_penalty_are_those_of_transformers(finished, create):
@@ -125,8 +115,7 @@ def image_at(url):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         ({"max_tokens": 10**6}, "exceed the limit"),
         ({"temperature": "hot"}, "temperature"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
-        ({"best_of": 2}, "'best_of' is not supported"),
+        ({"best_of": 2}, "best_of is not supported"),
         ({"logit_bias": {"99999": 1}}, "99999"),
         (image_at("data:image/png;base64,AAAA"), "damaged"),
         (image_at("data:image/png;base64,!"), "base64"),

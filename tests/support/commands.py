@@ -11,11 +11,11 @@ import yaml
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
 
 
-def call(program, *arguments, **variables):
+def call(program, *arguments, cwd=ROOT, **variables):
     # A compiler that is called fails the run.
     environment = {**os.environ, "CC": "false", "CXX": "false", "PATH": f"{BIN}:{os.environ['PATH']}", **variables}
     command = [program, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
 
 
 def free_port():

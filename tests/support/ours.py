@@ -10,8 +10,8 @@ from vltrain.checkpoint.export import merged_tensors
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.packing import Segment, pack
+from vltrain.engine.blocks import blocks_for
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
-from vltrain.engine.options import EngineOptions
 from vltrain.engine.runner import Runner, Work
 from vltrain.inputs.conversation import parse_conversation
 from vltrain.inputs.pipeline import Pipeline
@@ -60,16 +60,17 @@ class Ours:
     def paged(self, conversations, chunk=23, decoded=6):
         """The same through the KV pool, all at once: prefill in chunks, then the last tokens one by one."""
         sequences = [example(self.pipeline, messages) for messages in conversations]
-        total = sum(map(len, sequences))
-        runner = Runner(self.model, self.cache, EngineOptions(kv_cache_tokens=total))
+        ends = np.cumsum([blocks_for(len(s)) for s in sequences])
+        runner = Runner(self.model, self.cache)
+        runner.make_pool(ends[-1])
         runner.pool.fill_(torch.nan)
-        slots = np.split(np.random.default_rng(0).permutation(total), np.cumsum([len(s) for s in sequences])[:-1])
+        blocks = np.split(np.random.default_rng(0).permutation(ends[-1]), ends[:-1])
         cuts = [[*range(0, len(s) - decoded, chunk), *range(len(s) - decoded, len(s) + 1)] for s in sequences]
         logits = [[] for _ in sequences]
         for step in range(max(map(len, cuts)) - 1):
             active = [index for index, own in enumerate(cuts) if step + 1 < len(own)]
             segments = [self.segment(sequences[i], *cuts[i][step : step + 2]) for i in active]
-            rows = runner.run(Work(segments, [slots[i][: cuts[i][step + 1]] for i in active])).cpu()
+            rows = runner.run(Work(segments, [blocks[i] for i in active])).cpu()
             for index, own in zip(active, rows.split([len(segment.tokens) for segment in segments]), strict=True):
                 logits[index].append(own)
         return [torch.cat(own) for own in logits]

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import weakref
 from collections import Counter
 from functools import cache
 from unittest.mock import patch
@@ -13,8 +12,6 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from benchmarks import random_models
 from benchmarks.memory import planned_and_measured
@@ -31,6 +28,7 @@ from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
 from vltrain.parallel.mesh import Mesh
+from vltrain.platform.allocations import PeakBytes
 from vltrain.training.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.shrunken import ShrunkenFolder
@@ -47,30 +45,6 @@ SEVENTY_TWO = {
     **{"hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80, "max_window_layers": 80},
     **{"num_attention_heads": 64, "num_key_value_heads": 8},
 }
-
-
-class PeakBytes(TorchDispatchMode):
-    """Of the storages made inside, real or fake."""
-
-    live = peak = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        result = operator(*arguments, **keywords or {})
-        given, made = (
-            {
-                id(each): each
-                for each in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t) and not t.is_meta)
-            }
-            for tree in ((arguments, keywords), result)
-        )
-        for key in made.keys() - given.keys():
-            self.add(made[key].nbytes())
-            weakref.finalize(made[key], self.add, -made[key].nbytes())
-        return result
-
-    def add(self, count):
-        self.live += count
-        self.peak = max(self.peak, self.live)
 
 
 def micro_batch(sees):

@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from vltrain.checkpoint.export import Reader, split_parts, whole_tensors, write_files
+from vltrain.checkpoint.folder import SETTINGS_FILE, Files
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import LoraSettings, projections
 from vltrain.checkpoint.names import part_path, published_name, stored_tensors
@@ -17,7 +18,8 @@ from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.layers.moe import ExpertLinear
 from vltrain.models.model import Model
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
+ADAPTER_FORMAT = 1
 
 
 @dataclass
@@ -25,13 +27,15 @@ class Adapter:
     config: dict[str, Any]
     tensors: dict[str, Pending] = field(default_factory=dict)
 
-    def write(self, target: Path) -> None:
+    def write(self, target: Path, export_files: Files) -> None:
+        """PEFT has no place for the run's image limit, template or labels, so they go in a file of ours."""
         target.mkdir(parents=True)
-        write_files(target, {"adapter_config.json": self.config})
+        settings = {"format": ADAPTER_FORMAT, "files": export_files}
+        write_files(target, {"adapter_config.json": self.config, SETTINGS_FILE: settings})
         write_tensors(target / "adapter_model.safetensors", self.tensors, torch.float32)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        self.tensors[_PREFIX + name] = Pending.of(tensor)
+        self.tensors[PREFIX + name] = Pending.of(tensor)
 
     def add_linear(self, module: str, a: Tensor, b: Tensor) -> None:
         self.config["target_modules"].append(module)
@@ -88,7 +92,7 @@ def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: R
     whole, whole_modules = whole_tensors(model, read), set()
     for name, stored in stored_tensors(weights.skeleton, names).items():
         if model.get_parameter(stored.pieces[0].parameter).requires_grad:
-            adapter.tensors[_PREFIX + name] = whole(stored)
+            adapter.tensors[PREFIX + name] = whole(stored)
             whole_modules.add(name.rpartition(".")[0])
     outermost = [
         name for name in sorted(whole_modules) if not any(name.startswith(f"{other}.") for other in whole_modules)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vltrain.checkpoint.folder import SMALL_FILES, ModelFolder
+from vltrain.checkpoint.folder import SMALL_FILES, Files, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, Stored
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
@@ -25,9 +25,6 @@ SHARD_BYTES = 2 << 30
 
 Reader = Callable[[str], Tensor]
 """Gives the value of a parameter of an undivided model, which itself need hold no storage."""
-
-Files = Mapping[str, str | dict[str, Any]]
-"""Text or JSON by file name."""
 
 
 def split_parts(model: Model, parameter: str, value: Tensor) -> dict[str, Tensor]:

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +25,9 @@ SETTINGS_FILE = "vltrain.json"
 EXPORT_FORMAT = 1
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")  # Python files are copied, never run
 
+Files = Mapping[str, str | dict[str, Any]]
+"""Text or JSON by file name."""
+
 
 class ModelFolder:
     """Opening one reads and checks its config. Weights are fetched only when asked for."""
@@ -30,10 +35,11 @@ class ModelFolder:
     def __init__(self, model: str | Path, earlier_path: str | None = None) -> None:
         """`earlier_path` is where a run first found it: that holds a hub id to its revision, which ends the path."""
         self.name = str(model)
+        self.overlay: Files = {}
         local, earlier = typed_path(model), Path(earlier_path or "")
-        if earlier_path and not local.is_dir() and earlier.is_dir():
+        if earlier_path and not _is_folder(local) and earlier.is_dir():
             local = earlier
-        self._on_hub = not local.is_dir()
+        self._on_hub = not _is_folder(local)
         revision = earlier.name if earlier.parent.name == "snapshots" else None
         self.path = _download(self.name, SMALL_FILES, revision) if self._on_hub else local
         self.raw_config = self.read_json("config.json")
@@ -72,6 +78,20 @@ class ModelFolder:
         )
         return changed
 
+    def overlaid(self, files: Files, head: ScoreConfig | None = None) -> Self:
+        """As an export with these files would be read, but for the backbone, which stays this one."""
+        if not isinstance(files, dict) or not all(
+            isinstance(content, dict if name.endswith(".json") else str) for name, content in files.items()
+        ):
+            raise UserError(f"its {SETTINGS_FILE} is damaged. Export it again.")
+        changed = copy.copy(self)
+        changed.overlay = {**self.overlay, **files}
+        changed.raw_config, changed.settings = map(changed.read_json, ("config.json", SETTINGS_FILE))
+        changed.generation_config = changed.read_json("generation_config.json")
+        if head := head or ("config.json" in files and read_score_config(changed.raw_config, changed.settings)) or None:
+            changed.config = self.config.with_score(head)
+        return changed
+
     def _stores(self, tensor: str) -> bool:
         if index := self.read_json("model.safetensors.index.json"):
             return tensor in index.get("weight_map", {})
@@ -84,16 +104,13 @@ class ModelFolder:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a file, or an empty one when the folder has no such file."""
-        path = self.path / name
-        if not path.is_file():
-            return {}
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
-        if not isinstance(content, dict):
-            raise UserError(f"{path} must hold a JSON object. Repair it or download it again.")
-        return content
+        laid_over = self.overlay.get(name)
+        return copy.deepcopy(laid_over) if isinstance(laid_over, dict) else read_json(self.path / name)
+
+    def read_text(self, name: str) -> str | None:
+        if isinstance(laid_over := self.overlay.get(name), str):
+            return laid_over
+        return (self.path / name).read_text("utf-8-sig") if (self.path / name).is_file() else None
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -115,6 +132,27 @@ class ModelFolder:
                     f"{folder / name} is missing. Weights must be in safetensors files: fetch or convert them."
                 )
         return [folder / name for name in names]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError, OSError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object. Repair it or download it again.")
+    return content
+
+
+def find_folder(name: str, files: tuple[str, ...]) -> Path:
+    """A local folder, or else those files of a hub id."""
+    return typed_path(name) if _is_folder(typed_path(name)) else _download(name, files)
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (unlike the method, it takes a name that is too long)
 
 
 class _BarForLongWaits(tqdm):

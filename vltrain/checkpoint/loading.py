@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -75,34 +75,26 @@ class Weights:
         self.log_skipped()
         model = Model(self.folder.config, self.mesh)
         for name, _ in self.skeleton.named_parameters():
-            model.set_parameter(name, self.parameter(name, dtype, device))
+            if model.holds(name):
+                model.set_parameter(name, self.parameter(name, dtype, device))
         return model
+
+    def load_into(self, model: Model) -> None:
+        """In place, a parameter at a time, so that there need be no room for two models."""
+        for name, parameter in model.named_parameters():
+            if model.holds(name):
+                parameter.copy_(self.parameter(name, parameter.dtype, parameter.device))
 
     def log_skipped(self) -> None:
         if skipped := [*self.unused, *self.dropped, *([self.tied_copy] if self.tied_copy else [])]:
-            logger.info("Not loading %s: the model doesn't use them.", _some(skipped))
+            logger.info("Not loading %s: the model doesn't use them.", some_of(skipped))
 
     def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """This rank's share of one parameter. Nothing else is read."""
         value = torch.zeros(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)
         for tensor, piece in self._sources[name]:
-            target, index = value[piece.placement.in_local.slices], list(piece.placement.in_whole.slices)
-            if tensor.expert is not None:
-                held = index.pop(0)
-                if not held.start <= tensor.expert < held.stop:
-                    continue
-                target = target[tensor.expert - held.start]
-            index[piece.dim] = slice(index[piece.dim].start + piece.offset, index[piece.dim].stop + piece.offset)
-            if target.numel():
-                target.copy_(self._read_box(tensor, index))
+            read_piece(value, tensor, piece, self.read)
         return value
-
-    def _read_box(self, tensor: Stored, index: Sequence[slice]) -> Tensor:
-        if tensor.kernel:
-            return self.read(tensor.name).flatten(1)
-        if tensor.transposed:
-            return self.read(tensor.name, (*index[:-2], index[-1], index[-2])).mT
-        return self.read(tensor.name, tuple(index))
 
     def _check_tie(self, head: str) -> None:
         embedding = self.name_of(EMBEDDING)
@@ -117,8 +109,27 @@ class Weights:
     def _refuse(self, fault: str, names: list[str]) -> None:
         if names:
             raise UserError(
-                f"{self.folder.name}: {fault} {_some(names)}. Use weights and a config.json that belong together."
+                f"{self.folder.name}: {fault} {some_of(names)}. Use weights and a config.json that belong together."
             )
+
+
+def read_piece(value: Tensor, tensor: Stored, piece: Piece, read: Callable[[str, tuple[slice, ...]], Tensor]) -> None:
+    """Fill in what this rank's `value` holds of one piece of a stored tensor."""
+    target, index = value[piece.placement.in_local.slices], list(piece.placement.in_whole.slices)
+    if tensor.expert is not None:
+        held = index.pop(0)
+        if not held.start <= tensor.expert < held.stop:
+            return
+        target = target[tensor.expert - held.start]
+    index[piece.dim] = slice(index[piece.dim].start + piece.offset, index[piece.dim].stop + piece.offset)
+    if not target.numel():
+        return
+    if tensor.kernel:
+        target.copy_(read(tensor.name, ()).flatten(1))
+    elif tensor.transposed:
+        target.copy_(read(tensor.name, (*index[:-2], index[-1], index[-2])).mT)
+    else:
+        target.copy_(read(tensor.name, tuple(index)))
 
 
 def _read_headers(paths: Sequence[Path]) -> tuple[dict[str, Path], dict[str, tuple[int, ...]], dict[str, str]]:
@@ -137,5 +148,5 @@ def _read_headers(paths: Sequence[Path]) -> tuple[dict[str, Path], dict[str, tup
     return files, shapes, dtypes
 
 
-def _some(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -9,7 +9,7 @@ from vltrain.cli.check import check
 from vltrain.cli.export import export
 from vltrain.cli.generate import generate
 from vltrain.cli.score import score
-from vltrain.cli.serve import serve
+from vltrain.cli.serve import ServeCommand, serve
 from vltrain.cli.train import train, train_rank
 
 
@@ -21,8 +21,9 @@ def main() -> None:
     """The `vltrain` command."""
     application = _application(no_args_is_help=True)
     application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
-    for command in (train, check, export, generate, score, serve):
+    for command in (train, check, export, generate, score):
         application.command()(command)
+    application.command(cls=ServeCommand)(serve)
     application()
 
 
@@ -36,5 +37,5 @@ def run_training() -> None:
 def run_server(folder: Path | None = None) -> None:
     """Serve as the command line says. If `folder` holds a model, that is the default one."""
     application = _application()
-    application.command()(serve)
+    application.command(cls=ServeCommand)(serve)
     application(default_map={"model": str(folder)} if folder and (folder / "config.json").is_file() else None)

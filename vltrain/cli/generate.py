@@ -19,7 +19,9 @@ def generate(
     records: Annotated[
         Path | None, typer.Option("--input", help="Records in JSON Lines, in place of a prompt.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="A new file for their answers, a line each, in order.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Their answers, a line each, in order. An unfinished file is resumed.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
@@ -33,24 +35,27 @@ def generate(
             raise UserError("give either --prompt, or --input with --output.")
         if records and (image or video or system):
             raise UserError("media and system messages belong in the records of --input. Drop those flags.")
-        if output and output.exists():
-            raise UserError(f"{output} already exists. Remove it, or name another --output.")
 
         from vltrain.engine.answer_file import answer_file
         from vltrain.engine.options import EngineOptions
         from vltrain.engine.service import Service
         from vltrain.inputs.conversation import parse_conversation
 
-        options = {"dtype": dtype, "tensor_parallel_size": tensor_parallel_size, "max_image_tokens": max_image_tokens}
-        with closing(Service(model, EngineOptions.of(options))) as service:
-            sampling = service.core.sampling({"max_tokens": max_tokens, "temperature": temperature, "seed": seed})
-            if records and output:
-                answer_file(service, records, output, sampling)
-                return
+        options = EngineOptions.of(
+            {"dtype": dtype, "tensor_parallel_size": tensor_parallel_size, "max_image_tokens": max_image_tokens}
+        )
+        settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        if records and output:
+            answer_file(model, options, records, output, settings)
+            return
+        with closing(Service(model, options)) as service:
+            sampling = (served := service.catalog.base).sampling(settings)
             parts: list[dict[str, Any]] = [{"type": "image", "image": path} for path in image or []]
             parts += [{"type": "video", "video": path} for path in video or []]
             messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system is not None else []
             messages.append({"role": "user", "content": [*parts, {"type": "text", "text": prompt}]})
-            for piece in service.stream(service.prompt(parse_conversation(messages, Path()), sampling), sampling):
+            for piece in service.stream(
+                served, served.prompt(parse_conversation(messages, Path()), sampling), sampling
+            ):
                 print(piece, end="", flush=True)
             print()

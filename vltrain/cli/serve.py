@@ -1,51 +1,139 @@
-"""`vltrain serve`, and the `server.py` scripts."""
+"""`vltrain serve`, and the `server.py` scripts. Flags have vLLM's names where it has one."""
 
-from typing import Annotated
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Option
+from typer.core import TyperCommand
 
 from vltrain.cli.options import Dtype, MaxImageTokens, Model, TensorParallelSize
-from vltrain.errors import command_line
+from vltrain.errors import UserError, command_line
+
+_TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
+    "--lora-modules": lambda word: "=" in word or word.startswith("{"),
+    "--allowed-media-domains": lambda word: "/" not in word,
+}
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """As in vLLM, some flags take several values in a row."""
+        words: list[str] = []
+        for word in args:
+            flag = words[-2] if len(words) > 1 else ""
+            goes_on = flag in _TAKES_SEVERAL and not word.startswith("-") and _TAKES_SEVERAL[flag](word)
+            words += [flag, word] if goes_on else [word]
+        return super().parse_args(ctx, words)
+
+
+def _panel(name: str) -> Callable[..., Any]:
+    return lambda *flags, **settings: Option(*flags, rich_help_panel=name, **settings)
+
+
+_engine, _guard, _always = (
+    _panel("Engine"),
+    _panel("Guards"),
+    _panel("Accepted for vLLM's and SGLang's sake; always so"),
+)
 
 
 def serve(
     model: Model,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="VLTRAIN_API_KEY", help="Needed on all routes but /health.")
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
+    served_model_name: Annotated[str | None, Option(help="The name that requests give. Default: MODEL.")] = None,
+    lora_modules: Annotated[
+        list[str] | None, Option(help="NAME=PATH for each adapter; requests choose by model.")
     ] = None,
-    served_model_name: Annotated[str | None, typer.Option(help="The name that requests give. Default: MODEL.")] = None,
-    dtype: Dtype = "auto",
-    max_model_len: Annotated[
-        int | None, typer.Option(help="Tokens of prompt and answer. Default: the model's.")
-    ] = None,
-    max_num_seqs: Annotated[int | None, typer.Option(help="Requests that run at once. Default: 64.")] = None,
-    max_num_batched_tokens: Annotated[int | None, typer.Option(help="Tokens per step. Default: 2048.")] = None,
-    kv_cache_tokens: Annotated[int | None, typer.Option(help="The KV pool's size. Default: from free memory.")] = None,
-    gpu_memory_utilization: Annotated[
-        float | None, typer.Option(help="The share of each GPU to use. Default: 0.9.")
-    ] = None,
-    tensor_parallel_size: TensorParallelSize = 1,
+    chat_template: Annotated[Path | None, Option(help="A Jinja file, in place of the model's template.")] = None,
     max_image_tokens: MaxImageTokens = None,
-    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="The engine always runs eagerly.")] = False,
-    no_prefix_caching: Annotated[
-        bool, typer.Option("--no-enable-prefix-caching", help="The engine has no prefix cache.")
+    dtype: Dtype = "auto",
+    tensor_parallel_size: TensorParallelSize = 1,
+    pipeline_parallel_size: Annotated[int, Option(help="Stages to divide the layers over.")] = 1,
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel", help="The tensor-parallel ranks each hold whole experts.")
     ] = False,
+    max_model_len: Annotated[int | None, _engine(help="Tokens of prompt and answer. Default: the model's.")] = None,
+    max_num_seqs: Annotated[int | None, _engine(help="Requests that run at once. Default: 64.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _engine(help="Tokens per step. Default: 2048.")] = None,
+    kv_cache_tokens: Annotated[int | None, _engine(help="The KV pool's size. Default: from free memory.")] = None,
+    gpu_memory_utilization: Annotated[float | None, _engine(help="The share of each GPU to use. Default: 0.9.")] = None,
+    enable_prefix_caching: Annotated[bool, _engine(help="Reuse the work on a prompt's known beginning.")] = True,
+    encoder_cache_mb: Annotated[int | None, _engine(help="Host memory for image features. Default: 1024.")] = None,
+    api_key: Annotated[
+        str | None, _guard(envvar="VLTRAIN_API_KEY", help="Needed on all routes but /health and the chat page.")
+    ] = None,
+    enable_runtime_updates: Annotated[
+        bool, _guard("--enable-runtime-updates", help="Turn on the routes that load adapters and new weights.")
+    ] = False,
+    allowed_local_media_path: Annotated[
+        list[Path] | None, _guard(help="A folder whose files requests may name; may be repeated.")
+    ] = None,
+    allowed_media_domains: Annotated[list[str] | None, _guard(help="Hosts that media may be fetched from.")] = None,
+    limit_mm_per_prompt: Annotated[
+        str, _guard(help='Default: {"image": 256, "video": 16}.', show_default=False)
+    ] = "{}",
+    max_image_pixels: Annotated[int | None, _guard(min=1, help="Before resizing. Default: 80 million.")] = None,
+    max_body_mb: Annotated[int, _guard(min=1, help="Of a request, and again of the media that it names.")] = 128,
+    max_queued_requests: Annotated[int, _guard(min=0, help="Answers that may wait; more get a 503.")] = 1024,
+    shutdown_timeout: Annotated[int, _guard(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
+    enforce_eager: Annotated[bool, _always("--enforce-eager", help="The engine runs eagerly.")] = False,
+    enable_lora: Annotated[bool, _always("--enable-lora", help="Adapters are served.")] = False,
+    enable_mm_embeds: Annotated[bool, _always("--enable-mm-embeds", help="Image embeddings are taken.")] = False,
+    enable_auto_tool_choice: Annotated[bool, _always("--enable-auto-tool-choice", help="Tools are called.")] = False,
+    tool_call_parser: Annotated[Literal["hermes", "qwen", "qwen25"], _always(help="Qwen's format.")] = "hermes",
+    expert_distribution_recorder_mode: Annotated[Literal["stat"], _always(help="The recorder counts.")] = "stat",
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    from vltrain.engine.options import EngineOptions
-    from vltrain.serve import server
-
+    flags = dict(locals())
     with command_line():
-        options = {
-            "dtype": dtype,
-            "max_model_len": max_model_len,
-            "max_num_seqs": max_num_seqs,
-            "max_num_batched_tokens": max_num_batched_tokens,
-            "kv_cache_tokens": kv_cache_tokens,
-            "gpu_memory_utilization": gpu_memory_utilization,
-            "tensor_parallel_size": tensor_parallel_size,
-            "max_image_tokens": max_image_tokens,
-        }
-        server.serve(model, EngineOptions.of(options), host, port, served_model_name, api_key)
+        flags["lora_modules"], counts = _adapters(lora_modules or []), _counts(limit_mm_per_prompt)
+
+        from vltrain.engine.options import EngineOptions
+        from vltrain.inputs.access import DEFAULT_PIXELS, MediaAccess
+        from vltrain.platform.paths import typed_path
+        from vltrain.serve import server
+        from vltrain.serve.site import Settings
+
+        folders = [typed_path(folder).absolute() for folder in allowed_local_media_path or ()]
+        hosts = [name.strip() for names in allowed_media_domains or () for name in names.split(",")]
+        settings = Settings(
+            names=[served_model_name] if served_model_name else [model, Path(model).name],
+            api_key=api_key,
+            access=MediaAccess(folders, hosts, counts, max_image_pixels or DEFAULT_PIXELS),
+            max_body_bytes=max_body_mb << 20,
+            max_queued_requests=max_queued_requests,
+            allows_updates=enable_runtime_updates,
+        )
+        options = EngineOptions.of({name: flags[name] for name in EngineOptions.model_fields})
+        server.serve(model, options, settings, host, port, shutdown_timeout)
+
+
+def _adapters(entries: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        try:
+            fields = (
+                json.loads(entry)
+                if entry.startswith("{")
+                else dict(zip(("name", "path"), entry.split("=", 1), strict=True))
+            )
+            name, path = fields["name"], fields["path"]
+        except (ValueError, KeyError):
+            name = path = ""
+        if not (name and path and isinstance(name, str)) or name in adapters:
+            raise UserError(f"--lora-modules has '{entry}'. Give NAME=PATH, with a name of its own for each adapter.")
+        adapters[name] = path
+    return adapters
+
+
+def _counts(text: str) -> dict[str, int]:
+    """JSON, or the older image=4,video=1."""
+    try:
+        if text.lstrip().startswith("{"):
+            return dict(json.loads(text))
+        return {kind.strip(): int(count) for kind, count in (pair.split("=") for pair in text.split(","))}
+    except ValueError:
+        raise UserError(f"""--limit-mm-per-prompt is '{text}'. Write it as '{{"image": 4, "video": 1}}'.""") from None

@@ -21,6 +21,13 @@ class Segment:
     spans: Sequence[Span] = ()
     media: Sequence[Media] = ()
 
+    def shown(self) -> list[Media]:
+        """The media of which it holds some tokens."""
+        stop = self.start + len(self.tokens)
+        return [
+            self.media[span.media] for span in self.spans if span.start < stop and self.start < span.start + span.length
+        ]
+
 
 NOTHING = Segment(np.zeros(1, np.int64), np.zeros((3, 1), np.int64), np.zeros(0, np.int64))
 """Runs every layer and asks for no output."""

@@ -1,20 +1,22 @@
 """Answers to a dataset's records, in the form of a run's generations file."""
 
-import json
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from vltrain.data.files import find_files, read_lines
 from vltrain.data.records import Record
-from vltrain.engine.options import Sampling
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.row_file import RowFile
 from vltrain.engine.service import Service
-from vltrain.errors import UserError, located
+from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
+from vltrain.platform.paths import typed_path
+
+logger = logging.getLogger(__name__)
 
 
 def question_and_reference(conversation: Conversation) -> tuple[Conversation, str | None]:
@@ -44,27 +46,42 @@ def read_records(source: Path) -> list[Record]:
     return [Record(path, *line) for path in find_files([str(source)]) for line in read_lines(path)]
 
 
-def write_rows(target: Path, rows: Iterable[dict[str, Any]], activity: str, count: int) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file = target.open("x", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"{target} can't be written ({error}). Name another --output.") from None
-    with file:
-        for row in track(rows, activity, count, console=Console(stderr=True)):
-            print(json.dumps(row, ensure_ascii=False), file=file, flush=True)
+def answer_file(model: str, options: EngineOptions, source: Path, target: Path, settings: dict[str, Any]) -> None:
+    """Goes on after the lines that `target` already has, if the same command wrote them."""
+    records, local = read_records(source), typed_path(model)
+    made_by = {"model": str(local.resolve()) if local.is_dir() else model, **settings}
+    made_by |= options.model_dump(include={"dtype", "max_image_tokens"})
 
+    def asked(record: Record) -> tuple[Conversation, str | None]:
+        with located(record.where):
+            return question_and_reference(record.conversation())
 
-def answer_file(service: Service, source: Path, target: Path, sampling: Sampling) -> None:
-    records = read_records(source)
+    def is_ours(row: dict[str, Any], index: int) -> bool:
+        if index >= len(records) or row.get("settings") != made_by or not isinstance(row.get("answer"), str):
+            return False
+        return _identity(row) == _identity(question_row(records[index], asked(records[index])[0]))
 
-    def prompts() -> Iterator[Encoded]:
-        for record in records:
+    def prompts() -> Iterator[tuple[str, Encoded]]:
+        for record in left:
+            question = asked(record)[0]
             with located(record.where):
-                yield service.prompt(question_and_reference(record.conversation())[0], sampling)
+                prompt = served.prompt(question, sampling)
+            yield record.where, prompt
 
-    for _ in prompts():  # find a bad record before any work is done
-        pass
-    answered = zip(records, service.answers(prompts(), sampling), strict=True)
-    rows = (answer_row(record, *question_and_reference(record.conversation()), answer) for record, answer in answered)
-    write_rows(target, rows, "Answering", len(records))
+    with RowFile(target) as file:
+        if done := file.resume(is_ours):
+            logger.info("%s has %d of the %d answers already.", target, done, len(records))
+        if not (left := records[done:]):
+            return
+        with closing(Service(model, options)) as service:
+            sampling = (served := service.catalog.base).sampling(settings)
+            for _ in prompts():  # find a bad record before any work is done
+                pass
+            answered = zip(left, service.answers(served, prompts(), sampling), strict=True)
+            rows = (answer_row(record, *asked(record), answer) | {"settings": made_by} for record, answer in answered)
+            file.write(rows, "Answering", len(records))
+
+
+def _identity(row: dict[str, Any]) -> Any:
+    """A record's question, wherever its file is named from."""
+    return row.get("prompt"), [Path(str(name)).name for name in row.get("media") or ()]

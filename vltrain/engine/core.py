@@ -1,116 +1,149 @@
 """The generation loop, one step at a time. Serving drives it from a thread, and evaluation directly."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from vltrain.engine.options import EngineOptions, Sampling
-from vltrain.engine.outputs import Answer
-from vltrain.engine.request import Listener, Request
-from vltrain.engine.runner import Runner, Work
-from vltrain.engine.sampler import logprob_of, sample
-from vltrain.engine.scheduler import BLOCK_TOKENS, Scheduler, slots_of
-from vltrain.engine.text_stream import TextStream
+from vltrain.data.packing import Segment
+from vltrain.engine.media_encoder import FeatureCache
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.outputs import Answer, ToolCall
+from vltrain.engine.request import Request
+from vltrain.engine.runner import NO_ADAPTER, Adapter, Pending, Work
+from vltrain.engine.sampler import logprobs_of, sample
+from vltrain.engine.scheduler import Scheduler, Stretch
 from vltrain.errors import UserError
-from vltrain.inputs.encoded import Encoded
-from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.batch import Media
 
-logger = logging.getLogger(__name__)
 
-_NOT_APPLIED: dict[str, Any] = {
-    **{"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "min_length": 0, "min_new_tokens": 0},
-    **{
-        key: []
-        for key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")
-    },
-}
+class _Rows(NamedTuple):
+    """What one request asked of a pass."""
+
+    request: Request
+    scored: range
+    length: int | None  # the request's at the time, if the pass gives the logits of its next token
 
 
 class Core:
     def __init__(
-        self, runner: Runner, pipeline: Pipeline, options: EngineOptions, announce: Callable[[Work], None] | None = None
+        self, start: Callable[[Work], Pending], blocks: int, cache: FeatureCache, options: EngineOptions
     ) -> None:
-        """`announce` passes each step to ranks that don't run a core of their own."""
-        self.runner, self.pipeline, self._announce = runner, pipeline, announce
-        self.scheduler = Scheduler(runner.blocks, options.max_num_seqs, options.max_num_batched_tokens)
-        self.max_length = min(runner.max_length, options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
-        self._generates = not runner.model.config.decoder.score
-        self.max_length = self.max_length if self._generates else runner.max_length
-        self._tokens = runner.model.config.decoder.vocabulary
-        if unused := [
-            key
-            for key, neutral in _NOT_APPLIED.items()
-            if pipeline.folder.generation_config.get(key) not in (None, neutral)
-        ]:
-            logger.warning("generation_config.json sets %s, which the engine doesn't apply.", ", ".join(unused))
+        """`start` begins a pass on all ranks."""
+        self._start, self.cache, self._stages = start, cache, options.pipeline_parallel_size
+        self.scheduler = Scheduler(blocks, options.max_num_seqs, options.max_num_batched_tokens, self._stages)
+        self.encoded_media = 0
+        self._under_way: deque[tuple[list[_Rows], Pending]] = deque()
 
-    def sampling(self, options: Mapping[str, Any]) -> Sampling:
-        if not self._generates:
-            raise UserError(
-                f"{self.pipeline.folder.name} has a score head, and so writes no text. Use /classify, vltrain score or "
-                "Engine.score."
-            )
-        sampling = Sampling.for_model(self.pipeline.folder.generation_config, options)
-        for name in ("logit_bias", "stop_token_ids"):
-            for token in getattr(sampling, name):
-                if not 0 <= token < self._tokens:
-                    raise UserError(f"{name} names token {token}. This model's ids run from 0 to {self._tokens - 1}.")
-        if sampling.top_logprobs and not sampling.logprobs:
-            raise UserError("top_logprobs needs logprobs. Set logprobs to true.")
-        return sampling
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy or bool(self._under_way)
 
-    def answer_limit(self, prompt: Encoded, sampling: Sampling) -> int:
-        """The most tokens that the answer may have. A request that can't fit is refused."""
-        room = self.max_length - len(prompt)
-        wanted = sampling.max_tokens or max(1, sampling.min_tokens)
-        if wanted > room:
-            raise UserError(
-                f"the prompt's {len(prompt)} tokens and {wanted} for the answer exceed the limit of {self.max_length}. "
-                "Shorten the prompt or lower max_tokens; the limit is the smaller of max_model_len and kv_cache_tokens."
-            )
-        if sampling.min_tokens > wanted:
-            raise UserError(f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({wanted}). Lower it.")
-        return sampling.max_tokens or room
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.scheduler.add(request)
 
-    def request(self, prompt: Encoded, sampling: Sampling, listener: Listener, media: Sequence[Media]) -> Request:
-        """Ready for the scheduler. Any thread may call this."""
-        generator = torch.Generator(self.runner.device)
-        generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed % 2**64)
-        chat = self.pipeline.format
-        stop_ids = frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else chat.stop_ids)])
-        text = TextStream(self.pipeline.vocabulary, sampling.stop, sampling.skip_special_tokens, chat.answer_gap)
-        limit = self.answer_limit(prompt, sampling)
-        return Request(prompt, media, sampling, limit, stop_ids, text, generator, listener)
+    def end(self, requests: Iterable[Request]) -> None:
+        """Whether finished or abandoned; ending one twice is harmless."""
+        for request in requests:
+            if not request.is_over:
+                request.is_over = True
+                self.scheduler.remove(request)
 
     def step(self) -> None:
-        scheduled = self.scheduler.schedule()
-        work = Work(
-            [request.next_segment(count) for request, count in scheduled],
-            [slots_of(request, request.cached + count) for request, count in scheduled],
-        )
-        if self._announce:
-            self._announce(work)
-        logits = self.runner.run(work)
-        for request, count in scheduled:
-            request.cached += count
-        ready = [request for request, _ in scheduled if request.cached == request.length]
-        for request, row, token in zip(ready, logits, sample(logits, ready), strict=True):
-            self._extend(request, token, row)
+        by_pass: dict[int, list[Stretch]] = defaultdict(list)
+        for stretch in sorted(self.scheduler.schedule(), key=lambda each: each.request.adapter.number):
+            adapter = stretch.request.adapter
+            by_pass[NO_ADAPTER.number if adapter.mixes else adapter.number].append(stretch)
+        # All are laid out before any begins, since finishing an earlier pass changes its requests.
+        for rows, work in [self._lay_out(stretches) for stretches in by_pass.values()]:
+            self._under_way.append((rows, self._start(work)))
+            if len(self._under_way) == self._stages:
+                self._finish_oldest()
+        if not by_pass and self._under_way:
+            self._finish_oldest()
 
-    def _extend(self, request: Request, token: int, logits: torch.Tensor) -> None:
-        sampling = request.sampling
-        request.output.append(token)
-        is_stop, is_full = token in request.stop_ids, len(request.output) == request.max_tokens
-        text = request.text.add(
-            None if is_stop else token, is_stop or is_full, len(request.output) >= sampling.min_tokens
-        )
-        reason = "stop" if is_stop or request.text.stopped else "length" if is_full else None
-        logprobs = (
-            [logprob_of(logits, token, sampling.top_logprobs, self.pipeline.vocabulary)] if sampling.logprobs else []
-        )
-        if reason:
-            self.scheduler.remove(request)
-        request.listener(Answer(text, [token], logprobs, reason, len(request.prompt)))
+    def settle(self) -> None:
+        """Finish the passes that are on their way through the stages."""
+        while self._under_way:
+            self._finish_oldest()
+
+    def run(self, work: Work, adapter: Adapter) -> Tensor:
+        """A pass that needs no pool, once the core has settled."""
+        self._encode(work.segments, [adapter] * len(work.segments))
+        return self._start(replace(work, adapters=[adapter.number]))().cpu()
+
+    def _encode(self, segments: Sequence[Segment], adapters: Sequence[Adapter]) -> None:
+        """Swap the pixels that the segments need for features. No later chunk or preemption then runs the tower."""
+        missing: dict[int, dict[str, list[Media]]] = defaultdict(lambda: defaultdict(list))
+        for segment, adapter in zip(segments, adapters, strict=True):
+            for item in segment.shown():
+                if not self.cache.supply(item):
+                    missing[adapter.number if adapter.changes_vision else NO_ADAPTER.number][item.key].append(item)
+        for number, by_key in missing.items():
+            media = [alike[0] for alike in by_key.values()]
+            for item in media:
+                item.load()
+            features = self._start(Work((), media_alone=media, adapters=[number]))()
+            self.encoded_media += len(media)
+            for (key, alike), own in zip(by_key.items(), features.split([item.tokens for item in media]), strict=True):
+                self.cache.put(key, own := own.to("cpu", copy=True), copy=False)
+                for item in alike:
+                    item.values, item.encoded = own, True
+
+    def _lay_out(self, stretches: Sequence[Stretch]) -> tuple[list[_Rows], Work]:
+        segments = [request.segment(start, stop) for request, start, stop in stretches]
+        adapters = [each.request.adapter for each in stretches]
+        self._encode(segments, adapters)
+        rows = [
+            _Rows(request, request.scored_in(start, stop), stop if stop == request.length else None)
+            for request, start, stop in stretches
+        ]
+        blocks = [list(each.request.blocks) for each in stretches]
+        return rows, Work(segments, blocks, adapters=[adapter.number for adapter in adapters])
+
+    def _finish_oldest(self) -> None:
+        rows, pending = self._under_way.popleft()
+        ready = []
+        sizes = [len(each.scored) + (each.length is not None) for each in rows]
+        # A request may have been abandoned meanwhile, or preempted and begun again.
+        for (request, scored, length), logits in zip(rows, pending().split(sizes), strict=True):
+            if not request.is_over and (wanted := request.scored_in(scored.start, scored.stop)):
+                following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1].tolist()
+                own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
+                request.prompt_logprobs += logprobs_of(own, following, top, request.vocabulary)
+            if not request.is_over and length == request.length:
+                ready.append((request, logits[-1]))
+        tokens = sample([logits for _, logits in ready], [request for request, _ in ready])
+        for (request, logits), token in zip(ready, tokens, strict=True):
+            try:
+                piece: Answer | UserError = _extend(request, token, logits)
+            except UserError as error:  # its grammar has run into a limit
+                piece = error
+            if isinstance(piece, UserError) or piece.finish_reason:
+                self.end([request])
+            request.listener(piece)
+
+
+def _extend(request: Request, token: int, logits: Tensor) -> Answer:
+    sampling, tokens = request.sampling, [token] if request.max_tokens else []
+    prompt_logprobs = () if request.output else request.prompt_logprobs
+    request.output += tokens
+    is_stop, is_full = bool(tokens) and token in request.stop_ids, len(request.output) == request.max_tokens
+    shown = None if is_stop or not tokens else token
+    text = request.text.add(shown, is_stop or is_full, len(request.output) >= sampling.min_tokens)
+    reason = "stop" if is_stop or request.text.stopped else "length" if is_full else None
+    calls: Sequence[ToolCall] = ()
+    if request.calls:
+        text, calls = request.calls.add(text, last=reason is not None)
+        reason = "tool_calls" if request.calls.is_done or (request.calls.count and reason == "stop") else reason
+    if request.constraint and not reason:
+        request.constraint.advance(token)
+    logprobs = (
+        logprobs_of(logits[None], tokens, sampling.top_logprobs, request.vocabulary)
+        if sampling.logprobs and tokens
+        else ()
+    )
+    return Answer(text, tokens, logprobs, reason, len(request.prompt), request.hit_tokens, calls, prompt_logprobs)

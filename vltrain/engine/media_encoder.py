@@ -1,6 +1,7 @@
 """From images and videos to the decoder's features, with what frozen weights compute cached by content."""
 
 import math
+import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from vltrain.models.model import Model
 
 DEFAULT_CACHE_MB = 1024
 # A CPU is fastest on what fits its caches; a GPU needs enough rows to fill it.
-PATCHES_PER_PASS = {"cpu": 1024, "cuda": 16384}
+PATCHES_PER_PASS = {"cpu": 1024, "meta": 1024, "cuda": 16384}
 
 
 class FeatureCache:
@@ -24,21 +25,36 @@ class FeatureCache:
         self.capacity = int(megabytes * 2**20)
         self.bytes = self.hits = 0
         self._entries: OrderedDict[str, Tensor] = OrderedDict()
+        self._lock = threading.Lock()
 
     def get(self, key: str) -> Tensor | None:
-        if key not in self._entries:
-            return None
-        self.hits += 1
-        self._entries.move_to_end(key)
-        return self._entries[key]
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self.hits += 1
+            self._entries.move_to_end(key)
+            return self._entries[key]
 
-    def put(self, key: str, features: Tensor) -> None:
-        if features.nbytes > self.capacity:
+    def put(self, key: str, features: Tensor, copy: bool = True) -> None:
+        if features.nbytes > self.capacity or key in self._entries:
             return
-        self._entries[key] = features.to("cpu", copy=True)
-        self.bytes += features.nbytes
-        while self.bytes > self.capacity:
-            self.bytes -= self._entries.popitem(last=False)[1].nbytes
+        features = features.to("cpu", copy=copy)
+        with self._lock:
+            self._entries[key] = features
+            self.bytes += features.nbytes
+            while self.bytes > self.capacity:
+                self.bytes -= self._entries.popitem(last=False)[1].nbytes
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.bytes = 0
+
+    def supply(self, item: Media) -> bool:
+        """Give it its features to keep, if they are known, in place of its pixels."""
+        if not item.encoded and (features := self.get(item.key)) is not None:
+            item.values, item.encoded = features, True
+        return item.encoded
 
     def preload(self, media: Sequence[Media]) -> None:
         """Decode, on the caller's thread, whatever isn't cached. What is evicted meanwhile decodes later."""
@@ -53,7 +69,6 @@ class MediaEncoder:
     def __init__(self, model: Model, cache: FeatureCache, frozen_stages: int = 2, recompute: bool = False) -> None:
         self.model, self.cache, self.frozen_stages, self.recompute = model, cache, frozen_stages, recompute
         self.device, self.dtype = model.decoder.norm.weight.device, model.decoder.norm.weight.dtype
-        self._last: dict[str, Tensor] = {}  # a prefill may need the same image for several steps, cached or not
 
     def __call__(self, media: Sequence[Media]) -> Tensor | None:
         """The media's features, end to end."""
@@ -73,15 +88,14 @@ class MediaEncoder:
         return self.model.connector(x, grids) if 1 in stages else x
 
     def _values(self, item: Media) -> Tensor:
-        return torch.from_numpy(item.load()).to(self.device, self.dtype, non_blocking=True)
+        return torch.as_tensor(item.load()).to(self.device, self.dtype, non_blocking=True)
 
     @torch.no_grad()
     def _frozen(self, media: Sequence[Media]) -> Tensor:
         found: dict[str, Tensor] = {}
         missing = []
         for item in media:
-            known = self._values(item) if item.encoded else self._last.get(item.key)
-            known = self.cache.get(item.key) if known is None else known
+            known = self._values(item) if item.encoded else self.cache.get(item.key)
             if known is None:
                 missing.append(item)
             else:
@@ -89,17 +103,18 @@ class MediaEncoder:
         for item, features in zip(missing, self._compute(missing), strict=True):
             found[item.key] = features
             self.cache.put(item.key, features)
-        self._last = found
         return torch.cat([found[item.key] for item in media])
 
     def _compute(self, media: Sequence[Media]) -> Sequence[Tensor]:
         if not media:
             return []
         grids = [grid for item in media for grid in item.grids]
-        views = [view for item in media for view in self._values(item).split([math.prod(grid) for grid in item.grids])]
-        outputs = [
-            self._run(torch.cat(views[group]), grids[group], range(self.frozen_stages))
-            for group in fill_in_order([len(view) for view in views], PATCHES_PER_PASS[self.device.type])
+        views = [
+            view for item in media for view in torch.as_tensor(item.load()).split(list(map(math.prod, item.grids)))
         ]
+        outputs = []
+        for group in fill_in_order([len(view) for view in views], PATCHES_PER_PASS[self.device.type]):
+            patches = torch.cat([view.to(self.device, self.dtype, non_blocking=True) for view in views[group]])
+            outputs.append(self._run(patches, grids[group], range(self.frozen_stages)))
         sizes = [item.tokens if self.frozen_stages == 2 else len(item.load()) for item in media]
         return torch.cat(outputs).split(sizes)

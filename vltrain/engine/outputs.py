@@ -19,13 +19,23 @@ class Logprob:
         return self.utf8.decode(errors="replace")
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
 class Answer(str):
     """The text of an answer, or of one streamed piece of it, with how it came about."""
 
     token_ids: list[int]
     logprobs: list[Logprob]
-    finish_reason: str | None  # "stop" or "length"; None on every piece but the last
+    finish_reason: str | None  # "stop", "length" or "tool_calls"; None on every piece but the last
     prompt_tokens: int
+    cached_tokens: int  # of the prompt, that the prefix cache held
+    tool_calls: list[ToolCall]
+    prompt_logprobs: list[Logprob]  # from the prompt's second token on, and on the first piece only
 
     def __new__(
         cls,
@@ -34,10 +44,14 @@ class Answer(str):
         logprobs: Sequence[Logprob] = (),
         finish_reason: str | None = None,
         prompt_tokens: int = 0,
+        cached_tokens: int = 0,
+        tool_calls: Sequence[ToolCall] = (),
+        prompt_logprobs: Sequence[Logprob] = (),
     ) -> Self:
         answer = super().__new__(cls, text)
         answer.token_ids, answer.logprobs = list(token_ids), list(logprobs)
-        answer.finish_reason, answer.prompt_tokens = finish_reason, prompt_tokens
+        answer.finish_reason, answer.prompt_tokens, answer.cached_tokens = finish_reason, prompt_tokens, cached_tokens
+        answer.tool_calls, answer.prompt_logprobs = list(tool_calls), list(prompt_logprobs)
         return answer
 
     @property
@@ -46,6 +60,14 @@ class Answer(str):
 
     @classmethod
     def from_pieces(cls, pieces: Sequence["Answer"]) -> Self:
-        token_ids = [token for piece in pieces for token in piece.token_ids]
-        logprobs = [logprob for piece in pieces for logprob in piece.logprobs]
-        return cls("".join(pieces), token_ids, logprobs, pieces[-1].finish_reason, pieces[-1].prompt_tokens)
+        first, last = pieces[0], pieces[-1]
+        return cls(
+            "".join(pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            [logprob for piece in pieces for logprob in piece.logprobs],
+            last.finish_reason,
+            last.prompt_tokens,
+            last.cached_tokens,
+            [call for piece in pieces for call in piece.tool_calls],
+            first.prompt_logprobs,
+        )

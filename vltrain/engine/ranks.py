@@ -1,53 +1,54 @@
-"""Tensor-parallel serving: rank 0 starts the other ranks on this host and sends them each step."""
+"""Rank 0 starts the other ranks on this host, and sends them each pass and each command."""
 
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.runner import Runner, Work
+from vltrain.engine.rank import Plan, Rank
+from vltrain.engine.runner import Pending, Work
 from vltrain.errors import UserError
-from vltrain.parallel.mesh import ALONE, Group, Mesh
-from vltrain.platform.device import DTYPES, choose_dtype, claim_device
-from vltrain.platform.host import reuse_freed_memory, share_cores
+from vltrain.inputs.processors.base import Arrangement
+from vltrain.platform.device import claim_device
+
+T = TypeVar("T")
 
 
 class Ranks:
-    """Rank 0's runner, and the processes that follow it. They end when their connection closes, however it closes."""
+    """Rank 0, and the processes that follow it. They end when their connection closes, however it closes."""
 
-    def __init__(self, folder: ModelFolder, options: EngineOptions) -> None:
-        size = options.tensor_parallel_size
+    def __init__(self, folder: ModelFolder, options: EngineOptions, largest_image: Arrangement | None) -> None:
         # Whatever can be refused is refused before a process starts.
-        folder.config.check_tensor_parallel(size)
-        claim_device(size - 1)
+        options.check_layout(folder.config)
+        claim_device(options.ranks - 1)
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")
-        self._threads = torch.get_num_threads()
-        store = str(Path(self._scratch.name, "rendezvous"))
+        self._threads, self._peers = torch.get_num_threads(), options.tensor_parallel_size - 1
+        plan = Plan(folder.name, options, largest_image, str(Path(self._scratch.name, "rendezvous")))
         try:
-            if size > 1:
+            if options.ranks > 1:
                 Weights(folder)
-            for rank in range(1, size):
-                self._start_follower((folder.name, options, rank, store))
+            for number in range(1, options.ranks):
+                self._start_follower(plan, number)
             for _, connection in self._followers:
                 connection.recv()  # fails at once if the process died, where the rendezvous would wait
-            self.runner = _start_rank(folder, options, 0, store)
+            self.first = Rank(folder, plan, 0)
         except BaseException:
             self.close()
             raise
 
-    def _start_follower(self, task: tuple[str, EngineOptions, int, str]) -> None:
+    def _start_follower(self, plan: Plan, number: int) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-m", __name__, str(theirs.fileno())]
@@ -55,54 +56,64 @@ class Ranks:
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         connection = Connection(ours.detach())
         self._followers.append((process, connection))
-        connection.send(task)
+        connection.send((plan, number))
 
-    @property
-    def alive(self) -> bool:
-        return all(process.poll() is None for process, _ in self._followers)
+    def first_dead(self) -> int | None:
+        return next(
+            (number for number, (process, _) in enumerate(self._followers, 1) if process.poll() is not None), None
+        )
 
-    def announce(self, work: Work) -> None:
+    def start(self, work: Work) -> Pending:
+        if followers := self._followers[: self._peers] if work.media_alone else self._followers:
+            outline = work.without_features()
+            for _, connection in followers:
+                connection.send(outline)
+        return self.first.runner.start(work)
+
+    def command(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        """Each rank's result of a method of `Rank`. If one refuses, so does this, once all have answered."""
         for _, connection in self._followers:
-            for item in chain(work.media_alone, *(segment.media for segment in work.segments)):
-                item.load()
-            connection.send(work)
+            connection.send((method, arguments))
+        results = [_outcome(self.first, method, arguments), *(connection.recv() for _, connection in self._followers)]
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def kill(self) -> None:
+        """They hold nothing worth saving, and may be waiting inside a collective."""
+        for process, _ in self._followers:
+            process.kill()
 
     def close(self) -> None:
+        self.kill()
         for process, connection in self._followers:
-            connection.close()
-            process.kill()  # it holds nothing worth saving, and may be waiting inside a collective
             process.wait()
+            connection.close()
         self._scratch.cleanup()
         torch.set_num_threads(self._threads)
 
 
-def _start_rank(folder: ModelFolder, options: EngineOptions, rank: int, store: str) -> Runner:
-    device, size = claim_device(rank), options.tensor_parallel_size
-    share_cores(size)
-    reuse_freed_memory()
-    dtype = choose_dtype(options.dtype, DTYPES.get(folder.stored_dtype, torch.float32), device)
-    group = _private_group(rank, size, store, device) if size > 1 else ALONE
-    return Runner(Weights(folder, Mesh(tensor=group)).load(dtype, device), FeatureCache(), options)
-
-
-def _private_group(rank: int, size: int, path: str, device: torch.device) -> Group:
-    """Leaves torch's default group alone, which the caller's program or another engine may be using."""
-    store = dist.FileStore(path, size)
-    if device.type == "cuda":
-        return Group(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
-    gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    gloo._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    return Group(rank, size, dist.ProcessGroupGloo(store, rank, size, gloo))
+def _outcome(rank: Rank, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return method(rank, *arguments)
+    except UserError as error:
+        return error
 
 
 def _follow(connection: Connection) -> None:
+    # A service manager may signal every process at once, and rank 0 still needs the others while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError, UserError):  # rank 0 has gone, or reports the same fault
-        model, options, rank, store = connection.recv()
-        folder = ModelFolder(model)
+        plan, number = connection.recv()
+        folder = ModelFolder(plan.model)
         connection.send(None)
-        runner = _start_rank(folder, options, rank, store)
+        rank = Rank(folder, plan, number)
         while True:
-            runner.run(connection.recv())
+            if isinstance(message := connection.recv(), Work):
+                rank.runner.start(message)
+            else:
+                connection.send(_outcome(rank, *message))
 
 
 if __name__ == "__main__":

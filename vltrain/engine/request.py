@@ -1,16 +1,24 @@
 """One answer in the making. All of its state lives here, none on the model."""
 
+import hashlib
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from vltrain.data.packing import Segment
-from vltrain.engine.options import Sampling
-from vltrain.engine.outputs import Answer
+from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.call_reader import CallReader
+from vltrain.engine.grammar import Constraint
+from vltrain.engine.outputs import Answer, Logprob
+from vltrain.engine.runner import Adapter
+from vltrain.engine.sampling import Sampling
 from vltrain.engine.text_stream import TextStream
 from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.models.batch import Media
 
 Listener = Callable[[Answer | BaseException], None]
@@ -20,28 +28,68 @@ Listener = Callable[[Answer | BaseException], None]
 class Request:
     prompt: Encoded
     media: Sequence[Media]
+    adapter: Adapter
     sampling: Sampling
     max_tokens: int
     stop_ids: frozenset[int]
+    vocabulary: Vocabulary
     text: TextStream
+    calls: CallReader | None
+    constraint: Constraint | None
     generator: torch.Generator
     listener: Listener
+    root_key: bytes | None  # covers all but the tokens that decides its keys and values; without one it shares nothing
+    keys: list[bytes] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached: int = 0  # tokens whose keys and values are in the pool
     blocks: list[int] = field(default_factory=list)
+    started: float | None = None  # when it first left the queue
+    hit_tokens: int = 0
+    is_over: bool = False
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    def next_segment(self, count: int) -> Segment:
-        """The next `count` tokens that aren't cached. After a preemption they may include generated ones."""
-        prompt, start, stop = self.prompt, self.cached, self.cached + count
+    @property
+    def unscored(self) -> range:
+        """The rows whose logits are still wanted for the prompt's logprobs."""
+        return range(len(self.prompt_logprobs), 0 if self.sampling.prompt_logprobs is None else len(self.prompt) - 1)
+
+    def scored_in(self, start: int, stop: int) -> range:
+        return range(max(start, self.unscored.start), min(stop, self.unscored.stop))
+
+    def segment(self, start: int, stop: int) -> Segment:
+        rows = np.array([*self.scored_in(start, stop), *[stop - 1] * (stop == self.length)], np.int64) - start
+        if start >= self.prompt.media_end:
+            return Segment(*self._tokens_and_positions(start, stop), rows, start)
+        return Segment(*self._tokens_and_positions(start, stop), rows, start, self.prompt.spans, self.media)
+
+    def block_keys(self, count: int) -> Sequence[bytes]:
+        """Those of at least its first `count` blocks, or none. Each covers tokens, positions and media so far."""
+        first, spans = len(self.keys), self.prompt.spans
+        if self.root_key is None or count <= first:
+            return self.keys
+        by_token = np.vstack(self._tokens_and_positions(first * BLOCK_TOKENS, count * BLOCK_TOKENS)).T
+        for index, block in enumerate(by_token.reshape(count - first, -1), first):
+            key, start = hashlib.sha256((self.keys or [self.root_key])[-1] + block.tobytes()), index * BLOCK_TOKENS
+            begun = (
+                bisect_right(spans, edge - 1, key=lambda span: span.start) for edge in (start, start + BLOCK_TOKENS)
+            )
+            for span in spans[slice(*begun)]:
+                key.update(f"{self.media[span.media].key}:{span.offset}:{span.start}:{span.length}".encode())
+            self.keys.append(key.digest())
+        return self.keys
+
+    def _tokens_and_positions(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """After a preemption they may run from the prompt into the answer."""
+        prompt = self.prompt
         generated = np.arange(max(start, len(prompt)), stop) - len(prompt)
         tokens = np.concatenate([prompt.tokens[start:stop], np.array([self.output[i] for i in generated], np.int64)])
-        later_positions = np.broadcast_to(prompt.positions.max() + 1 + generated, (3, len(generated)))
-        positions = np.concatenate([prompt.positions[:, start:stop], later_positions], axis=1)
-        rows = np.array([count - 1] if stop == self.length else [], np.int64)
-        if start >= prompt.media_end:
-            return Segment(tokens, positions, rows, start)
-        return Segment(tokens, positions, rows, start, prompt.spans, self.media)
+        later = np.broadcast_to(self._first_later_position + generated, (3, len(generated)))
+        return tokens, np.concatenate([prompt.positions[:, start:stop], later], axis=1)
+
+    @cached_property
+    def _first_later_position(self) -> int:
+        return int(self.prompt.positions.max()) + 1

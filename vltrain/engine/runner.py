@@ -1,85 +1,172 @@
-"""One rank's model and KV pool."""
+"""One rank's share of the model, its adapters and its KV pool."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, groupby
+from operator import add
 from typing import Literal, cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from vltrain.checkpoint.folder import Files
 from vltrain.data.packing import Segment, pack
+from vltrain.engine.blocks import BLOCK_TOKENS, slots_of
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
-from vltrain.engine.options import EngineOptions
-from vltrain.engine.scheduler import BLOCK_TOKENS, blocks_for
-from vltrain.errors import UserError
-from vltrain.layers.contexts import PackedContext, PagedContext
-from vltrain.models.batch import Media
+from vltrain.layers.contexts import AttentionContext, PackedContext, PagedContext
+from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.moe import Routing
+from vltrain.models.batch import Batch, Media
+from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
-from vltrain.parallel.collectives import all_reduce
-from vltrain.platform.device import memory
+from vltrain.parallel.collectives import broadcast
+from vltrain.parallel.relay import Relay
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """What must be known of an adapter away from its weights."""
+
+    number: int  # never used twice, so that no cache takes an adapter for the one that it replaced
+    path: str = ""
+    mixes: bool = True  # it can share a pass with others
+    changes_vision: bool = False
+    files: Files = field(default_factory=dict)
+    head: ScoreConfig | None = None
+
+
+NO_ADAPTER = Adapter(0)
 
 
 @dataclass(frozen=True)
 class Work:
-    """One step, the same on every tensor-parallel rank."""
+    """One pass, the same on every rank."""
 
     segments: Sequence[Segment]
-    slots: Sequence[np.ndarray] = ()  # only for logits; the other outputs come from packed sequences
+    blocks: Sequence[Sequence[int]] = ()  # only for logits; the other outputs come from packed sequences
     media_alone: Sequence[Media] = ()  # in place of segments, when only the features are wanted
     wanted: Literal["logits", "scores", "hidden"] = "logits"
+    adapters: Sequence[int] = (NO_ADAPTER.number,)  # one for all segments, or one for each
+
+    def without_features(self) -> "Work":
+        """For other ranks, which get the features from the first, device to device."""
+
+        def outline(segment: Segment) -> Segment:
+            media = [Media(item.key, (), item.tokens, _NO_VALUES, encoded=True) for item in segment.media]
+            return replace(segment, media=media) if media else segment
+
+        return replace(self, segments=list(map(outline, self.segments)))
+
+
+_NO_VALUES = np.zeros(0)
+
+Pending = Callable[[], Tensor]
+"""Waits for a pass's output. They must be called in the order in which the passes began."""
 
 
 class Runner:
-    def __init__(self, model: Model, cache: FeatureCache, options: EngineOptions) -> None:
-        config = model.config.decoder
-        self.model, self.encoder = model, MediaEncoder(model, cache)
-        self.device = self.encoder.device
-        self.max_length = options.max_model_len or config.max_length
-        if self.max_length > config.max_length:
-            raise UserError(
-                f"max_model_len is {self.max_length}, but the model has {config.max_length} positions. Lower it."
-            )
-        attention = config.blocks[0].attention
-        token_shape = (attention.local_kv_heads(model.mesh.tensor.size), attention.head_size)
-        token_bytes = len(config.blocks) * 2 * token_shape[0] * token_shape[1] * self.encoder.dtype.itemsize
-        self.blocks = 0 if config.score else self._pool_blocks(options, token_bytes * BLOCK_TOKENS)
-        shape = (len(config.blocks), 2, self.blocks * BLOCK_TOKENS, *token_shape)
-        self.pool = torch.empty(shape, dtype=self.encoder.dtype, device=self.device)
+    def __init__(self, model: Model, cache: FeatureCache | None = None, relay: Relay | None = None) -> None:
+        """With a `cache`, segments may bring pixels. Without, they mostly bring features, and it keeps none."""
+        self.model, self._relay = model, relay or Relay()
+        self.encoder = MediaEncoder(model, cache or FeatureCache(0))
+        self.device, self.dtype = self.encoder.device, self.encoder.dtype
+        self._encoders = {NO_ADAPTER.number: self.encoder}
+        self._twins: dict[int, dict[Linear, Linear]] = {NO_ADAPTER.number: {}}
+        self.expert_counts: Tensor | None = None  # [layers, experts], while recording
+        self.make_pool(0)
 
-    def _pool_blocks(self, options: EngineOptions, block_bytes: int) -> int:
-        free, total = memory(self.device)
-        if options.kv_cache_tokens:
-            blocks = blocks_for(options.kv_cache_tokens)
-            if blocks * block_bytes > free:
-                raise UserError(
-                    f"kv_cache_tokens needs {blocks * block_bytes >> 20} MB, but {free >> 20} MB are free. Lower it."
-                )
-            return blocks
-        if self.device.type == "cpu":
-            allowance = free / 2 / self.model.mesh.tensor.size
-        else:  # a fifth of the allowance is left for activations
-            allowance = 0.8 * (free - (1 - options.gpu_memory_utilization) * total)
-        fitting = torch.tensor(int(allowance // block_bytes), device=self.device)
-        blocks = min(
-            int(all_reduce(fitting, self.model.mesh.tensor, dist.ReduceOp.MIN)),
-            options.max_num_seqs * blocks_for(self.max_length),
-        )
-        if blocks < 1:
-            raise UserError(
-                "no memory is left for the KV cache. Free some, or spread the model over more tensor-parallel ranks."
-            )
-        return blocks
+    def make_pool(self, blocks: int) -> None:
+        attention = self.model.config.decoder.blocks[0].attention
+        token_shape = (attention.local_kv_heads(self.model.mesh.tensor.size), attention.head_size)
+        shape = (len(self.model.decoder.stage), 2, blocks * BLOCK_TOKENS, *token_shape)
+        self.blocks, self.pool = blocks, torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def add_adapter(self, number: int, twin: Model) -> None:
+        self._encoders[number] = MediaEncoder(twin, FeatureCache(0))
+        pairs = zip(self.model.linears(), twin.linears(), strict=True)
+        self._twins[number] = {ours: theirs for (_, ours), (_, theirs) in pairs if theirs.lora}
+
+    def drop_adapter(self, number: int) -> None:
+        self._encoders.pop(number, None)
+        self._twins.pop(number, None)
+
+    def run(self, work: Work) -> Tensor:
+        return self.start(work)()
 
     @torch.no_grad()
-    def run(self, work: Work) -> Tensor:
-        """The output for the segments that ask for a row, or the features of `media_alone`."""
+    def start(self, work: Work) -> Pending:
+        """The output is for the rows that the segments ask for, or the features of `media_alone`.
+
+        With several stages only the first rank gets it, and no other may ask.
+        """
+        is_mixed = len(set(work.adapters)) > 1
+        encoder = self.encoder if is_mixed else self._encoders[work.adapters[0]]
         if work.media_alone:
-            return cast(Tensor, self.encoder(work.media_alone))
-        batch = pack(work.segments).to(self.device)
-        decoder, features = self.model.decoder, self.encoder(batch.media)
-        if work.wanted == "logits":
-            return decoder.head(decoder(batch, features, PagedContext(self.pool, work.slots, batch.lengths)).hidden)
-        hidden = decoder(batch, features, PackedContext(batch.lengths, batch.starts)).hidden
-        return decoder.score(hidden) if work.wanted == "scores" else hidden
+            encoded = cast(Tensor, encoder(work.media_alone))
+            return lambda: encoded
+        model, batch = encoder.model, pack(work.segments).to(self.device)
+        decoder, stages = model.decoder, model.mesh.pipeline
+        features = self._features(batch, encoder)
+        entering = self._relay.receive(self._empty(len(batch.tokens), decoder.config.width)) if stages.rank else None
+        adapters = self._adapters(work.adapters, batch) if is_mixed else ()
+        hidden, routings = decoder(batch, features, self._context(work, batch), adapters=adapters, entering=entering)
+        if self.expert_counts is not None:
+            _count(self.expert_counts, routings)
+        if not decoder.is_last_stage:
+            self._relay.send_on(hidden)
+            return lambda: self._relay.receive_back(self._empty_output(work, model, len(batch.rows)))
+        head = {"logits": "head", "scores": "score"}.get(work.wanted)
+        output = decoder.get_submodule(head)(hidden) if head else hidden.float()
+        if stages.rank and model.mesh.tensor.rank == 0:
+            self._relay.send_back(output)
+        return lambda: output
+
+    def _features(self, batch: Batch, encoder: MediaEncoder) -> Tensor | None:
+        config, mesh, stage = self.model.config, self.model.mesh, self.model.decoder.stage
+        deep_layers = config.feature_width // config.decoder.width - 1
+        if not batch.media or (mesh.pipeline.rank and stage.start >= deep_layers):
+            return None
+        empty = partial(self._empty, sum(item.tokens for item in batch.media), config.feature_width)
+        if mesh.pipeline.rank:
+            features = self._relay.receive(empty())
+        elif all(item.encoded for item in batch.media):
+            features = broadcast(empty() if mesh.tensor.rank else cast(Tensor, encoder(batch.media)), mesh.tensor)
+        else:
+            features = cast(Tensor, encoder(batch.media))
+        if stage.stop < deep_layers and not self.model.decoder.is_last_stage:
+            self._relay.send_on(features)
+        return features
+
+    def _context(self, work: Work, batch: Batch) -> AttentionContext:
+        if work.wanted != "logits":
+            return PackedContext(batch.lengths, batch.starts)
+        slots = [slots_of(*own) for own in zip(work.blocks, map(add, batch.starts, batch.lengths), strict=True)]
+        return PagedContext(self.pool, slots, batch.lengths, self.model.decoder.stage.start)
+
+    def _adapters(self, numbers: Sequence[int], batch: Batch) -> Adapters:
+        runs, start = [], 0
+        for number, segments in groupby(zip(numbers, accumulate(batch.lengths), strict=True), lambda each: each[0]):
+            *_, (_, stop) = segments
+            runs.append((slice(start, stop), self._twins[number]))
+            start = stop
+        return runs
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _empty_output(self, work: Work, model: Model, rows: int) -> Tensor:
+        config = model.config.decoder
+        columns = {
+            "logits": config.vocabulary,
+            "hidden": config.width,
+            "scores": len(config.score.labels) if config.score else 0,
+        }
+        return torch.empty(rows, columns[work.wanted], device=self.device)
+
+
+def _count(counts: Tensor, routings: dict[int, Routing]) -> None:
+    for layer, routing in routings.items():
+        chosen = routing.chosen.flatten()
+        counts[layer].scatter_add_(0, chosen, torch.ones_like(chosen))

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vltrain.engine.options import Sampling
 from vltrain.engine.outputs import Logprob
 from vltrain.engine.request import Request
+from vltrain.engine.sampling import Sampling
 from vltrain.inputs.tokenizer import Vocabulary
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> list[int]:
-    """logits: [len(requests), vocabulary]."""
+def sample(logits: Sequence[Tensor], requests: Sequence[Request]) -> list[int]:
+    """From a row of logits for each."""
     tokens = []
     for scores, request in zip(logits, requests, strict=True):
         scores = _adjusted(scores, request)
@@ -33,7 +33,7 @@ def _adjusted(logits: Tensor, request: Request) -> Tensor:
     if sampling.logit_bias:
         scores[ids(list(sampling.logit_bias))] += logits.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
-        seen = ids(list({*request.prompt.tokens.tolist(), *request.output}))
+        seen = torch.cat([torch.from_numpy(request.prompt.tokens).to(logits.device), ids(request.output)])
         penalty, old = sampling.repetition_penalty, scores[seen]
         scores[seen] = torch.where(old > 0, old / penalty, old * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
@@ -41,6 +41,8 @@ def _adjusted(logits: Tensor, request: Request) -> Tensor:
         scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if len(request.output) < sampling.min_tokens:
         scores[ids([token for token in request.stop_ids if token < len(scores)])] = -torch.inf
+    if request.constraint:
+        scores.masked_fill_(request.constraint.banned[: len(scores)].to(scores.device), -torch.inf)
     return scores
 
 
@@ -58,11 +60,15 @@ def distribution(scores: Tensor, sampling: Sampling) -> Tensor:
     return probabilities.masked_fill(probabilities < sampling.min_p * probabilities.max(), 0)
 
 
-def logprob_of(logits: Tensor, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
-    logprobs = logits.log_softmax(0)
+def logprobs_of(logits: Tensor, tokens: Sequence[int], alternatives: int, vocabulary: Vocabulary) -> list[Logprob]:
+    """logits: [len(tokens), vocabulary]. A token and its alternatives come from one tensor, so they compare exactly."""
+    logprobs = logits.log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(tokens, dtype=torch.int64, device=logits.device)[:, None])[:, 0]
     values, ids = logprobs.topk(alternatives)
-    top = [
-        Logprob(other, vocabulary.bytes_of(other), value)
-        for other, value in zip(ids.tolist(), values.tolist(), strict=True)
-    ]
-    return Logprob(token, vocabulary.bytes_of(token), logprobs[token].item(), top)
+    entries = []
+    for token, value, top_ids, top_values in zip(tokens, own.tolist(), ids.tolist(), values.tolist(), strict=True):
+        top = [
+            Logprob(other, vocabulary.bytes_of(other), each) for other, each in zip(top_ids, top_values, strict=True)
+        ]
+        entries.append(Logprob(token, vocabulary.bytes_of(token), value, top))
+    return entries

@@ -1,32 +1,33 @@
-"""Continuous batching: which requests run in a step, how many of their tokens, and in which blocks."""
+"""Continuous batching: which requests run in a step, which of their tokens, and in which blocks."""
 
+import time
 from collections import deque
+from typing import NamedTuple
 
-import numpy as np
-
+from vltrain.engine.blocks import BLOCK_TOKENS, Blocks, blocks_for
 from vltrain.engine.request import Request
 
-BLOCK_TOKENS = 16
+MAX_SCORED_TOKENS = 512  # in a step: each token of a prompt that wants its logprobs has a whole row of logits
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
-def slots_of(request: Request, tokens: int) -> np.ndarray:
-    """The pool rows of the request's first `tokens` tokens."""
-    return (np.array(request.blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[:tokens]
+class Stretch(NamedTuple):
+    request: Request
+    start: int
+    stop: int
 
 
 class Scheduler:
-    """First come, first served. Every request must fit the pool alone, so the oldest always advances."""
+    """First come, first served. Every request must fit the pool alone, so the oldest always advances.
 
-    def __init__(self, blocks: int, max_requests: int, max_tokens: int) -> None:
-        self.max_requests, self.max_tokens = max_requests, max_tokens
-        self.free = list(reversed(range(blocks)))  # a stack: reusing blocks leaves the rest of a host pool untouched
+    Steps run in order, and each layer writes all of a step's keys before it reads any. So a block may be shared as
+    soon as it is scheduled, and reused as soon as it is let go.
+    """
+
+    def __init__(self, blocks: int, max_requests: int, max_tokens: int, stages: int = 1) -> None:
+        self.blocks, self.max_requests, self.max_tokens, self.stages = Blocks(blocks), max_requests, max_tokens, stages
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.preemptions = 0
+        self.preemptions = self.queried_tokens = self.hit_tokens = 0
 
     @property
     def busy(self) -> bool:
@@ -36,43 +37,57 @@ class Scheduler:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        """Whether finished or abandoned; removing it twice is harmless."""
-        for queue in (self.running, self.waiting):
-            if request in queue:
-                queue.remove(request)
-        self.free += reversed(request.blocks)
+        (self.running if request.blocks else self.waiting).remove(request)
+        self.blocks.release(request.blocks)
         request.blocks, request.cached = [], 0
 
-    def schedule(self) -> list[tuple[Request, int]]:
-        """Requests, each with the number of its tokens to run now."""
-        step: list[tuple[Request, int]] = []
-        budget = self.max_tokens
-        while budget and (len(step) < len(self.running) or self._admit()):
-            request = self.running[len(step)]
-            if not self._reserve(request):
-                self._preempt(self.running[-1])
-                continue
-            count = min(request.length - request.cached, budget)
-            step.append((request, count))
-            budget -= count
+    def schedule(self) -> list[Stretch]:
+        """The step must then be run: its tokens count as cached from here on."""
+        step: list[Stretch] = []
+        budget, index = self.max_tokens, 0
+        share = -(
+            -min(self.max_requests, len(self.running) + len(self.waiting)) // self.stages
+        )  # keeps all stages busy
+        while budget and len(step) < share and (index < len(self.running) or self._admit()):
+            request = self.running[index]
+            if request.cached < request.length:  # otherwise its next token is still on its way through the stages
+                if (more := self.blocks.take(blocks_for(request.length) - len(request.blocks))) is None:
+                    self._preempt(self.running[-1])
+                    continue
+                request.blocks += more
+                budget = min(budget, MAX_SCORED_TOKENS) if request.unscored else budget
+                step.append(stretch := self._advance(request, min(request.length, request.cached + budget)))
+                budget -= stretch.stop - stretch.start
+            index += 1
         return step
 
+    def _advance(self, request: Request, stop: int) -> Stretch:
+        start, request.cached = request.cached, stop
+        first, last = start // BLOCK_TOKENS, stop // BLOCK_TOKENS
+        if first < last:
+            for block, key in zip(request.blocks[first:last], request.block_keys(last)[first:last], strict=False):
+                self.blocks.publish(block, key)
+        return Stretch(request, start, stop)
+
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_requests or not self._reserve(self.waiting[0]):
+        """With blocks for all its tokens so far, so that a prefill never runs out of room halfway."""
+        if not self.waiting or len(self.running) >= self.max_requests:
             return False
+        request = self.waiting[0]
+        first_wanted = request.unscored.start if request.unscored else request.length - 1  # a hit has no logits
+        found = self.blocks.find(request.block_keys(first_wanted // BLOCK_TOKENS)[: first_wanted // BLOCK_TOKENS])
+        if (blocks := self.blocks.take(blocks_for(request.length) - len(found), found)) is None:
+            return False
+        request.blocks, request.cached = blocks, len(found) * BLOCK_TOKENS
+        if request.started is None:
+            request.started, request.hit_tokens = time.monotonic(), request.cached
+            self.queried_tokens += request.length
+            self.hit_tokens += request.cached
         self.running.append(self.waiting.popleft())
         return True
 
-    def _reserve(self, request: Request) -> bool:
-        """Blocks for all its tokens so far, so that a prefill never runs out of room halfway."""
-        needed = blocks_for(request.length) - len(request.blocks)
-        if needed > len(self.free):
-            return False
-        request.blocks += [self.free.pop() for _ in range(needed)]
-        return True
-
     def _preempt(self, request: Request) -> None:
-        """It will compute its tokens again when there is room."""
+        """When there is room, it computes again those of its tokens that were evicted meanwhile."""
         self.remove(request)
         self.waiting.appendleft(request)
         self.preemptions += 1

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vltrain.data.records import Record
-from vltrain.engine.answer_file import question_and_reference, question_row, read_records, write_rows
-from vltrain.engine.scoring import Score
+from vltrain.engine.answer_file import question_and_reference, question_row, read_records
+from vltrain.engine.row_file import RowFile
+from vltrain.engine.scoring import Pooled, Score
 from vltrain.engine.service import Service
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
@@ -32,9 +33,9 @@ def score_file(service: Service, source: Path, target: Path) -> None:
     def conversations(record: Record) -> Sequence[Conversation]:
         return record.pair()[:2] if record.is_pair else [record.conversation()]
 
-    def prepared(record: Record) -> list[Any]:
+    def prepared(record: Record) -> list[Pooled]:
         with located(record.where):
-            return [service.pooled(turns, is_scored=True) for turns in conversations(record)]
+            return [Pooled.of(turns, served, is_scored=True) for turns in conversations(record)]
 
     def rows() -> Iterator[dict[str, Any]]:
         for start in range(0, len(records), _RECORDS_AT_ONCE):
@@ -42,12 +43,15 @@ def score_file(service: Service, source: Path, target: Path) -> None:
             for record, own in some.items():
                 with located(record.where):
                     service.preload([item for sequence in own for item in sequence.media])
-            scores = iter(service.scores([sequence for own in some.values() for sequence in own]))
+            scores = iter(service.scores(served, [sequence for own in some.values() for sequence in own]))
             for record, own in some.items():
                 yield score_row(record, conversations(record), [next(scores) for _ in own])
 
-    service.score_head()
+    served = service.catalog.base
+    served.score_head()
     records = read_records(source)
     for record in records:  # find a bad record before any work is done
         prepared(record)
-    write_rows(target, rows(), "Scoring", len(records))
+    with RowFile(target) as file:
+        file.resume(lambda row, index: False)
+        file.write(rows(), "Scoring", len(records))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from vltrain.data.packing import Segment, branches, shared_tokens
 from vltrain.data.plan import fill_in_order
-from vltrain.errors import UserError
+from vltrain.engine.served import Served
+from vltrain.errors import TooLong
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.encoded import Encoded
-from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.batch import Media
 from vltrain.models.heads import ScoreConfig
 
@@ -60,15 +60,17 @@ class Pooled:
     prompt: object  # equal among the answers to one prompt
 
     @staticmethod
-    def of(given: Input, pipeline: Pipeline, max_length: int, is_scored: bool) -> "Pooled":
-        turns = [] if isinstance(given, str) else [turn for turn in given if isinstance(turn, Turn)]
+    def of(given: Input, served: Served, is_scored: bool) -> "Pooled":
+        """Refuses an input that can't fit."""
+        pipeline, limit = served.pipeline, served.max_input
+        turns = [turn for turn in given if isinstance(turn, Turn)] if isinstance(given, list | tuple) else []
         if turns:
-            encoded = pipeline.encode_scored(turns) if is_scored else pipeline.encode_whole(turns)
+            encoded = (pipeline.encode_scored if is_scored else pipeline.encode_whole)(turns, limit)
         else:
-            encoded = pipeline.encode_text(given)  # type: ignore[arg-type]
-        if len(encoded) > max_length:
-            raise UserError(f"the input's {len(encoded)} tokens exceed the limit of {max_length}. Shorten it.")
-        media = pipeline.media(encoded)
+            encoded = pipeline.encode_text(given, limit)  # type: ignore[arg-type]
+        if len(encoded) > limit:
+            raise TooLong(f"the input's {len(encoded)} tokens exceed the limit of {limit}. Shorten it.")
+        media = served.media(encoded)
         asked = tuple(turn.text for turn in turns[:-1])
         return Pooled(encoded, media, (asked, *(item.key for item in media)) if asked else object())
 

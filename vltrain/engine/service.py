@@ -1,187 +1,172 @@
 """A loaded model whose core runs on a thread of its own, taking requests from any other."""
 
-import logging
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.packing import Segment
+from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.catalog import Catalog, open_pipeline
 from vltrain.engine.core import Core
-from vltrain.engine.options import EngineOptions, Sampling
+from vltrain.engine.loop import Loop
+from vltrain.engine.media_encoder import FeatureCache
+from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
+from vltrain.engine.pool_size import largest_image
 from vltrain.engine.ranks import Ranks
+from vltrain.engine.recorder import ExpertRecorder
 from vltrain.engine.request import Listener, Request
 from vltrain.engine.runner import Work
-from vltrain.engine.scoring import Input, Pooled, Score, embedding_of, pool
-from vltrain.errors import UserError
-from vltrain.inputs.conversation import Conversation
+from vltrain.engine.sampling import Sampling
+from vltrain.engine.scoring import Pooled, Score, embedding_of, pool
+from vltrain.engine.served import Served
+from vltrain.errors import UserError, located
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.images import ImageSource
-from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaSettings
 from vltrain.models.batch import Media
-from vltrain.models.heads import ScoreConfig
-
-logger = logging.getLogger(__name__)
 
 
-class EngineStopped(RuntimeError):
-    """The engine was closed, or has failed."""
+class Started:
+    """One answer under way, for a caller that may block."""
+
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
+        self.requests: Sequence[Request] = ()
+
+    def __iter__(self) -> Iterator[Answer]:
+        while isinstance(event := self.events.get(), Answer):
+            yield event
+            if event.finish_reason:
+                return
+        raise event
 
 
 class Service:
     def __init__(self, model: str | Path, options: EngineOptions) -> None:
-        self.options = options
-        folder = ModelFolder(model)
-        pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens))
-        self.ranks = Ranks(folder, options)
-        self.core = Core(self.ranks.runner, pipeline, options, self.ranks.announce)
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._stopped: EngineStopped | None = None
-        self._thread = threading.Thread(target=self._serve, name="vltrain-engine", daemon=True)
-        self._thread.start()
-
-    @property
-    def healthy(self) -> bool:
-        return self._stopped is None and self.ranks.alive
+        self.options, folder = options, ModelFolder(model)
+        pipeline, max_input = open_pipeline(folder, options), options.max_length(folder.config)
+        image = largest_image(pipeline.processor, min(max_input, options.kv_cache_tokens or max_input))
+        self.ranks = Ranks(folder, options, image)
+        runner = self.ranks.first.runner
+        self.core = Core(self.ranks.start, runner.blocks, FeatureCache(options.encoder_cache_mb), options)
+        self.loop = Loop(self.core, self.ranks)
+        pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
+        base = Served.alone(pipeline, runner.device, max_input, pool_tokens)
+        base = replace(base, shares_prefixes=options.enable_prefix_caching)
+        self.catalog = Catalog(base, options, self.ranks, self.core, self.loop)
+        self.recorder = ExpertRecorder(self.ranks, self.loop)
+        try:
+            for name, path in options.lora_modules.items():
+                self.catalog.load_adapter(name, str(path))
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         """Fail the requests under way, and stop the other ranks."""
-        self._inbox.put(None)
-        self._thread.join()
+        self.loop.close()
         self.ranks.close()
 
-    def prompt(self, conversation: Conversation, sampling: Sampling) -> Encoded:
-        """Refuses a conversation that can't fit."""
-        prompt = self.core.pipeline.encode_prompt(conversation)
-        self.core.answer_limit(prompt, sampling)
-        return prompt
-
-    def prepare(self, prompt: Encoded, sampling: Sampling, listener: Listener) -> Request:
+    def prepare(
+        self, served: Served, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
+    ) -> list[Request]:
         """Decodes on the caller's thread, so that a damaged image fails its own request and delays no other."""
-        request = self.core.request(prompt, sampling, listener, self.core.pipeline.media(prompt))
-        self.preload(request.media)
-        return request
+        requests = served.requests(prompt, sampling, listeners, is_chat)
+        self.preload(requests[0].media)
+        return requests
 
-    def preload(self, media: Sequence[Media]) -> None:
-        self.ranks.runner.encoder.cache.preload(media)
+    def preload(self, media: Iterable[Media]) -> None:
+        for item in media:
+            self.core.cache.supply(item)
+            item.load()
 
-    def submit(self, request: Request) -> None:
-        self._send(partial(self.core.scheduler.add, request))
+    def start(self, served: Served, prompt: Encoded, sampling: Sampling) -> Started:
+        started = Started()
+        started.requests = self.prepare(served, prompt, sampling, [started.events.put])
+        self.loop.submit(started.requests)
+        return started
 
-    def features(self, image: ImageSource) -> Tensor:
-        """What the decoder would get for the image."""
-        processor = self.core.pipeline.processor
-        return self._run(Work((), media_alone=[processor.media(layout) for layout in processor.layouts([image])]))
-
-    def score_head(self) -> ScoreConfig:
-        folder = self.core.pipeline.folder
-        if not folder.config.decoder.score:
-            raise UserError(f"{folder.name} has no score head. Train one with task: reward or task: classify.")
-        return folder.config.decoder.score
-
-    def pooled(self, given: Input, is_scored: bool) -> Pooled:
-        """Refuses an input that can't fit."""
-        return Pooled.of(given, self.core.pipeline, self.ranks.runner.max_length, is_scored)
-
-    def scores(self, sequences: Sequence[Pooled]) -> list[Score]:
-        head = self.score_head()
-        return [Score.of(logits, head) for logits in self._pool(sequences, "scores")]
-
-    def embeddings(self, sequences: Sequence[Pooled]) -> list[list[float]]:
-        return [embedding_of(hidden) for hidden in self._pool(sequences, "hidden")]
-
-    def _pool(self, sequences: Sequence[Pooled], wanted: Literal["scores", "hidden"]) -> list[Tensor]:
-        return pool(sequences, self.options.max_num_batched_tokens, lambda own: self._run(Work(own, wanted=wanted)))
-
-    def _run(self, work: Work) -> Tensor:
-        """Between two of the core's steps."""
-        self.preload([*work.media_alone, *(item for segment in work.segments for item in segment.media)])
-        results: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
-
-        def compute() -> None:
-            result = None
-            try:
-                if not self._stopped:
-                    self.ranks.announce(work)
-                    result = self.ranks.runner.run(work).cpu()
-            finally:
-                results.put(result)
-
-        self._send(compute)
-        if (result := results.get()) is None:
-            raise EngineStopped("the engine has stopped")
-        return result
-
-    def _send(self, command: Callable[[], None]) -> None:
-        with self._lock:
-            if self._stopped:
-                raise self._stopped
-            self._inbox.put(command)
-
-    def cancel(self, request: Request) -> None:
-        """Harmless once the request has finished."""
-        self._inbox.put(partial(self.core.scheduler.remove, request))
-
-    def stream(self, prompt: Encoded, sampling: Sampling) -> Iterator[Answer]:
-        request, pieces = self._start(prompt, sampling)
+    def stream(self, served: Served, prompt: Encoded, sampling: Sampling) -> Iterator[Answer]:
+        started = self.start(served, prompt, sampling)
         try:
-            yield from pieces
+            yield from started
         finally:
-            self.cancel(request)
+            self.loop.cancel(started.requests)
 
-    def answers(self, prompts: Iterable[Encoded], sampling: Sampling) -> Iterator[Answer]:
-        """In order, with a bounded number under way, since each holds its pixels."""
-        under_way: list[tuple[Request, Iterator[Answer]]] = []
+    def answers(self, served: Served, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling) -> Iterator[Answer]:
+        """To prompts that each say where they come from. In order, and with a bounded number under way.
+
+        A prompt that fails does so in its turn, after the answers before it.
+        """
+        under_way: deque[Started] = deque()
+        fault = None
         try:
-            for prompt in prompts:
-                under_way.append(self._start(prompt, sampling))
-                if len(under_way) >= 2 * self.options.max_num_seqs:
-                    yield Answer.from_pieces(list(under_way[0][1]))
-                    del under_way[0]
-            for _, pieces in under_way:
-                yield Answer.from_pieces(list(pieces))
-        finally:
-            for request, _ in under_way:
-                self.cancel(request)
-
-    def _start(self, prompt: Encoded, sampling: Sampling) -> tuple[Request, Iterator[Answer]]:
-        events: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
-
-        def pieces() -> Iterator[Answer]:
-            while isinstance(event := events.get(), Answer):
-                yield event
-                if event.finish_reason:
-                    return
-            raise event
-
-        request = self.prepare(prompt, sampling, events.put)
-        self.submit(request)
-        return request, pieces()
-
-    def _serve(self) -> None:
-        scheduler, reason = self.core.scheduler, "the engine is closed"
-        try:
-            while True:
-                if scheduler.busy and self._inbox.empty():
-                    self.core.step()
-                elif (command := self._inbox.get()) is None:
+            for where, prompt in prompts:
+                try:
+                    with located(where):
+                        under_way.append(self.start(served, prompt, sampling))
+                except UserError as error:
+                    fault = error
                     break
-                else:
-                    command()
-        except Exception as error:
-            logger.exception("The engine failed.")
-            reason = f"the engine failed: {error}"
-        with self._lock:
-            self._stopped = EngineStopped(reason)
-        while not self._inbox.empty():
-            if command := self._inbox.get():
-                command()
-        for request in [*scheduler.running, *scheduler.waiting]:
-            request.listener(self._stopped)
+                if len(under_way) >= 2 * self.options.max_num_seqs:
+                    yield Answer.from_pieces(list(under_way[0]))
+                    under_way.popleft()
+            for started in under_way:
+                yield Answer.from_pieces(list(started))
+            if fault:
+                raise fault
+        finally:
+            for started in under_way:
+                self.loop.cancel(started.requests)
+
+    def features(self, served: Served, image: ImageSource) -> Tensor:
+        """What the decoder would get for the image."""
+        processor = served.pipeline.processor
+        media = [processor.media(layout) for layout in processor.layouts([image])]
+        media[0].load()
+        return self._run(served, Work((), media_alone=media))
+
+    def scores(self, served: Served, sequences: Sequence[Pooled], stop: threading.Event | None = None) -> list[Score]:
+        head = served.score_head()
+        return [Score.of(logits, head) for logits in self._pool(served, sequences, "scores", stop)]
+
+    def embeddings(
+        self, served: Served, sequences: Sequence[Pooled], stop: threading.Event | None = None
+    ) -> list[list[float]]:
+        return [embedding_of(hidden) for hidden in self._pool(served, sequences, "hidden", stop)]
+
+    def _pool(
+        self,
+        served: Served,
+        sequences: Sequence[Pooled],
+        wanted: Literal["scores", "hidden"],
+        stop: threading.Event | None,
+    ) -> list[Tensor]:
+        def run(segments: list[Segment]) -> Tensor:
+            if stop and stop.is_set():
+                raise UserError("the caller has gone.")
+            self.preload(item for segment in segments for item in segment.media)
+            return self._run(served, Work(segments, wanted=wanted))
+
+        return pool(sequences, self.options.max_num_batched_tokens, run)
+
+    def _run(self, served: Served, work: Work) -> Tensor:
+        def run() -> Tensor:
+            try:
+                return self.core.run(work, served.adapter)
+            except torch.OutOfMemoryError:
+                if self.options.ranks > 1:  # the others are left inside a collective
+                    raise
+                raise UserError(
+                    "the input doesn't fit the device's memory. Shorten it, or use a smaller pool."
+                ) from None
+
+        return self.loop.call(run)

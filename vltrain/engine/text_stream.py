@@ -1,6 +1,6 @@
 """Tokens to text, one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vltrain.inputs.tokenizer import Vocabulary
 
@@ -8,31 +8,44 @@ from vltrain.inputs.tokenizer import Vocabulary
 class TextStream:
     """Holds back half a character, and text that may yet become a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], skip_special_tokens: bool, gap: str) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        hidden: Collection[int] = (),
+        gap: str = "",
+        keeps_stop: bool = False,
+        before: int | None = None,
+    ) -> None:
+        """`hidden` tokens give no text. `before` is the prompt's last token, when the text goes on from it."""
         self.stopped = False
-        self._vocabulary, self._stops, self._skip = vocabulary, stops, skip_special_tokens
+        self._vocabulary, self._stops, self._hidden, self._keeps_stop = vocabulary, stops, hidden, keeps_stop
         self._gap = gap  # written by the template between prompt and answer, so not part of what was trained
-        self._context: list[int] = []  # a decoder may treat a first token differently, so it is shown the one before
+        # A decoder may treat a first token differently, so it is shown the one before.
+        self._context = [] if before is None or "\ufffd" in self._decode([before]) else [before]
         self._pending: list[int] = []
         self._held = ""
 
     def add(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain."""
-        self._pending += [] if token is None else [token]
-        known = self._vocabulary.decode(self._context, self._skip)
-        new = self._vocabulary.decode(self._context + self._pending, self._skip)[len(known) :]
+        self._pending += [] if token is None or token in self._hidden else [token]
+        new = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
         if not last and (not new or new.endswith("\ufffd")):
             return ""
         self._context, self._pending = self._pending, []
         text, self._gap = self._held + new.removeprefix(self._gap), ""
-        if may_stop and (found := [text.index(stop) for stop in self._stops if stop in text]):
-            self.stopped = True
-            return text[: min(found)]
-        certain = len(text)
-        if not last:
-            undecided = (
-                start for start in range(len(text)) if any(stop[:-1].startswith(text[start:]) for stop in self._stops)
-            )
-            certain = next(undecided, certain)
+        if may_stop and (found := [(text.index(stop), len(stop)) for stop in self._stops if stop in text]):
+            self.stopped, (start, length) = True, min(found)
+            return text[: start + length * self._keeps_stop]
+        certain = len(text) if last else undecided_from(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._vocabulary.decode(tokens, False)
+
+
+def undecided_from(text: str, strings: Sequence[str]) -> int:
+    """Where an ending of the text begins that may yet grow into one of the strings."""
+    starts = range(max(0, len(text) - max(map(len, strings), default=0)), len(text))
+    return next((start for start in starts if any(each[:-1].startswith(text[start:]) for each in strings)), len(text))

@@ -1,18 +1,32 @@
 """A conversation as marked-up text, and where the answers lie in it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError
-from vltrain.inputs.conversation import Conversation, Turn
+from vltrain.inputs.conversation import Conversation, Part, Turn
 from vltrain.inputs.processors.base import Processor
 from vltrain.inputs.template import ChatTemplate
 from vltrain.inputs.tokenizer import MarkedTokenizer, Vocabulary
+from vltrain.inputs.tools import CALL_START, REPLY_END, REPLY_START, instructions, written_call
 
 _QUESTION, _ANSWER = Turn("user", ("probequestion",)), Turn("assistant", ("probeanswer",))
+
+
+class Framing(NamedTuple):
+    """What a request says about its prompt, beside the messages."""
+
+    generation_prompt: bool = True
+    continues: bool = False  # the prompt ends inside the last message
+    tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] = {}
+
+
+PROMPT, WHOLE = Framing(), Framing(generation_prompt=False)
 
 
 class ChatFormat:
@@ -22,8 +36,8 @@ class ChatFormat:
         self.template = ChatTemplate(folder, vocabulary.named, template)
         self._processor = processor
 
-        def trial(*turns: Turn, prompt: bool = False) -> str:
-            return self.template.render([self._message(turn, str) for turn in turns], prompt)
+        def trial(*turns: Turn, prompt: bool = False, **more: Any) -> str:
+            return self.template.render([self._message(turn, lambda text: text) for turn in turns], prompt, **more)
 
         history, prompt = trial(_QUESTION, _ANSWER, _QUESTION), trial(_QUESTION, prompt=True)
         before, _, after = history.partition(_ANSWER.text)
@@ -51,6 +65,12 @@ class ChatFormat:
             raise UserError(f"the eos_token_id of {folder.name} is {listed!r}. Give token ids, or null.")
         self.stop_ids: list[int] = list(dict.fromkeys([*listed_ids, *map(vocabulary.id_of, stops)]))
 
+        self._writes_tools = False
+        with suppress(UserError):
+            tool = {"type": "function", "function": {"name": "probetool", "parameters": {}}}
+            with_tools = trial(_QUESTION, tools=[tool])
+            self._writes_tools = "probetool" in with_tools and CALL_START in with_tools
+
         with suppress(UserError):  # not every template takes a system turn
             prompt += trial(Turn("system", ("probesystem",)), _QUESTION)
         markers = {
@@ -62,10 +82,21 @@ class ChatFormat:
         }
         self.tokenizer = MarkedTokenizer(vocabulary, [token for token in vocabulary.added if token in markers])
 
-    def render(self, conversation: Conversation, media_texts: Sequence[str], generation_prompt: bool) -> str:
+    def render(self, conversation: Conversation, media_texts: Sequence[str], framing: Framing) -> str:
         """Sealed text (see `MarkedTokenizer`), with each image or video written out as `media_texts` says."""
-        messages = [self._message(turn, self.tokenizer.escape) for turn in conversation]
-        text = self.template.render(messages, generation_prompt)
+        self.template.check_variables(framing.variables)
+        variables = dict(framing.variables)
+        if not self._writes_tools:
+            conversation = _with_tools_as_text(conversation, framing.tools)
+        elif framing.tools:
+            variables["tools"] = framing.tools
+        messages = [self._message(turn, self.tokenizer.escape_all) for turn in conversation]
+        text = self.template.render(
+            messages,
+            framing.generation_prompt,
+            continue_final_message=framing.continues,
+            **self.tokenizer.escape_all(variables),
+        )
         text = self.tokenizer.seal(self._processor.expand(text, conversation, media_texts))
         for number, turn in enumerate(conversation, 1):
             if turn.role == "system" and any(isinstance(part, str) and part.strip() not in text for part in turn.parts):
@@ -76,7 +107,7 @@ class ChatFormat:
         self, conversation: Conversation, media_texts: Sequence[str]
     ) -> tuple[str, list[tuple[int, int]]]:
         """The whole conversation, and the character range of each trained answer with its end-of-turn token."""
-        text = self.render(conversation, media_texts, generation_prompt=False)
+        text = self.render(conversation, media_texts, WHOLE)
         end_of_turn, find_markers = self.tokenizer.aliases[self.end_of_turn], self.tokenizer.alias_pattern.finditer
         marker_ends = [0, *(marker.end() for marker in find_markers(text))]
         answers = []
@@ -86,7 +117,7 @@ class ChatFormat:
             if index == 0:
                 raise UserError("the conversation opens with an answer. Put a user's turn before it.")
             # Templates may rewrite earlier turns, so the prompt is matched by its markers, not as a prefix.
-            prompt = self.render(conversation[:index], media_texts, generation_prompt=True)
+            prompt = self.render(conversation[:index], media_texts, PROMPT)
             prompt_ends = [0, *(marker.end() for marker in find_markers(prompt))]
             start = marker_ends[min(len(prompt_ends), len(marker_ends)) - 1]
             start += len(os.path.commonprefix([prompt[prompt_ends[-1] :], text[start:]]))  # noqa: RUF071 (not paths)
@@ -100,6 +131,29 @@ class ChatFormat:
             answers.append((start, end + len(end_of_turn)))
         return text, answers
 
-    def _message(self, turn: Turn, escape: Callable[[str], str]) -> dict[str, Any]:
+    def _message(self, turn: Turn, escape: Callable[[Any], Any]) -> dict[str, Any]:
         parts = [escape(part) if isinstance(part, str) else part for part in turn.parts]
-        return {"role": turn.role, "content": self._processor.content(parts)}
+        return {"role": turn.role, "content": self._processor.content(parts), **escape(dict(turn.fields))}
+
+
+def _with_tools_as_text(conversation: Conversation, tools: Sequence[Mapping[str, Any]]) -> list[Turn]:
+    """Qwen's format, in plain turns, for a template that would drop tools, calls and replies."""
+    turns: list[Turn] = []
+    for before, turn in pairwise([None, *conversation]):
+        assert turn
+        if turn.role == "tool":
+            earlier = (*turns.pop().parts, "\n") if before and before.role == "tool" else ()
+            turn = Turn("user", _joined(*earlier, f"{REPLY_START}\n", *turn.parts, f"\n{REPLY_END}"))
+        elif calls := turn.fields.get("tool_calls"):
+            turn = Turn(turn.role, ("\n".join(filter(None, [turn.text, *map(written_call, calls)])),))
+        turns.append(turn)
+    if tools:
+        opening = (*turns.pop(0).parts, "\n\n") if turns[0].role == "system" else ()
+        turns.insert(0, Turn("system", _joined(*opening, instructions(tools))))
+    return turns
+
+
+def _joined(*parts: Part) -> tuple[Part, ...]:
+    """Neighbouring texts become one part, since some families put a line break between parts."""
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    return tuple(part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run))

@@ -3,26 +3,31 @@
 import base64
 import binascii
 import re
-from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vltrain.errors import UserError, suggestion
+from vltrain.errors import UserError, located, suggestion
+from vltrain.inputs.access import MAX_FILE_FRAMES, MAX_LISTED_FRAMES, MediaAccess
 from vltrain.inputs.embeddings import ImageEmbeddings
 from vltrain.inputs.images import ImageSource
+from vltrain.inputs.tokenizer import check_text
+from vltrain.inputs.tools import read_calls
 from vltrain.inputs.videos import FrameList, VideoFile
 from vltrain.platform.paths import typed_path
 
 Source = ImageSource | ImageEmbeddings | VideoFile | FrameList
 Part = str | Source
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_PART_KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_PART_KINDS = {"image": "image", "image_url": "image", "image_embeds": "image", "video": "video", "video_url": "video"}
+_TEMPLATE_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
+LOW_DETAIL_SIDE = 512
 # Other tools read these from a part. Passing over them would show the model something else than the user meant.
 _PART_SETTINGS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"),
@@ -36,6 +41,7 @@ class Turn:
     role: str
     parts: tuple[Part, ...]
     trained: bool = True  # only ever applies to an assistant's turn
+    fields: Mapping[str, Any] = field(default_factory=dict)  # more for the template, such as tool_calls
 
     @property
     def text(self) -> str:
@@ -56,16 +62,18 @@ def media_files(conversation: Conversation) -> list[Path]:
 
 
 def parse_conversation(
-    messages: Any, folder: Path | None, attached: Mapping[str, Sequence[Any]] | None = None
+    messages: Any, origin: Path | MediaAccess, attached: Mapping[str, Sequence[Any]] | None = None
 ) -> list[Turn]:
-    """Paths are relative to `folder`; without one, local files are refused.
+    """`origin` is the folder that paths are relative to, or else what a client of the server may name and send.
 
     `attached` holds a record's media by kind. For those kinds a tag such as `<image>` in a question, or a typed part
     with no content, stands for the next one. Media that nothing refers to open the first user turn.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError('messages must be a list with at least one {"role": ..., "content": ...} object.')
-    reader = _Reader(folder, attached or {})
+    if isinstance(origin, MediaAccess):
+        origin.check_counts(Counter(_kinds(messages)))
+    reader = _Reader(origin, attached or {})
     turns = [reader.turn(message, number) for number, message in enumerate(messages, 1)]
     unplaced: list[Part] = []
     for kind, waiting in reader.waiting.items():
@@ -80,9 +88,22 @@ def parse_conversation(
     return turns
 
 
+def has_media(messages: Any) -> bool:
+    """Of messages that haven't been read yet."""
+    return any(_kinds(messages))
+
+
+def _kinds(messages: Any) -> Iterator[str]:
+    for message in messages if isinstance(messages, list | tuple) else ():
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if isinstance(content, list | tuple) else ():
+            if isinstance(part, Mapping) and isinstance(name := part.get("type"), str) and name in _PART_KINDS:
+                yield _PART_KINDS[name]
+
+
 class _Reader:
-    def __init__(self, folder: Path | None, attached: Mapping[str, Sequence[Any]]) -> None:
-        self.folder = folder
+    def __init__(self, origin: Path | MediaAccess, attached: Mapping[str, Sequence[Any]]) -> None:
+        self.origin, self.access = origin, origin if isinstance(origin, MediaAccess) else None
         self.waiting = {kind: deque(values) for kind, values in attached.items()}
         self.counts = {kind: len(values) for kind, values in attached.items()}
 
@@ -94,9 +115,17 @@ class _Reader:
             raise UserError(
                 f"message {number} has the unknown role '{message['role']}'. {suggestion(message['role'], _ROLES)}"
             )
-        if message.get("tool_calls") or message.get("function_call"):
-            raise UserError(f"message {number} holds a tool call, which is not supported. Write the call as text.")
-        content = message.get("content")
+        if message.get("function_call"):
+            raise UserError(f"message {number} holds a function_call, which is not supported. Use tool_calls.")
+        if message.get("audio"):
+            raise UserError(f"message {number} holds audio, which no supported model takes. Send its transcript.")
+        fields: dict[str, Any] = {key: message[key] for key in _TEMPLATE_FIELDS if isinstance(message.get(key), str)}
+        if message.get("tool_calls"):
+            if role != "assistant":
+                raise UserError(f"message {number} holds tool_calls, which only an assistant's turn may.")
+            with located(f"message {number}"):
+                fields["tool_calls"] = read_calls(message["tool_calls"])
+        content = "" if "tool_calls" in fields and message.get("content") is None else message.get("content")
         if isinstance(content, str):
             parts = self._split_at_tags(content) if role != "assistant" else [content]
         elif isinstance(content, list | tuple):
@@ -110,9 +139,9 @@ class _Reader:
         flags = [message[key] for key in ("weight", "loss") if message.get(key) is not None]
         if any(flag not in (0, 1) for flag in flags):
             raise UserError(f"the weight or loss of message {number} must be 0, 1, false or true.")
-        turn = Turn(role, tuple(parts), trained=all(flags))
-        if re.search("[\ud800-\udfff]", turn.text):
-            raise UserError(f"message {number} holds half of a surrogate pair, which is not text. Remove it.")
+        turn = Turn(role, tuple(parts), all(flags), fields)
+        with located(f"message {number}"):
+            check_text(turn.text)
         return turn
 
     def _split_at_tags(self, text: str) -> list[Part]:
@@ -127,6 +156,8 @@ class _Reader:
             return str(part["text"])
         if name == "image_embeds":
             return ImageEmbeddings(part)
+        if isinstance(name, str) and "audio" in name:
+            raise UserError(f"message {number} holds audio, which no supported model takes. Send its transcript.")
         if not isinstance(name, str) or name not in _PART_KINDS:
             known = ", ".join(_PART_KINDS)
             raise UserError(
@@ -136,6 +167,10 @@ class _Reader:
         if isinstance(value, Mapping) and "url" in value:
             part, value = {**part, **value}, value["url"]
         source = self._next(_PART_KINDS[name]) if value is None else self.source(_PART_KINDS[name], value)
+        if part.get("detail") not in (None, "auto", "high", "original"):
+            if part["detail"] != "low" or not isinstance(source, ImageSource):
+                raise UserError(f"the detail in message {number} must be auto, high, original or, for an image, low.")
+            source.max_side = LOW_DETAIL_SIDE
         settings = {key: part[key] for key in _PART_SETTINGS if part.get(key) is not None}
         if isinstance(source, FrameList) and "fps" in settings:
             source.fps = settings.pop("fps")
@@ -163,15 +198,22 @@ class _Reader:
         if kind == "image":
             return self._image(value)
         if isinstance(value, str) and (prefix := _FRAMES_URL.match(value)):
+            self._check_frames(value[prefix.end() :].count(",") + 1)
             value = [f"data:;base64,{frame}" for frame in value[prefix.end() :].split(",")]
         if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 4 and value.shape[-1] == 3:
             value = list(map(Image.fromarray, value))
         if isinstance(value, list | tuple) and value:
+            self._check_frames(len(value))
             return FrameList([self._image(frame) for frame in value])
-        return VideoFile(self._file(kind, value))
+        return VideoFile(self._file(kind, value), MAX_FILE_FRAMES if self.access else None)
+
+    def _check_frames(self, count: int) -> None:
+        if self.access and count > MAX_LISTED_FRAMES:
+            raise UserError(f"a video is given as {count} frames, and the limit is {MAX_LISTED_FRAMES}. Send fewer.")
 
     def _image(self, value: Any) -> ImageSource:
-        return ImageSource(value if isinstance(value, Image.Image) else self._file("image", value))
+        data = value if isinstance(value, Image.Image) else self._file("image", value)
+        return ImageSource(data, self.access.max_pixels if self.access else None)
 
     def _file(self, kind: str, value: Any) -> Path | bytes:
         if isinstance(value, bytes):
@@ -184,7 +226,8 @@ class _Reader:
                 return base64.b64decode("".join(text.partition(";base64,")[2].split()), validate=True)
             except (binascii.Error, ValueError):
                 raise UserError(f"the {kind}'s data URL is not valid base64. Encode it again.") from None
-        if self.folder is None or re.match(r"https?://", text, re.IGNORECASE):
-            cure = "Send it as a base64 data URL." if self.folder is None else "Download it and give its path."
-            raise UserError(f"the {kind} {text[:80]} is not fetched. {cure}")
-        return self.folder / typed_path(text.removeprefix("file://"))
+        if isinstance(self.origin, MediaAccess):
+            return self.origin.read(text)
+        if re.match(r"https?://", text, re.IGNORECASE):
+            raise UserError(f"the {kind} {text[:80]} is not fetched. Download it and give its path.")
+        return self.origin / typed_path(text.removeprefix("file://"))

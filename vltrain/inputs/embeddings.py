@@ -1,15 +1,18 @@
 """An image's features, computed beforehand, in place of its pixels."""
 
+import base64
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from vltrain.errors import UserError
 
 _MOST_PATCHES_PER_TOKEN = 64
+_FIELDS = ("image_embeds", "image_sizes", "image_grid_thw")
 
 
 class ImageEmbeddings:
@@ -19,10 +22,15 @@ class ImageEmbeddings:
 
     def __init__(self, part: Mapping[str, Any]) -> None:
         fields = part["image_embeds"] if isinstance(part.get("image_embeds"), Mapping) else part
+        fields = _decoded({name: fields[name] for name in _FIELDS if fields.get(name) is not None})
         features = fields.get("image_embeds")
         if not isinstance(features, torch.Tensor | np.ndarray) or features.ndim < 2:
-            raise UserError("image_embeds must be a tensor [tokens, width], given through the Python API.")
-        self.features = torch.as_tensor(features).detach().to("cpu", torch.float32, copy=True).flatten(0, -2).numpy()
+            raise UserError("image_embeds must be a tensor [tokens, width], or a safetensors file of one in base64.")
+        if not (features := torch.as_tensor(features)).is_floating_point() or not features.numel():
+            raise UserError(
+                f"image_embeds must hold floating-point numbers, but is {features.dtype} {list(features.shape)}."
+            )
+        self.features = features.detach().to("cpu", torch.float32, copy=True).flatten(0, -2).numpy()
         if not np.isfinite(self.features).all():
             raise UserError("image_embeds holds a value that is not finite. Compute them again.")
         size, grid = _whole_numbers(fields, "image_sizes", 2), _whole_numbers(fields, "image_grid_thw", 3)
@@ -43,6 +51,24 @@ class ImageEmbeddings:
 
     def digest(self) -> bytes:
         return hashlib.sha256(b"embeddings" + self.features.tobytes()).digest()
+
+
+def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
+    """A string is a safetensors file in base64. It holds that field alone, or several under their names."""
+    for name, text in [(name, value) for name, value in fields.items() if isinstance(value, str)]:
+        try:
+            tensors = safetensors.torch.load(base64.b64decode(text, validate=True))
+        except Exception:  # base64, the file's header and torch each fail in their own way
+            raise UserError(
+                f"{name} is not a safetensors file in base64. Write it with safetensors.torch.save; what torch.save "
+                "writes can run code, and is never read."
+            ) from None
+        if len(tensors) == 1:
+            tensors = {name: next(iter(tensors.values()))}
+        if name not in tensors or tensors.keys() - set(_FIELDS):
+            raise UserError(f"the file in {name} must hold one tensor, or tensors named {', '.join(_FIELDS)}.")
+        fields |= tensors
+    return fields
 
 
 def _whole_numbers(fields: Mapping[str, Any], name: str, count: int) -> list[int] | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -25,8 +26,11 @@ class ImageSource:
 
     kind = "image"
 
-    def __init__(self, data: Path | bytes | Image.Image) -> None:
-        self.data = data
+    def __init__(
+        self, data: Path | bytes | Image.Image, max_pixels: int | None = None, max_side: int | None = None
+    ) -> None:
+        """An image of over `max_pixels` is refused by its header, and one wider or taller than `max_side` is shrunk."""
+        self.data, self.max_pixels, self.max_side = data, max_pixels, max_side
 
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, Path) else "<inline image>"
@@ -36,15 +40,28 @@ class ImageSource:
         """Upright width and height, from the header."""
         with self._open() as image:
             # Pillow's TIFF reader reports the upright size by itself.
-            turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            turned = image.format != "TIFF" and self._orientation(image) in (5, 6, 7, 8)
             if not image.width or not image.height:
                 raise ValueError("it has no pixels")
-            return (image.height, image.width) if turned else image.size
+            return self._shrunk(*(image.size[::-1] if turned else image.size))
+
+    def _orientation(self, image: Image.Image) -> int | None:
+        # Pillow decodes a whole PNG to look for metadata behind its pixels.
+        if image.format == "PNG" and not isinstance(self.data, Image.Image):
+            content = self.data.read_bytes() if isinstance(self.data, Path) else self.data
+            if not any(chunk in content for chunk in (b"eXIf", b"tEXt", b"zTXt", b"iTXt")):
+                return None
+        return image.getexif().get(ExifTags.Base.Orientation)
+
+    def _shrunk(self, width: int, height: int) -> tuple[int, int]:
+        factor = min(1.0, (self.max_side or math.inf) / max(width, height))
+        return max(1, round(width * factor)), max(1, round(height * factor))
 
     def load(self) -> Image.Image:
         with self._open() as image:
             image.load()
-            return _to_rgb(ImageOps.exif_transpose(image))
+            upright = _to_rgb(ImageOps.exif_transpose(image))
+            return upright.resize(self._shrunk(*upright.size), Image.Resampling.BICUBIC) if self.max_side else upright
 
     def check(self) -> None:
         """Catch a half-written file, whose header reads well, without decoding the files that end as they should."""
@@ -60,7 +77,8 @@ class ImageSource:
         if isinstance(self.data, Image.Image):
             return hashlib.sha256(f"{self.size}".encode() + self.load().tobytes()).digest()
         with self._faults():
-            return hashlib.sha256(self.data.read_bytes() if isinstance(self.data, Path) else self.data).digest()
+            digest = hashlib.sha256(self.data.read_bytes() if isinstance(self.data, Path) else self.data).digest()
+        return hashlib.sha256(f"{self.max_side}".encode() + digest).digest() if self.max_side else digest
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
@@ -73,6 +91,10 @@ class ImageSource:
                 with Image.open(
                     self.data if isinstance(self.data, Path) else io.BytesIO(self.data), formats=formats
                 ) as image:
+                    if image.width * image.height > (self.max_pixels or math.inf):
+                        raise Image.DecompressionBombError(
+                            f"{image.width} x {image.height} pixels, where the limit is {self.max_pixels:,}"
+                        )
                     yield image
 
     @contextmanager

@@ -1,22 +1,20 @@
 """The input pipeline that training, evaluation and serving share."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import EXPORT_FORMAT, SETTINGS_FILE, ModelFolder
+from vltrain.checkpoint.folder import EXPORT_FORMAT, SETTINGS_FILE, Files, ModelFolder
 from vltrain.checkpoint.score_head import with_score_config
-from vltrain.errors import UserError
-from vltrain.inputs.chat_format import ChatFormat
+from vltrain.errors import TooLong, UserError
+from vltrain.inputs.chat_format import PROMPT, WHOLE, ChatFormat, Framing
 from vltrain.inputs.conversation import Conversation, Turn, sources
 from vltrain.inputs.encoded import Encoded, Span
 from vltrain.inputs.processors import PROCESSORS
 from vltrain.inputs.processors.base import MediaLayout, MediaSettings
-from vltrain.inputs.tokenizer import Vocabulary
+from vltrain.inputs.tokenizer import Vocabulary, check_text
 from vltrain.models.batch import Media
 
 
@@ -33,11 +31,23 @@ class Pipeline:
         self.format = ChatFormat(folder, self.vocabulary, self.processor, chat_template)
         self._feature_ids = [self.vocabulary.id_of(token) for token in self.processor.feature_tokens]
 
-    def encode_prompt(self, conversation: Conversation) -> Encoded:
-        """Up to where the model's answer begins. Reads only the media's headers."""
+    def encode_prompt(self, conversation: Conversation, framing: Framing = PROMPT, limit: int | None = None) -> Encoded:
+        """By default up to where the model's answer begins. Reads only the media's headers.
+
+        What is certain to exceed `limit` tokens is refused before it is tokenised.
+        """
         layouts = self.processor.layouts(sources(conversation))
-        text = self.format.render(conversation, [layout.text for layout in layouts], generation_prompt=True)
-        return self._encode(text, [], layouts)
+        _refuse_beyond(limit, len(conversation) + sum(layout.tokens for layout in layouts))
+        self._check_characters(limit, sum(len(turn.text) for turn in conversation))
+        text = self.format.render(conversation, [layout.text for layout in layouts], framing)
+        if framing.tools or framing.variables or any(turn.fields for turn in conversation):
+            self._check_characters(limit, len(self.format.tokenizer.alias_pattern.sub("", text)))
+        if not len(encoded := self._encode(text, [], layouts)):
+            raise UserError("the conversation is rendered as no text at all. Give it some.")
+        return encoded
+
+    def _check_characters(self, limit: int | None, characters: int) -> None:
+        _refuse_beyond(limit, characters // self.vocabulary.longest_token)
 
     def encode_example(self, conversation: Conversation) -> Encoded:
         """The whole conversation, with its answers marked for training. Reads only the media's headers."""
@@ -45,29 +55,29 @@ class Pipeline:
         text, answers = self.format.render_with_answers(conversation, [layout.text for layout in layouts])
         return self._encode(text, answers, layouts)
 
-    def encode_whole(self, conversation: Conversation) -> Encoded:
+    def encode_whole(self, conversation: Conversation, limit: int | None = None) -> Encoded:
         """As it is rendered, with no generation prompt: what a score or an embedding is taken from."""
-        layouts = self.processor.layouts(sources(conversation))
-        text = self.format.render(conversation, [layout.text for layout in layouts], generation_prompt=False)
-        if not len(encoded := self._encode(text, [], layouts)):
-            raise UserError("the conversation is rendered as no text at all. Give it some.")
-        return encoded
+        return self.encode_prompt(conversation, WHOLE, limit)
 
-    def encode_scored(self, conversation: Conversation) -> Encoded:
+    def encode_scored(self, conversation: Conversation, limit: int | None = None) -> Encoded:
         head = self.folder.config.decoder.score
         is_dropped = head and head.drops_answer and len(conversation) > 1 and conversation[-1].role == "assistant"
-        return self.encode_whole(conversation[:-1] if is_dropped else conversation)
+        return self.encode_whole(conversation[:-1] if is_dropped else conversation, limit)
 
-    def encode_text(self, text: str | Sequence[int]) -> Encoded:
+    def ids_of(self, text: str, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
         """Without the template, as transformers tokenises it. With no turns to keep apart, markers count as such."""
-        if isinstance(text, str) and re.search("[\ud800-\udfff]", text):
-            raise UserError("the input holds half of a surrogate pair, which is not text. Remove it.")
-        ids, limit = (
-            self.vocabulary.ids_of(text) if isinstance(text, str) else text,
-            self.folder.config.decoder.vocabulary,
-        )
-        if not ids or not all(type(token) is int and 0 <= token < limit for token in ids):
-            raise UserError(f"an input must be text that is not empty, or a list of token ids below {limit}.")
+        self._check_characters(limit, len(text))
+        return self.vocabulary.ids_of(check_text(text), add_special_tokens)
+
+    def encode_text(
+        self, text: str | Sequence[int], limit: int | None = None, add_special_tokens: bool = True
+    ) -> Encoded:
+        ids = self.ids_of(text, limit, add_special_tokens) if isinstance(text, str) else text
+        ids = ids if isinstance(ids, Sequence) else []
+        _refuse_beyond(limit, len(ids))
+        size = self.folder.config.decoder.vocabulary
+        if not ids or not all(type(token) is int and 0 <= token < size for token in ids):
+            raise UserError(f"an input must be text that is not empty, or a list of token ids from 0 to {size - 1}.")
         return Encoded(np.array(ids), np.tile(np.arange(len(ids)), (3, 1)), np.zeros(len(ids), bool), (), ())
 
     def media(self, encoded: Encoded) -> list[Media]:
@@ -129,3 +139,8 @@ class Pipeline:
                 positions[:, start:end] = positions[0, start] + run.positions
                 positions[:, end:] += run.positions.max() + 1 - run.length
         return Encoded(np.repeat(tokenized.ids, repeats), positions, np.repeat(trained, repeats), spans, layouts)
+
+
+def _refuse_beyond(limit: int | None, least_tokens: int) -> None:
+    if limit is not None and least_tokens > limit:
+        raise TooLong(f"the input's {least_tokens} or more tokens exceed the limit of {limit}. Shorten it.")

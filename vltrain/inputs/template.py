@@ -1,5 +1,6 @@
 """A model's chat template: where it is kept, its date, and rendering in transformers' sandbox."""
 
+import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -8,8 +9,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError
 
 _JINJA_FILE = "chat_template.jinja"
@@ -26,14 +26,27 @@ class ChatTemplate:
             raise UserError(f"{folder.name} has no chat template. Name a Jinja file under the recipe's chat_template.")
         self.source = pin_date(source, datetime.now())
 
-    def render(self, messages: list[dict[str, Any]], generation_prompt: bool) -> str:
+    def render(self, messages: list[dict[str, Any]], generation_prompt: bool, **more: Any) -> str:
         try:
             rendered, _ = render_jinja_template(
-                [messages], chat_template=self.source, add_generation_prompt=generation_prompt, **self._variables
+                [messages],
+                chat_template=self.source,
+                add_generation_prompt=generation_prompt,
+                **self._variables,
+                **more,
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise UserError(f"the model's chat template rejects the conversation: {error}") from None
         return str(rendered[0])
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """A caller's own, which must not stand in for the conversation or the markers."""
+        for name in variables.keys() & {
+            *inspect.signature(render_jinja_template).parameters,
+            "messages",
+            *self._variables,
+        }:
+            raise UserError(f"chat_template_kwargs may not set '{name}'. Leave it out.")
 
     def export_files(self) -> Files:
         """Nothing if the template is the published one; otherwise every file that holds a copy."""
@@ -56,8 +69,8 @@ def pin_date(source: str, now: datetime) -> str:
 
 
 def find_template(folder: ModelFolder) -> str | None:
-    if (folder.path / _JINJA_FILE).is_file():
-        return (folder.path / _JINJA_FILE).read_text("utf-8-sig")
+    if (text := folder.read_text(_JINJA_FILE)) is not None:
+        return text
     for name in _JSON_FILES:
         template = folder.read_json(name).get("chat_template")
         if isinstance(template, list):

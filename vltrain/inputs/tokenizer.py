@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,14 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError("it holds half of a surrogate pair, which is not text. Remove it.") from None
+    return text
 
 
 def has_tokenizer(folder: ModelFolder) -> bool:
@@ -45,11 +53,14 @@ class Vocabulary:
         self.added: dict[str, Any] = {
             token.content: token for token in self.backend.get_added_tokens_decoder().values()
         }
-        self.size: int = max(self.backend.get_vocab().values()) + 1
+        self.special_ids = frozenset(self.id_of(token) for token, entry in self.added.items() if entry.special)
+        tokens = self.backend.get_vocab()
+        self.size: int = max(tokens.values()) + 1
+        self.longest_token: int = max(map(len, tokens))  # in characters
         self._byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
 
-    def ids_of(self, text: str) -> list[int]:
-        return self.backend.encode(text).ids
+    def ids_of(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
 
     def id_of(self, token: str) -> int:
         return int(self.backend.token_to_id(token))
@@ -111,6 +122,14 @@ class MarkedTokenizer:
         text = self._markers.sub(lambda marker: marker[0][0] + self._secret + marker[0][1:], text)
         # The next part of the message could complete a marker that this one begins.
         return text + self._secret if text.endswith(self._beginnings) else text
+
+    def escape_all(self, value: Any) -> Any:
+        """Every string in JSON-like data."""
+        if isinstance(value, Mapping):
+            return {self.escape_all(key): self.escape_all(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.escape_all, value))
+        return self.escape(check_text(value)) if isinstance(value, str) else value
 
     def seal(self, rendered: str) -> str:
         return self._markers.sub(lambda marker: self.aliases[marker[0]], rendered).replace(self._secret, "")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -63,8 +64,8 @@ class VideoFile:
 
     kind = "video"
 
-    def __init__(self, data: Path | bytes) -> None:
-        self.data = data
+    def __init__(self, data: Path | bytes, max_frames: int | None = None) -> None:
+        self.data, self.max_frames = data, max_frames
 
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, Path) else "<inline video>"
@@ -111,7 +112,10 @@ class VideoFile:
             if (first := next(container.decode(stream), None)) is None:
                 raise ValueError("it has no frames")
         with self._open() as (container, stream):
-            packets = [(p.pts, p.is_keyframe, p.is_discard) for p in _in_time(container.demux(stream)) if p.size]
+            every = ((p.pts, p.is_keyframe, p.is_discard) for p in _in_time(container.demux(stream)) if p.size)
+            packets = list(islice(every, self.max_frames and self.max_frames + 1))
+            if self.max_frames and len(packets) > self.max_frames:
+                raise UserError(f"the video {self} has over {self.max_frames:,} frames. Send a part of it.")
             rate, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base)
             seeks = bool(_EXACT_SEEKING & set(container.format.name.split(",")))
             if seeks and _is_cut_off(container, stream):
@@ -137,6 +141,8 @@ class VideoFile:
         try:
             with self.data.open("rb") if isinstance(self.data, Path) else io.BytesIO(self.data) as file:
                 yield file
+        except UserError:
+            raise
         except (av.FFmpegError, OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UserError(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vltrain.layers.contexts import AttentionContext
-from vltrain.layers.linear import Linear
+from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import Rotation
 from vltrain.parallel.mesh import Mesh
@@ -52,13 +52,17 @@ class Attention(nn.Module):
             self.q_norm = Norm(config.qk_norm, config.head_size)
             self.k_norm = Norm(config.qk_norm, config.head_size)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext, adapters: Adapters) -> Tensor:
         config = self.config
-        qkv = self.qkv(x) if self.fused else torch.cat([self.q(x), self.kv(x)], 1)
+        if self.fused:
+            qkv = self.qkv(x, None, adapters)
+        else:
+            qkv = torch.cat([self.q(x, None, adapters), self.kv(x, None, adapters)], 1)
         q, k, v = qkv.unflatten(1, (-1, config.head_size)).split([self.heads, self.kv_heads, self.kv_heads], 1)
         if config.qk_norm:
             q, k = self.q_norm(q, self.group), self.k_norm(k, self.group)
         if rotation is not None:
             q, k = rotation.apply(q), rotation.apply(k)
         scale = config.head_size**-0.5 if config.scale is None else config.scale
-        return self.output(context.attend(q, k, v, layer=self.layer, scale=scale, window=config.window).flatten(1))
+        attended = context.attend(q, k, v, layer=self.layer, scale=scale, window=config.window)
+        return self.output(attended.flatten(1), None, adapters)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vltrain.layers.attention import Attention, AttentionConfig
 from vltrain.layers.contexts import AttentionContext
+from vltrain.layers.linear import Adapters
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.layers.moe import MoE, MoEConfig, Routing
 from vltrain.layers.norm import Norm, NormConfig
@@ -35,24 +36,30 @@ class Block(nn.Module):
         self.mlp = MoE(config.mlp, width, mesh) if isinstance(config.mlp, MoEConfig) else MLP(config.mlp, width, mesh)
 
     def forward(
-        self, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext
+        self, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext, adapters: Adapters = ()
     ) -> tuple[Tensor, Routing | None]:
-        update = self.attention(rows.enter(self.attention_norm(x, rows.divided_over)), rotation, context)
+        update = self.attention(rows.enter(self.attention_norm(x, rows.divided_over)), rotation, context, adapters)
         x = x.add(rows.leave(update), alpha=self.residual_scale)
-        update = self.mlp(rows.enter(self.mlp_norm(x, rows.divided_over)))
+        update = self.mlp(rows.enter(self.mlp_norm(x, rows.divided_over)), adapters)
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
         return x.add(rows.leave(update), alpha=self.residual_scale), routing
 
 
 def run_block(
-    block: nn.Module, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext, recompute: bool
+    block: nn.Module,
+    x: Tensor,
+    rows: Rows,
+    rotation: Rotation | None,
+    context: AttentionContext,
+    recompute: bool,
+    adapters: Adapters = (),
 ) -> tuple[Tensor, Routing | None]:
     """With `recompute`, the block's activations are rebuilt during backward instead of kept."""
     if not recompute:
-        return block(x, rows, rotation, context)
+        return block(x, rows, rotation, context, adapters)
 
     def forward(x: Tensor) -> tuple[Tensor, Routing | None]:
-        x, routing = block(x, rows, rotation, context)
+        x, routing = block(x, rows, rotation, context, adapters)
         return _RecomputeFirst.apply(x), routing
 
     # The shapes of weights that ZeRO-3 has released can't be compared.

@@ -65,14 +65,15 @@ class _Call:
 class PagedContext:
     """The next tokens of sequences whose earlier keys and values are in `pool` [layers, 2, slots, KV, D].
 
-    `slots[i]` lists the pool rows of all tokens of sequence i; its last `lengths[i]` are the ones in this batch.
+    `slots[i]` lists the pool rows of all tokens of sequence i; its last `lengths[i]` are the ones in this batch. The
+    pool begins at `first_layer`.
     """
 
-    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int]) -> None:
+    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int], first_layer: int) -> None:
         def on_device(rows: Sequence[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.stack(rows)).to(pool.device)
 
-        self.pool = pool
+        self.pool, self.first_layer = pool, first_layer
         self.new_slots = on_device([np.concatenate([own[-new:] for own, new in zip(slots, lengths, strict=True)])])[0]
         self.is_flash = flash_serves(pool.device, pool.dtype, pool.shape[-1])
         if self.is_flash:
@@ -96,7 +97,7 @@ class PagedContext:
             )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        keys, values = self.pool[layer]
+        keys, values = self.pool[layer - self.first_layer]
         keys.index_copy_(0, self.new_slots, k)
         values.index_copy_(0, self.new_slots, v)
         if self.is_flash:

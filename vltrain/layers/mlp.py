@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from vltrain.layers.linear import Linear
+from vltrain.layers.linear import Adapters, Linear
 from vltrain.ops.linear import ACTIVATIONS
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.shards import Split
@@ -28,10 +28,10 @@ class MLP(nn.Module):
         self.up = Linear(Split(width), {"gate": inner, "up": inner} if config.gated else inner, config.bias, "mlp")
         self.down = Linear(inner, Split(output_width or width), config.bias, "mlp")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapters: Adapters = ()) -> Tensor:
         if self.config.gated:
-            return self.down(gate(self.up(x), self.config.activation))
-        return self.down(self.up(x, self.config.activation))
+            return self.down(gate(self.up(x, None, adapters), self.config.activation), None, adapters)
+        return self.down(self.up(x, self.config.activation, adapters), None, adapters)
 
 
 def gate(gate_and_up: Tensor, activation: str) -> Tensor:

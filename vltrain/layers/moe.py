@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vltrain.errors import UserError
-from vltrain.layers.linear import Linear
+from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.mlp import MLP, MLPConfig, gate
 from vltrain.ops.grouped import grouped_linear
 from vltrain.parallel.collectives import share_gradient
-from vltrain.parallel.dispatch import Dispatch
-from vltrain.parallel.mesh import Mesh
+from vltrain.parallel.dispatch import Dispatch, OwnShare
+from vltrain.parallel.mesh import ALONE, Mesh
 from vltrain.parallel.shards import Split
 
 
@@ -46,14 +46,19 @@ class Routing(NamedTuple):
 class ExpertLinear(Linear):
     """A linear layer for each of this rank's experts."""
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, ends: Tensor, tokens: Tensor | None, adapters: Adapters) -> Tensor:  # type: ignore[override]
+        """`tokens` is each row's place in the batch, which `adapters` need."""
         y = grouped_linear(x, self.weight, ends)
-        if (factors := self.lora_factors()) is None:
-            return y
-        a, b = factors
+        for rows, twin in self.twins_in(adapters):
+            assert tokens is not None and isinstance(twin, ExpertLinear)
+            y += twin.update(x, ends).where(((tokens >= rows.start) & (tokens < rows.stop))[:, None], 0)
+        return y if self.lora is None else y + self.update(x, ends)
+
+    def update(self, x: Tensor, ends: Tensor) -> Tensor:
+        a, b = cast(tuple[Tensor, Tensor], self.lora_factors())
         low = grouped_linear(x, a, ends) * self.lora_scale
         parts = zip(low.chunk(len(self.lora_widths), 1), b.split(self.lora_widths, 1), strict=True)
-        return y + torch.cat([grouped_linear(low_part, b_part, ends) for low_part, b_part in parts], 1)
+        return torch.cat([grouped_linear(low_part, b_part, ends) for low_part, b_part in parts], 1)
 
 
 class MoE(nn.Module):
@@ -65,8 +70,9 @@ class MoE(nn.Module):
     def __init__(self, config: MoEConfig, width: int, mesh: Mesh) -> None:
         super().__init__()
         self.config, self.group = config, mesh.tensor
-        self.experts = experts = Split(config.experts, mesh.expert)
-        whole, inner = Split(width), Split(config.inner, mesh.tensor)
+        self.dispatch = OwnShare if mesh.whole_experts else Dispatch
+        self.experts = experts = Split(config.experts, mesh.tensor if mesh.whole_experts else mesh.expert)
+        whole, inner = Split(width), Split(config.inner, ALONE if mesh.whole_experts else mesh.tensor)
         # Each tensor-parallel rank has a copy of the gates, and sees only part of their gradient.
         self.router = Linear(whole, Split(config.experts, self.group, copies=self.group.size), bias=False)
         self.expert_up = ExpertLinear(whole, {"expert_gate": inner, "expert_up": inner}, False, "experts", experts)
@@ -75,23 +81,24 @@ class MoE(nn.Module):
             self.shared = MLP(config.shared, width, mesh)
             self.shared_gate = Linear(whole, Split(1, self.group, copies=self.group.size), bias=False)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+    def forward(self, x: Tensor, adapters: Adapters = ()) -> tuple[Tensor, Routing]:
         config = self.config
-        probabilities = self.router(x).float().softmax(-1)
+        probabilities = self.router(x, None, adapters).float().softmax(-1)
         weights, chosen = probabilities.topk(config.top_k)
         if config.renormalise:
             weights = weights / weights.sum(-1, keepdim=True)
         experts, order = chosen.flatten().sort(stable=True)
         every_expert = torch.arange(self.experts.local * self.experts.slices, device=x.device)
-        dispatch = Dispatch(torch.searchsorted(experts, every_expert, right=True, out_int32=True), self.experts)
-        rows = dispatch.send(x.index_select(0, order // config.top_k))
+        dispatch = self.dispatch(torch.searchsorted(experts, every_expert, right=True, out_int32=True), self.experts)
+        tokens = order // config.top_k
+        rows, own_tokens = dispatch.send(x.index_select(0, tokens)), dispatch.send(tokens) if adapters else None
         # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
         row_weights = dispatch.send(weights.flatten()[order, None].to(x.dtype))
-        rows = gate(self.expert_up(rows, dispatch.ends), config.activation) * row_weights
-        rows = dispatch.send_back(self.expert_down(rows, dispatch.ends))
+        rows = gate(self.expert_up(rows, dispatch.ends, own_tokens, adapters), config.activation) * row_weights
+        rows = dispatch.send_back(self.expert_down(rows, dispatch.ends, own_tokens, adapters))
         y = rows.index_select(0, order.argsort()).unflatten(0, (-1, config.top_k)).sum(1)
         if config.shared:
-            y = y + F.sigmoid(self.shared_gate(x)) * self.shared(x)
+            y = y + F.sigmoid(self.shared_gate(x, None, adapters)) * self.shared(x, adapters)
         return y, Routing(share_gradient(probabilities, self.group), chosen)
 
 

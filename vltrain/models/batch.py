@@ -18,10 +18,10 @@ class Media:
     key: str  # covers the content and everything done to it
     grids: tuple[Grid, ...]
     tokens: int
-    values: np.ndarray | Callable[[], np.ndarray]  # patches [P, values per patch], or how to decode them
+    values: np.ndarray | Tensor | Callable[[], np.ndarray]  # patches [P, values per patch], or how to decode them
     encoded: bool = False  # the values are already features [tokens, width]
 
-    def load(self) -> np.ndarray:
+    def load(self) -> np.ndarray | Tensor:
         if callable(self.values):
             self.values = self.values()
         return self.values

@@ -1,5 +1,6 @@
 """The language model of every family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from vltrain.layers.block import Block, BlockConfig, run_block
 from vltrain.layers.contexts import AttentionContext
 from vltrain.layers.embedding import Embedding
+from vltrain.layers.linear import Adapters
 from vltrain.layers.moe import MoEConfig, Routing
 from vltrain.layers.norm import Norm
 from vltrain.layers.rotary import Rotary
@@ -37,7 +39,7 @@ class DecoderConfig:
 
 
 class Decoded(NamedTuple):
-    hidden: Tensor  # [wanted rows, width], normalised
+    hidden: Tensor  # [wanted rows, width], normalised; or all rows as they are, for the next pipeline stage
     routings: dict[int, Routing]  # by layer
 
 
@@ -45,6 +47,9 @@ class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, mesh: Mesh) -> None:
         super().__init__()
         self.config, self.group = config, mesh.tensor
+        stage, stages, depth = mesh.pipeline.rank, mesh.pipeline.size, len(config.blocks)
+        self.stage = range(stage * depth // stages, (stage + 1) * depth // stages)
+        self.is_last_stage = stage == stages - 1
         vocabulary = Split(config.vocabulary, mesh.tensor)
         self.embedding = Embedding(vocabulary, config.width)
         self.layers = nn.ModuleList(
@@ -59,25 +64,35 @@ class Decoder(nn.Module):
             self.head.weight = self.embedding.weight
 
     def forward(
-        self, batch: Batch, features: Tensor | None, context: AttentionContext, recompute: bool = False
+        self,
+        batch: Batch,
+        features: Tensor | None,
+        context: AttentionContext,
+        recompute: bool = False,
+        adapters: Adapters = (),
+        entering: Tensor | None = None,
     ) -> Decoded:
-        """features: [N, width · k]. The first slab replaces the media's tokens; slab i + 1 is added after layer i."""
-        x = self.embedding(batch.tokens)
-        if self.config.embedding_scale != 1:
-            x = x * self.config.embedding_scale
-        deep_features: list[Tensor] = []
-        if features is not None:
-            # With no rows to fill this still joins the tower to the graph, as ZeRO needs on a rank without images.
-            first, *deep_features = features.index_select(0, batch.feature_rows).split(self.config.width, 1)
-            x = x.index_copy(0, batch.media_rows, first)
+        """features: [N, width · k]. The first slab replaces the media's tokens; slab i + 1 is added after layer i.
+
+        `entering` is what the pipeline stage before this one gave.
+        """
+        # With no rows to fill this still joins the tower to the graph, as ZeRO needs on a rank without images.
+        slabs = () if features is None else features.index_select(0, batch.feature_rows).split(self.config.width, 1)
+        x = self._embed(batch, slabs) if entering is None else entering
         rotation = self.config.rotary.at(batch.positions)
         rows, routings = rows_of(x, self.group), {}
         x = rows.divide(x)
-        for index, block in enumerate(self.layers):
-            x, routing = run_block(block, x, rows, rotation, context, recompute)
+        for index in self.stage:
+            x, routing = run_block(self.layers[index], x, rows, rotation, context, recompute, adapters)
             if routing is not None:
                 routings[index] = routing
-            if index < len(deep_features):
+            if index + 1 < len(slabs):
                 blank = x.new_zeros(len(batch.tokens), self.config.width)
-                x = x + rows.divide(blank.index_copy(0, batch.media_rows, deep_features[index]))
-        return Decoded(self.norm(rows.join(x).index_select(0, batch.rows)), routings)
+                x = x + rows.divide(blank.index_copy(0, batch.media_rows, slabs[index + 1]))
+        return Decoded(self.norm(rows.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings)
+
+    def _embed(self, batch: Batch, slabs: Sequence[Tensor]) -> Tensor:
+        x = self.embedding(batch.tokens)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
+        return x.index_copy(0, batch.media_rows, slabs[0]) if slabs else x

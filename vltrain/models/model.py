@@ -33,6 +33,14 @@ class ModelConfig:
                 f"{attention.kv_heads} KV heads. Use one of: {possible}."
             )
 
+    def check_pipeline_parallel(self, stages: int) -> None:
+        if stages > (layers := len(self.decoder.blocks)):
+            raise UserError(f"{stages} pipeline stages can't share {layers} layers. Use at most {layers}.")
+
+    @property
+    def feature_width(self) -> int:
+        return self.decoder.width * (1 + len(self.tower.taps if self.tower else ()))
+
     def with_score(self, head: ScoreConfig) -> "ModelConfig":
         return replace(self, decoder=replace(self.decoder, score=head, tied=False))
 
@@ -69,6 +77,16 @@ class Model(nn.Module):
         """The parts that a recipe tunes, under its names for them, in the order in which they run."""
         vision = {"vision": self.tower, "connector": self.connector} if self.config.tower else {}
         return {**vision, "language": self.decoder}
+
+    def holds(self, parameter: str) -> bool:
+        """Whether this pipeline stage needs it. The other parameters stay without storage."""
+        component, part, *rest = parameter.split(".")
+        is_first, is_last = self.mesh.pipeline.rank == 0, self.decoder.is_last_stage
+        if component != "decoder":
+            return is_first
+        if part == "layers":
+            return int(rest[0]) in self.decoder.stage
+        return {"embedding": is_first or (is_last and self.config.decoder.tied), "norm": True}.get(part, is_last)
 
     def linears(self) -> Iterator[tuple[str, Linear]]:
         return ((path, module) for path, module in self.named_modules() if isinstance(module, Linear))

@@ -78,8 +78,8 @@ def paged_attention(q: Tensor, keys: Tensor, values: Tensor, slots: Tensor, mask
 
 def causal_mask(query_indices: Tensor, length: int, window: int | None) -> Tensor:
     """[B, 1, Q, length]: which keys the queries at `query_indices` [B, Q] of their sequences may see."""
-    distance = query_indices[:, None, :, None] - torch.arange(length, device=query_indices.device)
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    queries, keys = query_indices[:, None, :, None], torch.arange(length, device=query_indices.device)
+    return keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
 
 
 def attention(

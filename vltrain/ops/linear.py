@@ -43,6 +43,14 @@ def lora_linear(
     return _Linear.apply(x, weight, bias, a, b, widths, scale)
 
 
+def add_update(y: Tensor, x: Tensor, a: Tensor, b: Tensor, widths: Sequence[int], scale: float) -> Tensor:
+    """Add the low-rank term of `lora_linear` to y, in place. Returns `scale·x·Aᵀ`."""
+    low = F.linear(x, a).mul_(scale)
+    for y_part, low_part, b_part in zip(y.split(widths, 1), low.chunk(len(widths), 1), b.split(widths), strict=True):
+        y_part.addmm_(low_part, b_part.T)
+    return low
+
+
 def _onednn_serves(x: Tensor) -> bool:
     # The fused operator has no backward, and gives no gradient instead of failing.
     if torch.is_grad_enabled() or x.device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -66,13 +74,8 @@ class _Linear(torch.autograd.Function):
         widths: Sequence[int],
         scale: float,
     ) -> Tensor:
-        y, low = F.linear(x, weight, bias), None
-        if a is not None and b is not None:
-            low = F.linear(x, a).mul_(scale)
-            for y_part, low_part, b_part in zip(
-                y.split(widths, 1), low.chunk(len(widths), 1), b.split(widths), strict=True
-            ):
-                y_part.addmm_(low_part, b_part.T)
+        y = F.linear(x, weight, bias)
+        low = None if a is None or b is None else add_update(y, x, a, b, widths, scale)
         ctx.weights, ctx.widths, ctx.scale = (weight, a, b), widths, scale
         ctx.save_for_backward(x if weight.requires_grad or a is not None else None, low)
         return y

@@ -19,6 +19,13 @@ def all_reduce(tensor: Tensor, group: Group, op: Any = dist.ReduceOp.SUM) -> Ten
     return tensor
 
 
+def broadcast(tensor: Tensor, group: Group) -> Tensor:
+    """The first rank's values, in place."""
+    if group.size > 1:
+        group.handle.broadcast(tensor, 0).wait()
+    return tensor
+
+
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
     """The ranks' tensors, end to end along the first dimension."""
     if group.size == 1:

@@ -1,6 +1,7 @@
 """Carrying tokens to the ranks that hold their experts, and back."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vltrain.parallel.collectives import all_to_all, paired
@@ -35,6 +36,22 @@ class Dispatch:
     def _back(self, rows: Tensor) -> Tensor:
         by_sender = rows.new_empty(rows.shape).index_copy_(0, self._order, rows)
         return all_to_all(by_sender, self._received, self._sent, self.group)
+
+
+class OwnShare:
+    """In place of `Dispatch` where every rank has all rows: it takes its own experts', and gives zeros for the rest."""
+
+    def __init__(self, ends: Tensor, experts: Split) -> None:
+        first = experts.group.rank * experts.local
+        bounds = F.pad(ends, (1, 0))[first : first + experts.local + 1]
+        self.ends = bounds[1:] - bounds[0]
+        self._start, self._stop, self._count = torch.stack([bounds[0], bounds[-1], ends[-1]]).tolist()
+
+    def send(self, rows: Tensor) -> Tensor:
+        return rows[self._start : self._stop]
+
+    def send_back(self, rows: Tensor) -> Tensor:
+        return F.pad(rows, (0, 0, self._start, self._count - self._stop))
 
 
 def _row_counts(outgoing: Tensor, incoming: Tensor) -> list[list[int]]:

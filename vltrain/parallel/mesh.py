@@ -25,6 +25,8 @@ class Mesh:
     data: Group = ALONE
     expert: Group = ALONE  # the data-parallel ranks that divide one set of experts among them
     expert_data: Group = ALONE  # the data-parallel ranks that hold the same experts
+    pipeline: Group = ALONE  # in serving, the stages that each run some of the decoder's layers
+    whole_experts: bool = False  # in serving, tensor-parallel ranks may divide the experts in place of their width
 
     @staticmethod
     def over_world(tensor: int, expert: int = 1) -> "Mesh":

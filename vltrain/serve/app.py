@@ -1,134 +1,163 @@
-"""The routes."""
+"""The route table, and what every request passes through."""
 
 import asyncio
-import json
 import secrets
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.responses import StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vltrain.engine.service import EngineStopped, Service
+from vltrain import __version__
+from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError
-from vltrain.serve.chat import Completion
-from vltrain.serve.pooling import classify, embeddings
-from vltrain.serve.protocol import ChatRequest, error_body
+from vltrain.serve import bodies
+from vltrain.serve.gate import Ticket
+from vltrain.serve.routes import generating, operating, pooling, tokens
+from vltrain.serve.site import Site
+from vltrain.serve.wire import error_response, parse, read_body
 
-MAX_BODY_BYTES = 128 << 20
-_CLIENT_GONE = 499
+Handler = Callable[[Site, Ticket, Any], Awaitable[Response]]
+
+OPEN_PATHS = ("/", "/health")
+_PARSED_ON_THE_LOOP = 1 << 14  # bytes
 
 
-def create_app(service: Service, model_name: str, aliases: frozenset[str], api_key: str | None) -> FastAPI:
-    """A request may call the model by its name or by any of `aliases`."""
-    app = FastAPI(title="vltrain", docs_url=None, redoc_url=None, openapi_url=None)
-    preparing = ThreadPoolExecutor(4, thread_name_prefix="vltrain-inputs")
-    pooling = ThreadPoolExecutor(4, thread_name_prefix="vltrain-pooling")
-    started = int(time.time())
+async def _page(site: Site) -> Response:
+    """A chat page."""
+    nonce = secrets.token_urlsafe()
+    policy = (
+        f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; img-src data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+    text = files(__package__).joinpath("page.html").read_text("utf-8").replace("{nonce}", nonce)
+    return Response(text, headers={"Content-Security-Policy": policy}, media_type="text/html")
 
-    async def check_key(request: Request) -> None:
-        sent = request.headers.get("authorization", "")
-        if api_key is not None and not secrets.compare_digest(sent.encode(), f"Bearer {api_key}".encode()):
-            raise HTTPException(401, "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
-    guarded = APIRouter(dependencies=[Depends(check_key)])
+_WITHOUT_BODY: dict[str, tuple[str, Callable[[Site], Awaitable[Response]]]] = {
+    "/": ("GET", _page),
+    "/health": ("GET", operating.health),
+    "/metrics": ("GET", operating.metrics),
+    "/v1/models": ("GET", operating.models),
+    "/tokenizer_info": ("GET", tokens.tokenizer_info),
+    "/start_expert_distribution_record": ("POST", operating.start_recording),
+    "/stop_expert_distribution_record": ("POST", operating.stop_recording),
+    "/dump_expert_distribution_record": ("POST", operating.dump_recording),
+}
+_QUEUED: dict[str, tuple[type[bodies.Body], Handler]] = {
+    "/v1/chat/completions": (bodies.ChatBody, generating.chat),
+    "/v1/completions": (bodies.CompletionBody, generating.complete),
+    "/v1/embeddings": (bodies.EmbeddingsBody, pooling.embed),
+    "/classify": (bodies.ClassifyBody, pooling.classify),
+    "/tokenize": (bodies.TokenizeBody, tokens.tokenize),
+    "/detokenize": (bodies.DetokenizeBody, tokens.detokenize),
+}
+_UPDATES: dict[str, tuple[type[bodies.Body], Handler]] = {
+    "/v1/load_lora_adapter": (bodies.LoadAdapterBody, operating.load_adapter),
+    "/v1/unload_lora_adapter": (bodies.UnloadAdapterBody, operating.unload_adapter),
+    "/update_weights_from_disk": (bodies.WeightsBody, operating.update_weights),
+}
 
-    @app.get("/health")
-    async def health() -> Response:
-        if not service.healthy:
-            raise EngineStopped("the engine has stopped")
-        return Response()
 
-    @guarded.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        entry = {"id": model_name, "object": "model", "created": started, "owned_by": "vltrain"}
-        return {"object": "list", "data": [{**entry, "max_model_len": service.core.max_length}]}
+def create_app(site: Site) -> FastAPI:
+    app = FastAPI(title="vltrain", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
 
-    def refuse_other_model(name: Any) -> Response | None:
-        if name in (None, model_name, *aliases):
-            return None
-        message = f"the model '{name}' is not served here. Ask for '{model_name}'."
-        return JSONResponse(error_body(message, 404, "model_not_found"), 404)
+    def plain(handler: Callable[[Site], Awaitable[Response]]) -> Callable[[], Awaitable[Response]]:
+        async def endpoint() -> Response:
+            return await handler(site)
 
-    async def pooled(route: Callable[[Service, Any, str], dict[str, Any]], request: Request) -> Response:
-        body = await _json_body(request)
-        # These threads wait for the engine, so they are not the ones that prepare chats.
-        return refuse_other_model(body.get("model") if isinstance(body, dict) else None) or JSONResponse(
-            await asyncio.get_running_loop().run_in_executor(pooling, route, service, body, model_name)
+        return endpoint
+
+    def with_body(path: str, kind: type[bodies.Body], handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            operating.check_updates_are_on(site) if path in _UPDATES else site.gate.check("answers", 1)
+            site.service.loop.check()
+            return _Exchange(site, request, kind, handler)
+
+        return endpoint
+
+    for path, (method, function) in _WITHOUT_BODY.items():
+        app.add_api_route(path, plain(function), methods=[method], name=function.__name__, description=function.__doc__)
+    for path, (kind, handler) in (_QUEUED | _UPDATES).items():
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+        app.add_api_route(
+            path,
+            with_body(path, kind, handler),
+            methods=["POST"],
+            name=handler.__name__,
+            description=handler.__doc__,
+            openapi_extra={"requestBody": {"required": True, "content": content}},
         )
-
-    @guarded.post("/classify")
-    async def classify_inputs(request: Request) -> Response:
-        return await pooled(classify, request)
-
-    @guarded.post("/v1/embeddings")
-    async def embed_inputs(request: Request) -> Response:
-        return await pooled(embeddings, request)
-
-    @guarded.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        chat = ChatRequest.parse(await _json_body(request))
-        if refusal := refuse_other_model(chat.model):
-            return refusal
-        completion = Completion(service, chat, model_name)
-        await asyncio.get_running_loop().run_in_executor(preparing, completion.prepare)
-        return _EventStream(completion) if chat.stream else await _whole_unless_abandoned(completion, request)
+    kinds: Any = [(kind, "validation") for kind, _ in (_QUEUED | _UPDATES).values()]
+    app.openapi()["components"] = {
+        "schemas": models_json_schema(kinds, ref_template="#/components/schemas/{model}")[1]["$defs"]
+    }
 
     async def explain(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            return JSONResponse(error_body(error.detail, error.status_code), error.status_code, error.headers)
-        status = (
-            503 if isinstance(error, EngineStopped) else _CLIENT_GONE if isinstance(error, ClientDisconnect) else 400
-        )
-        return JSONResponse(error_body(str(error), status), status)
+        return error_response(error)
 
-    app.include_router(guarded)
-    for kind in (HTTPException, UserError, EngineStopped, ClientDisconnect):
-        app.add_exception_handler(kind, explain)
+    for fault in (HTTPException, UserError, EngineStopped, ClientDisconnect, Exception):
+        app.add_exception_handler(fault, explain)
+    if site.settings.api_key is not None:
+        app.add_middleware(_KeyCheck, key=site.settings.api_key)
     return app
 
 
-async def _json_body(request: Request) -> Any:
-    too_large = HTTPException(413, f"the body is over {MAX_BODY_BYTES >> 20} MB. Send fewer or smaller media.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"the body is not valid JSON ({error}).") from None
+class _KeyCheck:
+    """Stands before the routing, so that no route can be added without it."""
 
-
-async def _whole_unless_abandoned(completion: Completion, request: Request) -> Response:
-    # With the body read, the only message left to receive is the disconnect.
-    whole, disconnect = asyncio.ensure_future(completion.whole()), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([whole, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        return JSONResponse(whole.result()) if whole.done() else Response(status_code=_CLIENT_GONE)
-    finally:
-        whole.cancel()
-        disconnect.cancel()
-        completion.cancel()
-
-
-class _EventStream(StreamingResponse):
-    """Frees its requests however the response ends."""
-
-    def __init__(self, completion: Completion) -> None:
-        super().__init__(completion.events(), media_type="text/event-stream")
-        self._completion = completion
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._completion.cancel()
+        app = self._app
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
+            scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not secrets.compare_digest(sent, self._key):
+                message = "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+
+class _Exchange(Response):
+    """Reads, answers and sends in one scope, so that a disconnect at any point frees all that the request holds."""
+
+    def __init__(self, site: Site, request: Request, kind: type[bodies.Body], handler: Handler) -> None:
+        super().__init__()
+        self._site, self._request, self._kind, self._handler = site, request, kind, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._site.gate.ticket() as ticket:
+            body = await self._read(ticket)
+            # With the body read, the only message left to receive is the disconnect.
+            answer, gone = (
+                asyncio.create_task(self._answer(ticket, body, scope, send)),
+                asyncio.ensure_future(receive()),
+            )
+            try:
+                await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                gone.cancel()
+                answer.cancel()
+                await asyncio.wait([answer])
+            if not answer.cancelled():
+                answer.result()
+
+    async def _read(self, ticket: Ticket) -> bodies.Body:
+        site, kind = self._site, self._kind
+        content = await read_body(self._request, site.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
+        if len(content) <= _PARSED_ON_THE_LOOP:
+            return kind.read(parse(content))
+        return await site.off_loop("parsing", lambda: kind.read(parse(content)))
+
+    async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
+        response = await self._handler(self._site, ticket, body)
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)
+        else:
+            await response(scope, self._request.receive, send)

@@ -1,9 +1,10 @@
 """Load a model and serve it until told to stop."""
 
 import logging
+import signal
 import socket
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
+from typing import Any
 
 import uvicorn
 
@@ -11,26 +12,31 @@ from vltrain.engine.options import EngineOptions
 from vltrain.engine.service import Service
 from vltrain.errors import UserError
 from vltrain.serve.app import create_app
+from vltrain.serve.site import Settings, Site
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_KEPT_ALIVE = 75  # longer than a load balancer's or a client's, so that they close first
 
-def serve(
-    model: str, options: EngineOptions, host: str, port: int, served_name: str | None, api_key: str | None
-) -> None:
-    if api_key == "":
-        raise UserError("the API key is empty. Give one, or leave out --api-key.")
-    name = served_name or model
-    aliases = frozenset() if served_name else frozenset([Path(model).name])
+
+def serve(model: str, options: EngineOptions, settings: Settings, host: str, port: int, seconds_to_drain: int) -> None:
+    """On SIGTERM or Ctrl-C it takes no new connection, finishes the requests under way, and returns."""
+    for name in options.lora_modules:
+        settings.check_adapter_name(name)
     # Bound first, so that a taken port is reported before a long load. It refuses connections until the model is ready.
     with closing(_bind(host, port)) as listener, closing(Service(model, options)) as service:
-        config = uvicorn.Config(create_app(service, name, aliases, api_key), log_level="warning")
-        listener.listen(config.backlog)
-        logger.info(
-            "Serving '%s' at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, listener.getsockname()[1]
-        )
-        with suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listener])
+        server = http_server(Site(service, settings), seconds_to_drain)
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes the signal on here once it has drained
+            signal.signal(number, server.handle_exit)
+        listener.listen(server.config.backlog)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        logger.info("Serving '%s' at %s/v1 (chat page: %s/)", settings.names[0], address, address)
+        server.run([listener])
+
+
+def http_server(site: Site, seconds_to_drain: int) -> uvicorn.Server:
+    limits: dict[str, Any] = {"timeout_keep_alive": _SECONDS_KEPT_ALIVE, "timeout_graceful_shutdown": seconds_to_drain}
+    return uvicorn.Server(uvicorn.Config(create_app(site), log_level="warning", ws="none", **limits))
 
 
 def _bind(host: str, port: int) -> socket.socket:

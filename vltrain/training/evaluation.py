@@ -10,16 +10,20 @@ import torch
 from vltrain.data.dataset import Dataset
 from vltrain.data.plan import fill_in_order
 from vltrain.engine.answer_file import answer_row, question_and_reference
+from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.core import Core
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
+from vltrain.engine.pool_size import pool_blocks
 from vltrain.engine.runner import Runner
 from vltrain.engine.score_file import score_row
 from vltrain.engine.scoring import Score
+from vltrain.engine.served import Served, warn_of_unapplied_settings
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
+from vltrain.platform.device import memory
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
 from vltrain.training.metrics import Result, measure
@@ -49,6 +53,7 @@ class Evaluator:
         self.head, self.judge = dataset.pipeline.folder.config.decoder.score, None
         if not recipe.answer_metrics():
             return
+        warn_of_unapplied_settings(dataset.pipeline)
         self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
         self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
@@ -112,14 +117,17 @@ class Evaluator:
         options = EngineOptions(
             max_model_len=self.max_length, max_num_batched_tokens=self.recipe.train.micro_batch_tokens
         )
-        core = Core(Runner(twin, cache, options), pipeline, options)
+        runner = Runner(twin)
+        runner.make_pool(pool_blocks(runner, options, working_bytes=memory(runner.device)[0] // 5))
+        core = Core(runner.start, runner.blocks, cache, options)
+        served = Served.alone(pipeline, runner.device, self.max_length, runner.blocks * BLOCK_TOKENS)
         pieces: dict[int, list[Any]] = {index: [] for index in self.share}
         for index in self.share:
             prompt = pipeline.encode_prompt(self._question(index)[0])
             room = min(self.recipe.eval.max_new_tokens, self.max_length - len(prompt))
-            sampling = core.sampling({"temperature": 0, "max_tokens": room})
-            core.scheduler.add(core.request(prompt, sampling, pieces[index].append, pipeline.media(prompt)))
-        while core.scheduler.busy:
+            sampling = served.sampling({"temperature": 0, "max_tokens": room})
+            core.add(served.requests(prompt, sampling, [pieces[index].append]))
+        while core.busy:
             core.step()
         return {
             index: answer_row(self.dataset.record(index), *self._question(index), Answer.from_pieces(own).text)

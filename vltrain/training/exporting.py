@@ -52,7 +52,8 @@ class Exporter:
     def write_adapter(self, target: Path) -> None:
         with _appearing(target) as partial:
             settings = lora_settings(self.recipe)
-            make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model).write(partial)
+            adapter = make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model)
+            adapter.write(partial, self.origin.export_files)
 
     def write_export(self, target: Path, dtype: str = "auto", check: Callable[[Path], None] | None = None) -> None:
         """`auto` is the recipe's export.dtype."""

@@ -6,10 +6,9 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.engine.media_encoder import FeatureCache
-from vltrain.engine.options import EngineOptions
 from vltrain.engine.runner import Runner, Work
 from vltrain.engine.scoring import Pooled, pool
+from vltrain.engine.served import Served
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.pipeline import Pipeline
@@ -43,15 +42,15 @@ class Judge:
         self._pooled(question, "", self._pipeline.folder.config.decoder.max_length - answer_tokens)
 
     def __call__(self, answered: Sequence[tuple[Conversation, str]]) -> list[float]:
-        runner = Runner(self._weights.load(self._dtype, self._device), FeatureCache(0), EngineOptions())
+        runner = Runner(self._weights.load(self._dtype, self._device))
+        max_length = self._pipeline.folder.config.decoder.max_length
         rewards: list[float] = []
         for start in range(0, len(answered), _ANSWERS_AT_ONCE):
             # Two tokenizers count differently, and a little past the limit is no reason to lose the run.
-            sequences = [
-                self._pooled(*each, 2 * runner.max_length) for each in answered[start : start + _ANSWERS_AT_ONCE]
-            ]
+            sequences = [self._pooled(*each, 2 * max_length) for each in answered[start : start + _ANSWERS_AT_ONCE]]
             rewards += map(float, pool(sequences, self._max_tokens, lambda own: runner.run(Work(own, wanted="scores"))))
         return rewards
 
     def _pooled(self, question: Conversation, answer: str, max_length: int) -> Pooled:
-        return Pooled.of([*question, Turn("assistant", (answer,))], self._pipeline, max_length, is_scored=True)
+        served = Served.alone(self._pipeline, self._device, max_length)
+        return Pooled.of([*question, Turn("assistant", (answer,))], served, is_scored=True)

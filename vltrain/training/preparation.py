@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.data.dataset import Dataset
 from vltrain.data.files import find_files
 from vltrain.data.items import ItemReader

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, Part, Source, sources
 from vltrain.inputs.embeddings import ImageEmbeddings
@@ -132,9 +131,9 @@ class Processor:
         return Clip(video, timeline, tuple(index * count // kept for index in range(kept)))
 
     def _embeddings_layout(self, embeddings: ImageEmbeddings) -> MediaLayout:
-        config, size, grid = self.folder.config, embeddings.size, embeddings.grid
+        size, grid = embeddings.size, embeddings.grid
         layout = MediaLayout(embeddings, *(self.arrange_image(*size) if size else self.arrange_grid(grid or (0, 0))))
-        expected = [layout.tokens, config.decoder.width * (1 + len(config.tower.taps if config.tower else ()))]
+        expected = [layout.tokens, self.folder.config.feature_width]
         if list(embeddings.features.shape) != expected:
             raise UserError(
                 f"image_embeds has shape {list(embeddings.features.shape)}, but this model gives {expected} for such "

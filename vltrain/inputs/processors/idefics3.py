@@ -12,8 +12,7 @@ from transformers.models.idefics3 import image_processing_idefics3 as reference
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.utils import is_torchvision_greater_or_equal
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Part
 from vltrain.inputs.processors.base import Arrangement, MediaSettings, Processor, Run, typed_content

@@ -9,8 +9,7 @@ import numpy as np
 from einops import rearrange
 from PIL import Image
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder
+from vltrain.checkpoint.folder import SETTINGS_FILE, Files, ModelFolder
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Part, Source
 from vltrain.inputs.processors.base import Arrangement, MediaLayout, MediaSettings, Processor, Run

@@ -14,8 +14,7 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor, Qwen3VLVi
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
-from vltrain.checkpoint.export import Files
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Part
 from vltrain.inputs.processors.base import Arrangement, MediaSettings, Processor, Run, metadata_of, typed_content

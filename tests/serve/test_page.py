@@ -1,0 +1,96 @@
+"""The chat page, in Chromium."""
+
+import os
+import shutil
+import threading
+from unittest.mock import patch
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.samples import noise
+from tests.support.server import eventually, png, running
+
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; 🙂'
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
+DROP = """bytes => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
+    document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
+}"""
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with running(tiny("qwen2_5_vl"), api_key="secret") as client:
+        client.http.headers["Authorization"] = "Bearer secret"
+        yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no Chromium on PATH")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    expect.set_options(timeout=30_000)
+    with browser.new_page() as page:
+        page.goto(server.url)
+        expect(page.get_by_role("alert")).to_contain_text("API key")
+        page.get_by_label("API key").fill("secret")
+        page.get_by_label("Message").focus()
+        expect(page.get_by_label("Model")).to_have_value("tiny")
+        yield page
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_dropped_image_is_answered_in_a_stream_and_text_stays_text(page, server, saying):
+    core, go_on, encoded = server.service.core, threading.Event(), server.metric("vltrain:encoded_media_total")
+    step = core.step
+
+    def pausing():
+        if any(len(request.output) == 4 for request in core.scheduler.running):
+            go_on.wait(60)
+        step()
+
+    page.evaluate(DROP, list(png(noise(40, 30))))
+    expect(page.get_by_alt_text("Attached image")).to_be_visible()
+    with saying(MARKUP), patch.object(core, "step", pausing):
+        say(page, MARKUP)
+        expect(page.locator(".assistant")).to_have_text(MARKUP[:4])
+        go_on.set()
+        expect(page.locator(".assistant")).to_have_text(MARKUP)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.locator(".user")).to_have_text(MARKUP)
+    assert (page.title(), page.locator("#log img").count(), page.locator("#log b").count()) == ("vltrain", 1, 0)
+    assert page.get_by_alt_text("Sent image").evaluate("image => image.naturalWidth") == 40
+    assert server.metric("vltrain:encoded_media_total") == encoded + 1
+    with saying("Yes."), page.expect_request("**/completions") as second:
+        say(page, "Sure?")
+        expect(page.locator(".assistant").last).to_have_text("Yes.")
+    assert [message["role"] for message in second.value.post_data_json["messages"]] == ["user", "assistant", "user"]
+
+
+def test_a_refused_message_comes_back_into_the_box(page):
+    page.evaluate(DROP, list(b"no image"))
+    expect(page.get_by_title("Remove")).to_have_count(1)
+    say(page, "What?")
+    expect(page.get_by_role("alert")).to_contain_text("not an image")
+    expect(page.get_by_label("Message")).to_have_value("What?")
+
+
+def test_stop_frees_the_request(page, server, saying):
+    with saying("word " * 500):
+        say(page, "Go on.")
+        expect(page.locator(".assistant")).to_contain_text("word")
+        page.get_by_role("button", name="Stop").click()
+        eventually(server.is_idle)
+    assert len(page.locator(".assistant").inner_text()) < 2000

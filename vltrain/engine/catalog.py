@@ -1,0 +1,107 @@
+"""The models that a service answers as: its own, and one for each adapter. Both can change while it serves."""
+
+import threading
+import weakref
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.stored_adapter import find_adapter
+from vltrain.engine.core import Core
+from vltrain.engine.grammar import Grammars
+from vltrain.engine.loop import Loop
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.rank import Rank, serving_dtype
+from vltrain.engine.ranks import Ranks
+from vltrain.engine.runner import Adapter
+from vltrain.engine.served import Served, warn_of_unapplied_settings
+from vltrain.errors import UnknownModel, UserError, suggestion
+from vltrain.inputs.pipeline import Pipeline
+from vltrain.inputs.processors.base import MediaSettings
+from vltrain.platform.device import dtype_name
+from vltrain.platform.paths import typed_path
+
+
+def open_pipeline(folder: ModelFolder, options: EngineOptions) -> Pipeline:
+    try:
+        template = typed_path(options.chat_template).read_text("utf-8-sig") if options.chat_template else None
+    except (OSError, ValueError) as error:
+        raise UserError(f"the chat template can't be read ({error}). Name a Jinja file.") from None
+    pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens), template)
+    warn_of_unapplied_settings(pipeline)
+    return pipeline
+
+
+class Catalog:
+    def __init__(self, base: Served, options: EngineOptions, ranks: Ranks, core: Core, loop: Loop) -> None:
+        self.base, self.adapters = base, dict[str, Served]()  # replaced and never changed, so readers need no lock
+        self._options, self._ranks, self._core, self._loop = options, ranks, core, loop
+        self._numbers, self._changing = count(1), threading.Lock()
+
+    def adapter(self, name: str) -> Served:
+        if (served := self.adapters.get(name)) is None:
+            cure = suggestion(name[:200], self.adapters) if self.adapters else "None is loaded."
+            raise UnknownModel(f"there is no adapter '{name[:200]}'. {cure}", "model")
+        return served
+
+    def load_adapter(self, name: str, path: str, replaces: bool = False) -> None:
+        with self._changing:
+            if name in self.adapters and not replaces:
+                raise UserError(f"an adapter '{name}' is loaded already. Unload it first, or set load_inplace.")
+            number, folder = next(self._numbers), str(find_adapter(path))
+            drop = partial(self._loop.post, partial(self._ranks.command, Rank.drop_adapter, number))
+            try:
+                adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
+            except UserError:
+                drop()
+                raise
+            # Requests under way keep it, so its weights go when the last of them has ended.
+            weakref.finalize(adapter, drop).atexit = False
+            self.adapters = {**self.adapters, name: _with_adapter(self.base, adapter, self.adapters, self._options)}
+
+    def unload_adapter(self, name: str) -> None:
+        with self._changing:
+            self.adapter(name)
+            self.adapters = {other: served for other, served in self.adapters.items() if other != name}
+
+    def check_weights(self, model: str) -> Pipeline:
+        """All that can be refused, before anything is changed."""
+        folder, runner = ModelFolder(model), self._ranks.first.runner
+        if folder.config != runner.model.config:
+            raise UserError(f"{model} has another architecture than the model being served. Start a new server.")
+        if (dtype := serving_dtype(folder, self._options, runner.device)) != runner.dtype:
+            raise UserError(
+                f"{model} would be served in {dtype_name(dtype)}, but this server runs in {dtype_name(runner.dtype)}. "
+                "Start it with a --dtype."
+            )
+        Weights(folder)
+        return open_pipeline(folder, self._options)
+
+    def load_weights(self, pipeline: Pipeline) -> None:
+        """Those of the pipeline's folder. The caller sees to it that no request is under way."""
+        with self._changing:
+            Weights(pipeline.folder)  # the wait for those requests may have been long
+            version = self.base.weights_version + 1
+            base = replace(self.base, pipeline=pipeline, grammars=Grammars(pipeline), weights_version=version)
+            adapters: dict[str, Served] = {}
+            for name, served in self.adapters.items():
+                adapters[name] = _with_adapter(base, served.adapter, adapters, self._options)
+            self._loop.call(partial(self._swap_weights, pipeline.folder.name))
+            self.base, self.adapters = base, adapters
+
+    def _swap_weights(self, model: str) -> None:
+        self._ranks.command(Rank.load_weights, model)
+        self._core.scheduler.blocks.forget()
+        self._core.cache.clear()
+
+
+def _with_adapter(base: Served, adapter: Adapter, others: dict[str, Served], options: EngineOptions) -> Served:
+    """It prepares its inputs as its run did. Adapters that do so alike share a tokenizer."""
+    for other in (base, *others.values()):
+        folder = other.pipeline.folder
+        if (folder.overlay, folder.config.decoder.score) == (adapter.files, adapter.head):
+            return replace(other, adapter=adapter)
+    pipeline = open_pipeline(base.pipeline.folder.overlaid(adapter.files, adapter.head), options)
+    return replace(base, pipeline=pipeline, grammars=Grammars(pipeline), adapter=adapter)

@@ -1,0 +1,140 @@
+"""One model that callers can name, with or without an adapter: how their input becomes requests."""
+
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.call_reader import CallReader
+from vltrain.engine.grammar import Grammars
+from vltrain.engine.request import Listener, Request
+from vltrain.engine.runner import NO_ADAPTER, Adapter
+from vltrain.engine.sampling import Sampling
+from vltrain.engine.text_stream import TextStream
+from vltrain.errors import TooLong, UserError
+from vltrain.inputs.conversation import Conversation
+from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.pipeline import Pipeline
+from vltrain.inputs.tools import CALL_END, CALL_START
+from vltrain.models.batch import Media
+from vltrain.models.heads import ScoreConfig
+
+logger = logging.getLogger(__name__)
+
+_NOT_APPLIED: dict[str, Any] = {
+    **{"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "min_length": 0, "min_new_tokens": 0},
+    **{
+        key: []
+        for key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")
+    },
+}
+
+
+def warn_of_unapplied_settings(pipeline: Pipeline) -> None:
+    settings = pipeline.folder.generation_config
+    if unused := [key for key, neutral in _NOT_APPLIED.items() if settings.get(key) not in (None, neutral)]:
+        logger.warning("generation_config.json sets %s, which the engine doesn't apply.", ", ".join(unused))
+
+
+@dataclass(frozen=True)
+class Served:
+    """Any thread may use it."""
+
+    pipeline: Pipeline
+    grammars: Grammars
+    device: torch.device
+    max_input: int  # tokens, for a score or an embedding
+    max_length: int  # tokens of prompt and answer, which the pool may limit further
+    shares_prefixes: bool = True
+    adapter: Adapter = NO_ADAPTER
+    weights_version: int = 0
+
+    @staticmethod
+    def alone(pipeline: Pipeline, device: torch.device, max_input: int, pool_tokens: int = 0) -> "Served":
+        return Served(pipeline, Grammars(pipeline), device, max_input, min(max_input, pool_tokens or max_input))
+
+    def score_head(self) -> ScoreConfig:
+        folder = self.pipeline.folder
+        if not folder.config.decoder.score:
+            raise UserError(f"{folder.name} has no score head. Train one with task: reward or task: classify.")
+        return folder.config.decoder.score
+
+    def sampling(self, options: Mapping[str, Any]) -> Sampling:
+        folder = self.pipeline.folder
+        if folder.config.decoder.score:
+            raise UserError(
+                f"{self.adapter.path or folder.name} has a score head, and so writes no text. Use /classify, vltrain "
+                "score or Engine.score."
+            )
+        sampling, size = Sampling.for_model(folder.generation_config, options), folder.config.decoder.vocabulary
+        for name in ("logit_bias", "stop_token_ids"):
+            for token in getattr(sampling, name):
+                if not 0 <= token < size:
+                    raise UserError(f"{name} names token {token}. This model's ids run from 0 to {size - 1}.", name)
+        return sampling
+
+    def prompt(self, conversation: Conversation, sampling: Sampling) -> Encoded:
+        """Refuses a conversation that can't fit."""
+        if sampling.max_tokens == 0:
+            raise UserError("max_tokens must be at least 1 for a chat.", "max_tokens")
+        prompt = self.pipeline.encode_prompt(conversation, sampling.framing, self.max_length)
+        self._answer_limit(prompt, sampling)
+        return prompt
+
+    def _answer_limit(self, prompt: Encoded, sampling: Sampling) -> int:
+        room = self.max_length - len(prompt)
+        wanted = max(1, sampling.min_tokens) if sampling.max_tokens is None else sampling.max_tokens
+        if wanted > room:
+            raise TooLong(
+                f"the prompt's {len(prompt)} tokens and {wanted} for the answer exceed the limit of {self.max_length}. "
+                "Shorten the prompt or lower max_tokens; the limit is the smaller of max_model_len and kv_cache_tokens."
+            )
+        if sampling.min_tokens > wanted:
+            raise UserError(
+                f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({wanted}). Lower it.", "min_tokens"
+            )
+        return room if sampling.max_tokens is None else wanted
+
+    def media(self, encoded: Encoded) -> list[Media]:
+        """Their keys also cover the weights that will encode them."""
+        weights = f"{self.weights_version}:{self.adapter.number if self.adapter.changes_vision else NO_ADAPTER.number}"
+        is_plain = not self.weights_version and not self.adapter.changes_vision  # as the trainer's cache knows them
+        return [
+            item if is_plain else replace(item, key=f"{item.key}:{weights}") for item in self.pipeline.media(encoded)
+        ]
+
+    def requests(
+        self, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
+    ) -> list[Request]:
+        """An answer for each listener. They share the prompt's blocks, even where other requests may not."""
+        chat, vocabulary, limit = self.pipeline.format, self.pipeline.vocabulary, self._answer_limit(prompt, sampling)
+        opens = is_chat and sampling.framing.generation_prompt
+        gap, names = chat.answer_gap if opens else "", {function["name"] for function in sampling.callable}
+        tags = {vocabulary.id_of(tag) for tag in (CALL_START, CALL_END) if names and tag in vocabulary.added}
+        hidden = vocabulary.special_ids - tags if sampling.skip_special_tokens else frozenset()
+        stop_ids = frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else chat.stop_ids)])
+        root: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_salt)).encode()
+        if not self.shares_prefixes:
+            root = secrets.token_bytes() if len(listeners) > 1 else None
+        constraint, media = self.grammars.constraint(sampling, gap), self.media(prompt)
+        requests: list[Request] = []
+        for index, listener in enumerate(listeners):
+            generator = torch.Generator(self.device)
+            generator.seed() if sampling.seed is None else generator.manual_seed((sampling.seed + index) % 2**64)
+            before = None if opens else int(prompt.tokens[-1])
+            text = TextStream(vocabulary, sampling.stop, hidden, gap, sampling.include_stop_str_in_output, before)
+            calls = CallReader(names, sampling.may_call_several) if names else None
+            own = constraint.copy() if constraint and index else constraint
+            keys = list(requests[0].block_keys(len(prompt) // BLOCK_TOKENS)) if index else []
+            requests.append(
+                Request(
+                    *(prompt, media, self.adapter, sampling, limit, stop_ids, vocabulary),
+                    *(text, calls, own, generator, listener, root, keys),
+                )
+            )
+        requests[0].block_keys(len(prompt) // BLOCK_TOKENS)  # here, rather than on the engine's thread
+        return requests

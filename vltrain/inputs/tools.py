@@ -1,0 +1,42 @@
+"""Tools and their calls as Qwen writes them: a JSON object with a name and arguments, between tags."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vltrain.errors import UserError
+
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+REPLY_START, REPLY_END = "<tool_response>", "</tool_response>"
+
+
+def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
+    """For the system turn of a template that doesn't list tools itself."""
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    return (
+        f"# Tools\n\nThese functions are available for answering the user:\n<tools>\n{listed}\n</tools>\n\n"
+        f"To call one, write its name and arguments as JSON, in this form:\n"
+        f'{CALL_START}\n{{"name": NAME, "arguments": OBJECT}}\n{CALL_END}'
+    )
+
+
+def written_call(call: Mapping[str, Any]) -> str:
+    return f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}"
+
+
+def read_calls(calls: Any) -> list[dict[str, Any]]:
+    """A message's `tool_calls` as templates take them: with the arguments as an object, where OpenAI has a string."""
+    try:
+        read = []
+        for call in calls:
+            name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if not isinstance(name, str) or not isinstance(arguments, dict):
+                raise TypeError
+            read.append({"id": call.get("id"), "type": "function", "function": {"name": name, "arguments": arguments}})
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        raise UserError(
+            'tool_calls must be a list of {"function": {"name": ..., "arguments": ...}}, with a JSON object for the '
+            "arguments."
+        ) from None
+    return read

@@ -1,0 +1,78 @@
+"""The answers of one HTTP request, on their way from the engine's thread to the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from vltrain.engine.outputs import Answer
+from vltrain.engine.request import Listener, Request
+from vltrain.serve.gate import Ticket
+from vltrain.serve.site import Site
+
+
+class Generation:
+    def __init__(self, site: Site, ticket: Ticket, count: int, per_prompt: int) -> None:
+        self._site, self._ticket, self._per_prompt, self._loop = site, ticket, per_prompt, asyncio.get_running_loop()
+        self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
+        self._arrived, self._count = time.monotonic(), count
+        self._last_token: dict[int, float] = {}
+        self._requests: Sequence[Request] = ()
+
+    def listeners(self, prompt: int = 0) -> list[Listener]:
+        return [partial(self._deliver, prompt * self._per_prompt + choice) for choice in range(self._per_prompt)]
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._site.service.loop.submit(requests)
+        self._requests = requests
+        self._ticket.weights.callback(self._end)
+
+    def _end(self) -> None:
+        self._site.service.loop.cancel(self._requests)
+        self._requests = ()  # they refer back to this, and a cycle would keep their media until the collector runs
+
+    def _deliver(self, index: int, event: Answer | BaseException) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+            self._loop.call_soon_threadsafe(self._receive, index, event, time.monotonic())
+
+    def _receive(self, index: int, event: Answer | BaseException, now: float) -> None:
+        if not self._requests:
+            return
+        self._events.put_nowait((index, event))
+        self._ticket.pixels.close()
+        if isinstance(event, Answer):
+            self._measure(index, event, now)
+            self._ticket.count_unfinished(-1 if event.finish_reason else 0)
+        if not self._ticket.unfinished or not isinstance(event, Answer):
+            self._ticket.weights.close()  # a client that reads slowly then holds up no update
+
+    def _measure(self, index: int, piece: Answer, now: float) -> None:
+        metrics = self._site.metrics
+        if index in self._last_token:
+            metrics.between_tokens.observe(now - self._last_token[index])
+        else:
+            metrics.first_token.observe(now - self._arrived)
+            metrics.queued.observe((self._requests[index].started or now) - self._arrived)
+            metrics.prompt_tokens.inc(0 if index % self._per_prompt else piece.prompt_tokens)
+        self._last_token[index] = now
+        metrics.generation_tokens.inc(len(piece.token_ids))
+        if piece.finish_reason:
+            metrics.whole.observe(now - self._arrived)
+            metrics.count_success(piece.finish_reason)
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Answer]]:
+        """Each with the number of its choice."""
+        unfinished = self._count
+        while unfinished:
+            index, event = await self._events.get()
+            if isinstance(event, BaseException):
+                raise event
+            unfinished -= event.finish_reason is not None
+            yield index, event
+
+    async def answers(self) -> list[Answer]:
+        pieces: list[list[Answer]] = [[] for _ in range(self._count)]
+        async for index, piece in self.pieces():
+            pieces[index].append(piece)
+        return list(map(Answer.from_pieces, pieces))

@@ -1,0 +1,73 @@
+"""Prometheus metrics. Those that vLLM has go by its names, so that its dashboards and autoscalers work."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.service import Service
+from vltrain.serve.gate import Gate
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
+
+
+class Metrics:
+    def __init__(self, service: Service, gate: Gate, name: str) -> None:
+        self._service, self._gate, self._name = service, gate, name
+        self._registry = registry = CollectorRegistry()
+
+        def histogram(metric: str, meaning: str) -> Histogram:
+            return Histogram(f"vllm:{metric}", meaning, ["model_name"], registry=registry, buckets=_SECONDS).labels(
+                name
+            )
+
+        def counter(metric: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"vllm:{metric}", meaning, ["model_name", *labels], registry=registry)
+
+        self.first_token = histogram("time_to_first_token_seconds", "From a request's body to its first token.")
+        self.between_tokens = histogram("inter_token_latency_seconds", "Between two tokens of an answer.")
+        self.whole = histogram("e2e_request_latency_seconds", "From a request's body to its last token.")
+        self.queued = histogram("request_queue_time_seconds", "From a request's body to its first step.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not.").labels(name)
+        self.generation_tokens = counter("generation_tokens", "Tokens of answers.").labels(name)
+        self._successes = counter("request_success", "Answers that were finished.", "finished_reason")
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def count_success(self, reason: str) -> None:
+        self._successes.labels(self._name, reason).inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """Read from the engine only when asked for, so that they cost its steps nothing."""
+        core, rank = self._service.core, self._service.ranks.first
+        scheduler, blocks, running = core.scheduler, core.scheduler.blocks, len(core.scheduler.running)
+        waiting = max(len(scheduler.waiting), self._gate.unfinished - running)
+        gauges = {
+            "vllm:num_requests_running": ("Answers that hold blocks of the pool.", running),
+            "vllm:num_requests_waiting": ("Answers that are being prepared, or wait for room.", waiting),
+            "vllm:kv_cache_usage_perc": (
+                "The share of the pool that requests hold.",
+                blocks.held / max(1, blocks.count),
+            ),
+            "vltrain:kv_cache_tokens": ("The pool's size.", blocks.count * BLOCK_TOKENS),
+            "vltrain:weight_bytes": ("What rank 0 holds of the model.", rank.weight_bytes),
+            "vltrain:working_bytes": ("What the largest pass was measured to need.", rank.working_bytes),
+            "vltrain:encoder_cache_bytes": ("Features in the encoder cache.", core.cache.bytes),
+        }
+        counters = {
+            "vllm:prefix_cache_queries": ("Prompt tokens looked up.", scheduler.queried_tokens),
+            "vllm:prefix_cache_hits": ("Prompt tokens found.", scheduler.hit_tokens),
+            "vllm:num_preemptions": ("Times that an answer had to give up its blocks.", scheduler.preemptions),
+            "vltrain:encoder_cache_hits": ("Images and videos whose features were known.", core.cache.hits),
+            "vltrain:encoded_media": ("Images and videos that went through the tower.", core.encoded_media),
+        }
+        for kind, readings in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for metric, (meaning, value) in readings.items():
+                labels = {"model_name": self._name} if metric.startswith("vllm:") else {}
+                family = kind(metric, meaning, labels=list(labels))
+                family.add_metric(list(labels.values()), value)
+                yield family

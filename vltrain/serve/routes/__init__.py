@@ -1,0 +1,1 @@
+"""What each route does with its body. `serve.app` has the table."""

@@ -1,0 +1,94 @@
+"""The routes that watch the server, or change what it serves."""
+
+import asyncio
+import time
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from vltrain.serve.bodies import LoadAdapterBody, UnloadAdapterBody, WeightsBody
+from vltrain.serve.gate import Ticket
+from vltrain.serve.site import Site
+from vltrain.serve.wire import Json
+
+_STARTED = int(time.time())
+
+
+async def health(site: Site) -> Response:
+    """200 only while the engine can serve."""
+    site.service.loop.check()
+    return Response()
+
+
+async def metrics(site: Site) -> Response:
+    """For Prometheus."""
+    return Response(site.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def models(site: Site) -> Response:
+    """The model, and each adapter."""
+    name, catalog = site.settings.names[0], site.service.catalog
+    entries = [
+        {
+            **{"id": own, "object": "model", "created": _STARTED, "owned_by": "vltrain"},
+            **{"root": served.adapter.path or served.pipeline.folder.name, "parent": None if own == name else name},
+            "max_model_len": served.max_length,
+        }
+        for own, served in {name: catalog.base, **catalog.adapters}.items()
+    ]
+    return Json({"object": "list", "data": entries})
+
+
+async def start_recording(site: Site) -> Response:
+    """Count, from zero, how often each expert is chosen."""
+    await site.off_loop("operating", site.service.recorder.start)
+    return _done("Recording.")
+
+
+async def stop_recording(site: Site) -> Response:
+    """The counts stay until they are dumped."""
+    await site.off_loop("operating", site.service.recorder.stop)
+    return _done("Stopped.")
+
+
+async def dump_recording(site: Site) -> Response:
+    """The counts by layer and expert, since the start or the last dump."""
+    return Json(await site.off_loop("operating", site.service.recorder.dump))
+
+
+async def load_adapter(site: Site, ticket: Ticket, body: LoadAdapterBody) -> Response:
+    """Serve an adapter under a name. Requests under way finish with the one that it replaces."""
+    site.settings.check_adapter_name(body.lora_name)
+    await site.off_loop(
+        "operating", site.service.catalog.load_adapter, body.lora_name, body.lora_path, body.load_inplace
+    )
+    return _done(f"The adapter '{body.lora_name}' is loaded.")
+
+
+async def unload_adapter(site: Site, ticket: Ticket, body: UnloadAdapterBody) -> Response:
+    """Requests under way finish with it."""
+    await site.off_loop("operating", site.service.catalog.unload_adapter, body.lora_name)
+    return _done(f"The adapter '{body.lora_name}' is unloaded.")
+
+
+async def update_weights(site: Site, ticket: Ticket, body: WeightsBody) -> Response:
+    """Serve another model of the same architecture, once the requests under way have ended."""
+    catalog = site.service.catalog
+    pipeline = await site.off_loop("operating", catalog.check_weights, body.model_path)
+
+    async def update() -> None:
+        async with site.gate.alone():
+            await site.off_loop("operating", catalog.load_weights, pipeline)
+
+    await asyncio.shield(update())  # a client that gives up must not let requests in halfway through
+    return _done(f"Serving {body.model_path}.")
+
+
+def check_updates_are_on(site: Site) -> None:
+    if not site.settings.allows_updates:
+        raise HTTPException(403, "this route is off. Start the server with --enable-runtime-updates.")
+
+
+def _done(message: str) -> Response:
+    return Json({"success": True, "message": message})

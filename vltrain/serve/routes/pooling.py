@@ -1,0 +1,95 @@
+"""`/classify` in vLLM's shape, and `/v1/embeddings` in OpenAI's."""
+
+import base64
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from vltrain.engine.scoring import Input, Pooled
+from vltrain.engine.served import Served
+from vltrain.errors import UserError, located
+from vltrain.serve.bodies import ClassifyBody, EmbeddingsBody, PoolingBody, several
+from vltrain.serve.gate import Ticket
+from vltrain.serve.site import Site
+from vltrain.serve.wire import Json, finite
+
+
+async def classify(site: Site, ticket: Ticket, body: ClassifyBody) -> Response:
+    """A reward, or class scores, for each input."""
+    await ticket.enter(1)
+    name, served = site.model(body.model)
+    head, (sequences, stop) = served.score_head(), await _sequences(site, ticket, served, body, is_scored=True)
+
+    def reply() -> Response:
+        data = [
+            {
+                "index": index,
+                "label": score.label,
+                "probs": list(map(finite, score.probs if body.use_activation and score.probs else score.logits)),
+                "logits": list(map(finite, score.logits)),
+                "num_classes": len(score),
+                **({"labels": score.labels} if head.problem == "multi_label" else {}),
+            }
+            for index, score in enumerate(site.service.scores(served, sequences, stop))
+        ]
+        return Json(
+            {"id": f"classify-{uuid.uuid4().hex}", "created": int(time.time()), **_listing(data, sequences, name)}
+        )
+
+    return await site.off_loop("waiting", reply)
+
+
+async def embed(site: Site, ticket: Ticket, body: EmbeddingsBody) -> Response:
+    """The last token's final state for each input, with a length of 1."""
+    await ticket.enter(1)
+    name, served = site.model(body.model)
+    if body.dimensions not in (None, width := served.pipeline.folder.config.decoder.width):
+        raise UserError(f"dimensions is not supported, but for the model's own {width}. Leave it out.", "dimensions")
+    sequences, stop = await _sequences(site, ticket, served, body, is_scored=False)
+
+    def written(vector: list[float]) -> Any:
+        if body.encoding_format == "float":
+            return list(map(finite, vector))
+        return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+
+    def reply() -> Response:
+        vectors = enumerate(site.service.embeddings(served, sequences, stop))
+        data = [{"index": index, "object": "embedding", "embedding": written(vector)} for index, vector in vectors]
+        return Json(_listing(data, sequences, name))
+
+    return await site.off_loop("waiting", reply)
+
+
+async def _sequences(
+    site: Site, ticket: Ticket, served: Served, body: PoolingBody, is_scored: bool
+) -> tuple[list[Pooled], threading.Event]:
+    """And an event that is set when the client has gone."""
+    if (body.input is None) == (body.messages is None):
+        raise UserError("give either input or messages.")
+    ticket.weights.callback((stop := threading.Event()).set)
+    prepare = partial(_pooled, served, is_scored)
+    if body.input is None:
+        sequences = await site.with_conversations(ticket, several(body.messages), prepare)
+    else:
+        sequences = await site.off_loop("text", prepare, several(body.input))
+    return sequences, stop
+
+
+def _pooled(served: Served, is_scored: bool, inputs: Sequence[Input]) -> list[Pooled]:
+    sequences = []
+    for index, each in enumerate(inputs):
+        with located(f"input {index}"):
+            sequences.append(Pooled.of(each, served, is_scored))
+    return sequences
+
+
+def _listing(data: list[dict[str, Any]], sequences: list[Pooled], model_name: str) -> dict[str, Any]:
+    tokens = sum(len(sequence.encoded) for sequence in sequences)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": model_name, "data": data, "usage": usage}
