@@ -28,7 +28,7 @@ class TooLong(UserError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or all of them when none is near."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches(word[:200], choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltrain.data.plan import Plan, fill_bins, fill_in_order, share_out
+from vltrain.data.plan import Plan, fill_bins, share_out
+from vltrain.ops.runs import fill_in_order
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=30)
 

@@ -54,14 +54,3 @@ def fill_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
         bins[index].append(item)
         room[index] -= lengths[item]
     return bins
-
-
-def fill_in_order(lengths: Sequence[int], capacity: int) -> list[slice]:
-    """Runs of neighbours that fit the capacity together. An item over it goes alone."""
-    starts, used = [0], 0
-    for item, length in enumerate(lengths):
-        if used and used + length > capacity:
-            starts.append(item)
-            used = 0
-        used += length
-    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True)]

@@ -42,7 +42,7 @@ class Catalog:
 
     def adapter(self, name: str) -> Served:
         if (served := self.adapters.get(name)) is None:
-            cure = suggestion(name[:200], self.adapters) if self.adapters else "None is loaded."
+            cure = suggestion(name, self.adapters) if self.adapters else "None is loaded."
             raise UnknownModel(f"there is no adapter '{name[:200]}'. {cure}", "model")
         return served
 

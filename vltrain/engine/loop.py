@@ -34,7 +34,8 @@ class Loop:
         self._waiting: weakref.WeakSet[Request | Future[Any]] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._serve, name="vltrain-engine", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="vltrain-watch", daemon=True).start()
+        if ranks.count > 1:
+            threading.Thread(target=self._watch, name="vltrain-watch", daemon=True).start()
 
     def check(self) -> None:
         if self._stopped.is_set():

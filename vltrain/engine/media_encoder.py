@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vltrain.data.plan import fill_in_order
 from vltrain.models.batch import Grid, Media
 from vltrain.models.model import Model
+from vltrain.ops.runs import fill_in_order
 
 DEFAULT_CACHE_MB = 1024
 # A CPU is fastest on what fits its caches; a GPU needs enough rows to fill it.

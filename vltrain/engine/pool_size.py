@@ -106,13 +106,13 @@ def _run_largest(runner: Runner, options: EngineOptions, image: Arrangement | No
         copies = -(-PATCHES_PER_PASS[runner.device.type] // patches)
         values = torch.zeros(1, math.prod(config.tower.patch_shape)).expand(copies * patches, -1)
         runner.run(Work((), media_alone=[Media("largest", image.grids * copies, copies * tokens, values)]))
-    # A prompt's last chunk, whose blocks are all one, with as many rows of logits as a step can have.
-    count = options.max_num_batched_tokens
-    rows = min(count, MAX_SCORED_TOKENS + options.max_num_seqs)
-    length = max(context, count)
-    segment = Segment(np.zeros(count, np.int64), np.zeros((3, count), np.int64), np.arange(rows), length - count)
+    # The last chunks of the longest prompts, whose blocks are all one, with as many rows of logits as a step can have.
+    tokens = min(options.max_num_batched_tokens, options.kv_cache_tokens or options.max_num_seqs * context)
+    chunk, rows = min(tokens, context), MAX_SCORED_TOKENS + options.max_num_seqs
+    ids, positions, count = np.zeros(chunk, np.int64), np.zeros((3, chunk), np.int64), -(-tokens // chunk)
+    segment = Segment(ids, positions, np.arange(min(chunk, -(-rows // count))), context - chunk)
     runner.make_pool(1)
-    pending = runner.start(Work([segment], [[0] * blocks_for(length)]))
+    pending = runner.start(Work([segment] * count, [[0] * blocks_for(context)] * count))
     if mesh.pipeline.rank == mesh.tensor.rank == 0:
         pending().log_softmax(1)
 

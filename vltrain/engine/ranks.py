@@ -1,10 +1,13 @@
 """Rank 0 starts the other ranks on this host, and sends them each pass and each command."""
 
+import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -32,6 +35,7 @@ class Ranks:
         # Whatever can be refused is refused before a process starts.
         options.check_layout(folder.config)
         claim_device(options.ranks - 1)
+        self.count = options.ranks
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")
         self._threads, self._peers = torch.get_num_threads(), options.tensor_parallel_size - 1
@@ -101,9 +105,17 @@ def _outcome(rank: Rank, method: Callable[..., Any], arguments: tuple[Any, ...])
         return error
 
 
+def _end_with(parent: int) -> None:
+    """Inside a collective, a rank would not notice that its connection has closed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def _follow(connection: Connection) -> None:
     # A service manager may signal every process at once, and rank 0 still needs the others while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with suppress(EOFError, ConnectionError, UserError):  # rank 0 has gone, or reports the same fault
         plan, number = connection.recv()
         folder = ModelFolder(plan.model)

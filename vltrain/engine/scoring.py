@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from vltrain.data.packing import Segment, branches, shared_tokens
-from vltrain.data.plan import fill_in_order
 from vltrain.engine.served import Served
 from vltrain.errors import TooLong
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.encoded import Encoded
 from vltrain.models.batch import Media
 from vltrain.models.heads import ScoreConfig
+from vltrain.ops.runs import fill_in_order
 
 Input = Conversation | str | Sequence[int]
 

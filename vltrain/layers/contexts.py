@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vltrain.ops.attention import Bounds, causal_mask, flash_attention, flash_serves, packed_attention, paged_attention
+from vltrain.ops.runs import fill_in_order
 
 
 class AttentionContext(Protocol):
@@ -69,41 +70,46 @@ class PagedContext:
     pool begins at `first_layer`.
     """
 
-    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int], first_layer: int) -> None:
+    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int], first_layer: int = 0) -> None:
         def on_device(rows: Sequence[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.stack(rows)).to(pool.device)
 
         self.pool, self.first_layer = pool, first_layer
         self.new_slots = on_device([np.concatenate([own[-new:] for own, new in zip(slots, lengths, strict=True)])])[0]
-        self.is_flash = flash_serves(pool.device, pool.dtype, pool.shape[-1])
-        if self.is_flash:
-            self.slots = on_device([np.concatenate(slots)])[0]
-            self.bounds = Bounds.of(lengths, pool.device), Bounds.of([len(own) for own in slots], pool.device)
+        # A call copies its keys out of the pool. Shared prefixes can add up to many pools, so calls are kept to one.
+        starts, most = list(accumulate(lengths, initial=0)), pool.shape[2]
+        self.calls: list[_Call] = []
+        self.flash_calls: list[tuple[slice, Tensor, Bounds, Bounds]] = []
+        if flash_serves(pool.device, pool.dtype, pool.shape[-1]):
+            sizes = [len(own) for own in slots]
+            for run in fill_in_order(sizes, most):
+                bounds = Bounds.of(lengths[run], pool.device), Bounds.of(sizes[run], pool.device)
+                rows = slice(starts[run.start], starts[run.stop])
+                self.flash_calls.append((rows, on_device([np.concatenate(slots[run])])[0], *bounds))
             return
-        starts = list(accumulate(lengths, initial=0))
         alike = defaultdict(list)  # by query count, and by length within a factor of two, which bounds the padding
         for index, (own, new) in enumerate(zip(slots, lengths, strict=True)):
             alike[new, max(len(own), 128).bit_length()].append(index)
-        self.calls = []
-        for (new, _), members in alike.items():
-            longest = max(len(slots[i]) for i in members)
-            self.calls.append(
-                _Call(
-                    rows=on_device([np.arange(new) + starts[i] for i in members]),
-                    indices=on_device([np.arange(-new, 0) + len(slots[i]) for i in members]),
-                    # Padding repeats a written slot: an unwritten one may hold NaN, which a mask doesn't hide.
-                    slots=on_device([np.pad(slots[i], (0, longest - len(slots[i])), "edge") for i in members]),
+        for (new, _), every in alike.items():
+            longest = max(len(slots[i]) for i in every)
+            for members in (every[run] for run in fill_in_order([longest] * len(every), 2 * most)):
+                self.calls.append(
+                    _Call(
+                        rows=on_device([np.arange(new) + starts[i] for i in members]),
+                        indices=on_device([np.arange(-new, 0) + len(slots[i]) for i in members]),
+                        # Padding repeats a written slot: an unwritten one may hold NaN, which a mask doesn't hide.
+                        slots=on_device([np.pad(slots[i], (0, longest - len(slots[i])), "edge") for i in members]),
+                    )
                 )
-            )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
         keys, values = self.pool[layer - self.first_layer]
         keys.index_copy_(0, self.new_slots, k)
         values.index_copy_(0, self.new_slots, v)
-        if self.is_flash:
-            k, v = keys.index_select(0, self.slots), values.index_select(0, self.slots)
-            return flash_attention(q, k, v, *self.bounds, causal=True, scale=scale, window=window)
         output = q.new_empty(q.shape)
+        for rows, slots, *bounds in self.flash_calls:
+            k, v = keys.index_select(0, slots), values.index_select(0, slots)
+            output[rows] = flash_attention(q[rows], k, v, *bounds, causal=True, scale=scale, window=window)
         for call in self.calls:
             output[call.rows] = paged_attention(q[call.rows], keys, values, call.slots, call.mask(window), scale)
         return output

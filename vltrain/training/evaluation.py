@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.plan import fill_in_order
 from vltrain.engine.answer_file import answer_row, question_and_reference
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.core import Core
@@ -23,6 +22,7 @@ from vltrain.engine.served import Served, warn_of_unapplied_settings
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
+from vltrain.ops.runs import fill_in_order
 from vltrain.platform.device import memory
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
