@@ -22,6 +22,7 @@ PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.self_attn\.q_p
     [
         ("llama-biased", {"target_modules": ["q_proj", "v_proj"], "use_rslora": True, **PATTERNS}),
         ("llama", {"target_modules": ["up_proj"], "modules_to_save": ["embed_tokens", "norm"]}),
+        ("llama", {"target_modules": ["up_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama-biased", {"target_modules": ["o_proj"], "bias": "all"}),
         ("qwen2_moe", {"target_modules": ["k_proj", "shared_expert_gate"], "target_parameters": STACKS}),
         ("qwen3_vl_moe", {"target_modules": ["qkv"], "target_parameters": STACKS[1:]}),
@@ -79,6 +80,7 @@ def test_what_would_be_served_wrongly_is_refused(tiny, tmp_path):
 
     refused(good, "fits no linear layer", model="qwen3")
     refused(edited_copy(good, tmp_path / "dora", "adapter_config.json", use_dora=True), "use_dora")
+    refused(edited_copy(good, tmp_path / "pissa", "adapter_config.json", init_lora_weights="pissa"), "own weights")
     refused(edited_copy(good, tmp_path / "alpha", "adapter_config.json", lora_alpha="big"), "lora_alpha")
     refused(edited_copy(good, tmp_path / "newer", "vltrain.json", format=2), "Upgrade")
     (shutil.copytree(good, tmp_path / "cut") / "adapter_model.safetensors").write_bytes(b"\x10" * 40)

@@ -93,10 +93,15 @@ def test_samples_follow_the_distribution(engine, oracle):
 
 def test_defaults_come_from_the_generation_config(tiny, tmp_path, engine):
     folder = edited_copy(
-        tiny("idefics3"), tmp_path / "model", "generation_config.json", top_k=1, repetition_penalty=1.7
+        tiny("idefics3"),
+        tmp_path / "model",
+        "generation_config.json",
+        top_k=1,
+        repetition_penalty=1.7,
+        max_new_tokens=40,
     )
     with Engine(folder) as other:
-        assert other.chat(PROMPTS[:1], max_tokens=40) == engine.chat(PROMPTS[:1], **GREEDY, repetition_penalty=1.7)
+        assert other.chat(PROMPTS[:1]) == engine.chat(PROMPTS[:1], **GREEDY, repetition_penalty=1.7)
 
 
 @pytest.mark.parametrize(

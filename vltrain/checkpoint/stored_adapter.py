@@ -30,6 +30,7 @@ _NOT_IMPLEMENTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
     *("alora_invocation_tokens", "trainable_token_indices", "arrow_config"),
 )
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,10 @@ def _read_config(folder: Path) -> dict[str, Any]:
     for key in _NOT_IMPLEMENTED:
         if config.get(key):
             raise UserError(f"{key} is not implemented. Merge the adapter into its model, and serve that.")
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise UserError(
+            f"init_lora_weights is {start!r}, which changes the model's own weights too. Merge the adapter."
+        )
     return config
 
 

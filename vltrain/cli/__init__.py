@@ -14,7 +14,8 @@ from vltrain.cli.train import train, train_rank
 
 
 def _application(**settings: bool) -> typer.Typer:
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, **settings)  # type: ignore[arg-type]
+    # Plain help: the boxed kind cuts long flags short.
+    return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, **settings)  # type: ignore[arg-type]
 
 
 def main() -> None:

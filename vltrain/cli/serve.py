@@ -28,17 +28,6 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def _panel(name: str) -> Callable[..., Any]:
-    return lambda *flags, **settings: Option(*flags, rich_help_panel=name, **settings)
-
-
-_engine, _guard, _always = (
-    _panel("Engine"),
-    _panel("Guards"),
-    _panel("Accepted for vLLM's and SGLang's sake; always so"),
-)
-
-
 def serve(
     model: Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -55,36 +44,37 @@ def serve(
     enable_expert_parallel: Annotated[
         bool, Option("--enable-expert-parallel", help="The tensor-parallel ranks each hold whole experts.")
     ] = False,
-    max_model_len: Annotated[int | None, _engine(help="Tokens of prompt and answer. Default: the model's.")] = None,
-    max_num_seqs: Annotated[int | None, _engine(help="Requests that run at once. Default: 64.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _engine(help="Tokens per step. Default: 2048.")] = None,
-    kv_cache_tokens: Annotated[int | None, _engine(help="The KV pool's size. Default: from free memory.")] = None,
-    gpu_memory_utilization: Annotated[float | None, _engine(help="The share of each GPU to use. Default: 0.9.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine(help="Reuse the work on a prompt's known beginning.")] = True,
-    encoder_cache_mb: Annotated[int | None, _engine(help="Host memory for image features. Default: 1024.")] = None,
+    max_model_len: Annotated[int | None, Option(help="Tokens of prompt and answer. Default: the model's.")] = None,
+    max_num_seqs: Annotated[int | None, Option(help="Requests that run at once. Default: 64.")] = None,
+    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens per step. Default: 2048.")] = None,
+    kv_cache_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None,
+    gpu_memory_utilization: Annotated[float | None, Option(help="The share of each GPU to use. Default: 0.9.")] = None,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on a prompt's known beginning.")] = True,
+    encoder_cache_mb: Annotated[int | None, Option(help="Host memory for image features. Default: 1024.")] = None,
     api_key: Annotated[
-        str | None, _guard(envvar="VLTRAIN_API_KEY", help="Needed on all routes but /health and the chat page.")
+        str | None, Option(envvar="VLTRAIN_API_KEY", help="Needed on all routes but /health and the chat page.")
     ] = None,
     enable_runtime_updates: Annotated[
-        bool, _guard("--enable-runtime-updates", help="Turn on the routes that load adapters and new weights.")
+        bool, Option("--enable-runtime-updates", help="Turn on the routes that load adapters and new weights.")
     ] = False,
     allowed_local_media_path: Annotated[
-        list[Path] | None, _guard(help="A folder whose files requests may name; may be repeated.")
+        list[Path] | None, Option(help="A folder whose files requests may name; may be repeated.")
     ] = None,
-    allowed_media_domains: Annotated[list[str] | None, _guard(help="Hosts that media may be fetched from.")] = None,
+    allowed_media_domains: Annotated[list[str] | None, Option(help="Hosts that media may be fetched from.")] = None,
     limit_mm_per_prompt: Annotated[
-        str, _guard(help='Default: {"image": 256, "video": 16}.', show_default=False)
+        str, Option(help='Default: {"image": 256, "video": 16}.', show_default=False)
     ] = "{}",
-    max_image_pixels: Annotated[int | None, _guard(min=1, help="Before resizing. Default: 80 million.")] = None,
-    max_body_mb: Annotated[int, _guard(min=1, help="Of a request, and again of the media that it names.")] = 128,
-    max_queued_requests: Annotated[int, _guard(min=0, help="Answers that may wait; more get a 503.")] = 1024,
-    shutdown_timeout: Annotated[int, _guard(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
-    enforce_eager: Annotated[bool, _always("--enforce-eager", help="The engine runs eagerly.")] = False,
-    enable_lora: Annotated[bool, _always("--enable-lora", help="Adapters are served.")] = False,
-    enable_mm_embeds: Annotated[bool, _always("--enable-mm-embeds", help="Image embeddings are taken.")] = False,
-    enable_auto_tool_choice: Annotated[bool, _always("--enable-auto-tool-choice", help="Tools are called.")] = False,
-    tool_call_parser: Annotated[Literal["hermes", "qwen", "qwen25"], _always(help="Qwen's format.")] = "hermes",
-    expert_distribution_recorder_mode: Annotated[Literal["stat"], _always(help="The recorder counts.")] = "stat",
+    max_image_pixels: Annotated[int | None, Option(min=1, help="Before resizing. Default: 80 million.")] = None,
+    max_body_mb: Annotated[int, Option(min=1, help="Of a request, and again of the media that it names.")] = 128,
+    max_queued_requests: Annotated[int, Option(min=0, help="Answers that may wait; more get a 503.")] = 1024,
+    shutdown_timeout: Annotated[int, Option(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
+    # Other servers need these. They ask for what this one always does.
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Always so.")] = False,
+    enable_lora: Annotated[bool, Option("--enable-lora", help="Always so.")] = False,
+    enable_mm_embeds: Annotated[bool, Option("--enable-mm-embeds", help="Always so.")] = False,
+    enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", help="Always so.")] = False,
+    tool_call_parser: Annotated[Literal["hermes", "qwen", "qwen25"], Option(help="Always so.")] = "hermes",
+    expert_distribution_recorder_mode: Annotated[Literal["stat"], Option(help="Always so.")] = "stat",
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     flags = dict(locals())

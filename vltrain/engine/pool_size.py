@@ -27,6 +27,7 @@ from vltrain.platform.allocations import PeakBytes
 from vltrain.platform.device import memory
 
 _LARGEST_SIDE = 16384
+_HOST_POOL_BYTES = 4 << 30
 
 
 def largest_image(processor: Processor, max_tokens: int) -> Arrangement | None:
@@ -64,7 +65,15 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
         )
     if options.kv_cache_tokens:
         return blocks_for(options.kv_cache_tokens)
-    return min(int(fitting), options.max_num_seqs * blocks_for(options.max_length(runner.model.config)))
+    longest, config = blocks_for(options.max_length(runner.model.config)), runner.model.config.decoder
+    useful = options.max_num_seqs * longest
+    if runner.device.type == "cpu":  # the prefix cache would in time fill all that it is given
+        attention = config.blocks[0].attention
+        block_bytes = (
+            BLOCK_TOKENS * len(config.blocks) * 2 * attention.kv_heads * attention.head_size * runner.dtype.itemsize
+        )
+        useful = min(useful, max(longest, _HOST_POOL_BYTES // block_bytes))
+    return min(int(fitting), useful)
 
 
 def _token_bytes(runner: Runner, more_layers: int = 0) -> int:

@@ -97,7 +97,10 @@ class Served:
             raise UserError(
                 f"min_tokens ({sampling.min_tokens}) exceeds max_tokens ({wanted}). Lower it.", "min_tokens"
             )
-        return room if sampling.max_tokens is None else wanted
+        if sampling.max_tokens is not None:
+            return wanted
+        stated = self.pipeline.folder.generation_config.get("max_new_tokens")
+        return min(room, max(stated, wanted)) if isinstance(stated, int) else room
 
     def media(self, encoded: Encoded) -> list[Media]:
         """Their keys also cover the weights that will encode them."""
