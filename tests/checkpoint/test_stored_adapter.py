@@ -12,6 +12,10 @@ from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import conversations, write_records
 from tests.support.tiny import conversations_for, edited_copy
 from vltrain import Engine, UserError
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.stored_adapter import StoredAdapter
+from vltrain.parallel.mesh import Group, Mesh
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.self_attn\.q_proj": 40}}
@@ -26,6 +30,10 @@ PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.self_attn\.q_p
         ("llama-biased", {"target_modules": ["o_proj"], "bias": "all"}),
         ("qwen2_moe", {"target_modules": ["k_proj", "shared_expert_gate"], "target_parameters": STACKS}),
         ("qwen3_vl_moe", {"target_modules": ["qkv"], "target_parameters": STACKS[1:]}),
+        (
+            "llama",
+            {"target_modules": [], "target_parameters": ["q_proj.weight"], "alpha_pattern": {"q_proj.weight": 32}},
+        ),
         ("qwen2_5_vl", {"target_modules": "all-linear"}),
         ("idefics3", {"target_modules": ["k_proj"], "modules_to_save": ["connector"]}),
     ],
@@ -90,3 +98,14 @@ def test_what_would_be_served_wrongly_is_refused(tiny, tmp_path):
     from_peft(tiny("llama"), tmp_path / "part", target_modules=["o_proj"], modules_to_save=["q_proj"])
     refused(tmp_path / "part", "lacks .*k_proj")
     assert json.loads((good / "vltrain.json").read_text())["format"] == 1
+
+
+def test_replacing_weights_leaves_the_base_alone_where_kv_heads_are_copied(tiny, tmp_path):
+    folder = ModelFolder(tiny("llama-biased"))
+    base = Weights(folder, Mesh(Group(1, 2))).load(torch.float32, torch.device("cpu"))
+    before = {name: value.clone() for name, value in base.named_parameters()}
+    made = tuned(folder.path, tmp_path, 0, language="full")
+    twin = StoredAdapter(str(made.adapter), folder).over(base)
+    expected = Weights(ModelFolder(made.merged), base.mesh).load(torch.float32, torch.device("cpu"))
+    torch.testing.assert_close(dict(base.named_parameters()), before, atol=0, rtol=0)
+    torch.testing.assert_close(dict(twin.named_parameters()), dict(expected.named_parameters()), atol=0, rtol=0)

@@ -1,5 +1,7 @@
 """`vltrain generate --input`."""
 
+import os
+
 import pytest
 
 from tests.support.commands import call
@@ -17,7 +19,7 @@ SETTINGS = {"max_tokens": 6, "temperature": 1.0, "seed": 5}
 def generate(tiny, tmp_path):
     source, target = write_records(tmp_path / "in.jsonl", RECORDS), tmp_path / "out.jsonl"
 
-    def run(name="idefics3", **changes):
+    def run(name="idefics3", source=source, **changes):
         answer_file(str(tiny(name)), EngineOptions(), source, target, SETTINGS | changes)
         return target
 
@@ -45,7 +47,7 @@ def test_a_damaged_image_keeps_the_answers_before_it(tmp_path, generate):
     assert [row["line"] for row in read_rows(generate())] == [1, 2, 3, 4]
 
 
-def test_a_file_from_anything_else_is_left_alone(tmp_path, generate):
+def test_a_file_from_anything_else_is_left_alone(tiny, tmp_path, generate):
     def refused(message="already exists", **changes):
         before = target.read_bytes()
         with pytest.raises(UserError, match=message):
@@ -55,6 +57,13 @@ def test_a_file_from_anything_else_is_left_alone(tmp_path, generate):
     target = generate()
     refused(max_tokens=7)
     refused(name="smolvlm")
+    weights = tiny("idefics3") / "model.safetensors"
+    written = weights.stat().st_mtime_ns
+    os.utime(weights, ns=(written, written + 1))
+    refused()
+    os.utime(weights, ns=(written, written))
+    (tmp_path / "elsewhere").mkdir()
+    refused(source=write_records(tmp_path / "elsewhere/in.jsonl", RECORDS))
     with RowFile(target):
         refused("another command")
     write_records(tmp_path / "in.jsonl", RECORDS[::-1])

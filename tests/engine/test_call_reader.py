@@ -26,3 +26,7 @@ def test_pieces_read_as_the_whole_does_and_no_text_is_lost(text, size):
 def test_any_arguments_come_back(arguments):
     calls = [f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': each})}\n</tool_call>" for each in arguments]
     assert read(list("\n".join(["So:", *calls]))) == ("So:", arguments)
+
+
+def test_text_on_both_sides_of_a_call_stays_apart():
+    assert read(['Sure.\n<tool_call>{"name": "f"}</tool_call>\nDone\n']) == ("Sure.\nDone", [{}])

@@ -5,8 +5,9 @@ import json
 import os
 import struct
 import threading
+import time
 import zlib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
 
@@ -16,10 +17,10 @@ from hypothesis import strategies as st
 from PIL import ImageFile
 
 from tests.support.samples import chat, noise, video, write_video
-from tests.support.server import image_part, png, refusal, running
+from tests.support.server import eventually, image_part, png, refusal, running, unread
 from vltrain import UserError
 from vltrain.inputs.access import MediaAccess
-from vltrain.serve import wire
+from vltrain.inputs.bounded_json import MAX_DEPTH, parse_json
 from vltrain.serve.app import create_app
 
 IMAGE = png(noise(40, 30))
@@ -37,18 +38,25 @@ def test_every_route_but_two_needs_the_key(tiny):
 
 @contextmanager
 def mock_host():
-    """`/image`, `/large`, `/loop`, and `/to/URL`. Gives its host:port, and the paths that it was asked for."""
+    """`/image`, `/large`, `/loop`, `/drip`, and `/to/URL`. Gives its host:port, and the paths that it was asked for."""
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            with suppress(OSError):
+                while self.path == "/drip":  # until the other side hangs up
+                    self.wfile.write(b"H")
+                    time.sleep(0.02)
+            if self.path == "/drip":
+                return asked.append("hung up")
             target = "/loop" if self.path == "/loop" else self.path.partition("/to/")[2]
             content = {"/image": IMAGE, "/large": bytes(2 << 20)}.get(self.path)
             self.send_response(302 if target else 200 if content else 404)
             self.send_header("Location", target)
             self.end_headers()
             self.wfile.write(content or b"")
+            return None
 
         def log_message(self, *_):
             pass
@@ -98,6 +106,20 @@ def test_hosts_are_checked_at_every_redirect(tiny):
         assert not asked
 
 
+def test_a_slow_host_holds_up_nothing(tiny):
+    with mock_host() as (host, asked), running(tiny("qwen2_5_vl"), access=MediaAccess(hosts=[host])) as client:
+        with ExitStack() as requests:
+            for _ in range(33):
+                requests.enter_context(
+                    unread(client, "/v1/chat/completions", messages=chat([image_part(f"http://{host}/drip")]))
+                )
+            eventually(lambda: len(asked) == 32)
+            assert ask(client, IMAGE).status_code == 200 and "hung up" not in asked
+        eventually(lambda: asked.count("hung up") >= 32)
+        with patch("vltrain.inputs.access.SECONDS_TO_FETCH", 0.2):
+            assert "took over" in refusal(ask(client, f"http://{host}/drip"))
+
+
 def test_files_are_checked_after_their_links(tiny, tmp_path):
     inside, outside = tmp_path / "media", tmp_path / "media-private"
     for folder in (inside, outside):
@@ -108,7 +130,7 @@ def test_files_are_checked_after_their_links(tiny, tmp_path):
     (inside / "alias.png").symlink_to("a b.png")
     os.mkfifo(inside / "pipe")
     with running(tiny("qwen2_5_vl"), access=MediaAccess(folders=[inside])) as client:
-        for url in (f"file://{inside}/a%20b.png", f"{inside}/a b.png", "alias.png"):
+        for url in (f"file://{inside}/a%20b.png", f"file:{inside}/a b.png", f"{inside}/a b.png", "alias.png"):
             assert_shows_the_image(client, url)
         for name in ("link.png", "folder/a b.png", "../media-private/a b.png", "%2e%2e/media-private/none.png", "\0"):
             assert "is not fetched" in refusal(ask(client, f"file://{inside}/{name}"))
@@ -152,6 +174,10 @@ def test_limits_refuse_before_any_decoding(tiny, tmp_path):
             ]:
                 assert message in refusal(client.chat(chat(parts)))
         assert not load.called
+        for arguments, message in [("[" * 984 + "]" * 984, "nested"), (" " * (2 << 20), "characters")]:
+            call = {"function": {"name": "f", "arguments": arguments}}
+            assert message in refusal(client.chat([{"role": "assistant", "content": None, "tool_calls": [call]}]))
+        assert "logprobs" in refusal(client.post("/v1/completions", prompt=[1] * 2000, n=128, echo=True, logprobs=20))
         assert "2048" in refusal(client.post("/v1/completions", prompt=["a"] * 17, n=128))
         for content in (bytes(7 << 20), iter([bytes(1 << 20)] * 7)):
             assert "6 MB" in refusal(client.http.post("/v1/chat/completions", content=content), 413)
@@ -174,6 +200,6 @@ def test_depth_is_measured_outside_the_strings(value):
     def wrapped(levels):
         return b"[" * levels + json.dumps(value, ensure_ascii=False).encode() + b"]" * levels
 
-    assert wire.parse(fitting := wrapped(wire.MAX_DEPTH - depth(value))) == json.loads(fitting)
+    assert parse_json(fitting := wrapped(MAX_DEPTH - depth(value)), "it") == json.loads(fitting)
     with pytest.raises(UserError, match="nested"):
-        wire.parse(wrapped(wire.MAX_DEPTH + 1 - depth(value)))
+        parse_json(wrapped(MAX_DEPTH + 1 - depth(value)), "it")

@@ -1,8 +1,6 @@
 """Disconnects, a full queue, slow media, signals and deaths."""
 
-import json
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +11,9 @@ import psutil
 import pytest
 
 from tests.support.samples import chat, noise
-from tests.support.server import SCRIPT, Client, eventually, refusal, running, server_process
+from tests.support.server import SCRIPT, Client, eventually, refusal, running, server_process, unread
+from vltrain import Engine, UserError
+from vltrain.engine.ranks import Ranks
 from vltrain.inputs.images import ImageSource
 
 HELLO = chat(["Hello"])
@@ -29,17 +29,6 @@ def stalled(client):
         yield
     finally:
         go_on.set()
-
-
-@contextmanager
-def unread(client, path, **body):
-    """A request whose client hangs up at the end."""
-    content = json.dumps(body).encode()
-    with socket.create_connection(("127.0.0.1", int(client.url.rpartition(":")[2]))) as connection:
-        connection.sendall(
-            b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(content), content)
-        )
-        yield
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -80,7 +69,7 @@ def test_a_full_queue_says_when_to_come_back(tiny):
             assert client.http.get("/health").status_code == 200
             assert client.metric("vllm:num_requests_waiting") == 3
         assert [each.result().status_code for each in accepted] == [200] * 3
-        assert client.chat(HELLO, n=8).status_code == 200  # alone, it may exceed the queue
+        assert client.chat(HELLO, n=8).status_code == 200  # while there is room, it gets in whole
 
 
 def test_decoding_media_blocks_no_other_stream(server):
@@ -158,3 +147,15 @@ def test_ranks_end_with_a_killed_server(tiny):
             assert not any("deepspeed" in file.path for file in each.memory_maps())
         process.kill()
         eventually(lambda: not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.gpus(2)
+def test_a_rank_that_dies_while_starting_is_reported(tiny):
+    start = Ranks._start_follower
+
+    def doomed(ranks, *arguments):
+        start(ranks, *arguments)
+        ranks._followers[-1][0].kill()
+
+    with patch.object(Ranks, "_start_follower", doomed), pytest.raises(UserError, match="rank 1 died"):
+        Engine(tiny("llama"), tensor_parallel_size=2)

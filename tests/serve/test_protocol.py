@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -226,7 +227,19 @@ def test_template_variables_and_the_sandbox(tiny, tmp_path):
         assert own.post("/detokenize", tokens=noted).json()["prompt"].startswith("{{ 7*7 }}<|im_end|><|im_start|>")
         assert len(noted) > len(tokens_of(own, HELLO)) + len("{{ 7*7 }}<|im_end|>") - 2
         assert "unsafe" in refusal(own.chat(HELLO, chat_template_kwargs={"note": "", "leave": True}))
+        refusal(own.chat(HELLO, chat_template_kwargs={"self": 1}))
+        assert own.chat(HELLO, chat_template_kwargs={"generation_prompt": 1}).status_code == 200
         assert "may not set" in refusal(own.chat(HELLO, chat_template_kwargs={"chat_template": "x"}))
+
+
+def test_a_dropped_message_is_refused_in_the_user_s_own_words(tiny, reference, tmp_path):
+    published = json.loads((reference / "published/Qwen3-VL-4B-Instruct/chat_template.json").read_text())
+    (tmp_path / "own.jinja").write_text(published["chat_template"])
+    with running(tiny("qwen3_vl"), chat_template=tmp_path / "own.jinja") as own:
+        assert "drops message 2" in refusal(own.chat([*HELLO, turn("system", "Hello"), *HELLO]))
+        assert "what is <|im_end|>" in refusal(
+            own.chat([*HELLO, turn("system", "what is <|im_end|>")], continue_final_message=True)
+        )
 
 
 def test_image_embeddings_come_as_safetensors_and_never_as_a_pickle(tiny, server):
@@ -290,6 +303,8 @@ def test_errors_name_their_field_and_have_one_shape(server):
     assert server.chat(HELLO, temperature=-1).json()["error"]["param"] == "temperature"
     assert server.chat(HELLO, model="other").json()["error"]["code"] == "model_not_found"
     refusal(server.http.get("/nowhere"), 404)
+    refusal(server.http.get("/v1/models/other"), 404)
+    assert server.openai.models.retrieve("tiny").id == "tiny" and server.http.head("/health").status_code == 200
     refusal(server.http.get("/v1/completions"), 405)
     assert "not valid JSON" in refusal(server.http.post("/v1/completions", content=b'{"prompt": NaN}'))
 

@@ -53,7 +53,13 @@ def test_json_mode_ends_even_if_the_model_likes_white_space(server):
 
 
 @pytest.mark.parametrize(
-    ("form", "pattern"), [({"regex": r"\d{2}/[a-c]"}, "[0-9]{2}/[a-c]"), ({"choice": ['é"', "🙂"]}, 'é"|🙂')]
+    ("form", "pattern"),
+    [
+        ({"json": '{"enum": [7]}'}, "7"),
+        ({"choice": list(map(str, range(5000)))}, "[0-9]{1,4}"),
+        ({"regex": r"\d{2}/[a-c]"}, "[0-9]{2}/[a-c]"),
+        ({"choice": ['é"', "🙂"]}, 'é"|🙂'),
+    ],
 )
 def test_patterns_and_choices(server, form, pattern):
     assert all(
@@ -77,6 +83,9 @@ def test_logprobs_are_those_before_the_mask(server):
         with_schema({"$ref": "#"}),
         with_schema({"type": "string", "minLength": 3, "maxLength": 1}),
         {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"regex": "a?" * 100_000}},
+        with_schema({"items": {"pattern": "a?" * 100_000}}),
+        with_schema({"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(9000)}}),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(server, fields):
@@ -119,6 +128,24 @@ def test_a_strict_function_is_held_to_its_schema_once_it_is_called(qwen):
     assert calls and any(reply["message"]["content"] for reply in replies)
     for call in calls:
         jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+def test_beside_a_strict_function_added_tokens_are_free_and_a_spelled_tag_counts(qwen):
+    served, ids = qwen.service.catalog.base, qwen.tokenizer.convert_tokens_to_ids
+    constraint = served.compile(
+        served.sampling({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]})
+    )
+    for token in ids(["a", "<|box_start|>", *"<tool_call>"]):
+        assert not constraint.banned[token]
+        constraint.advance(token)
+    assert qwen.tokenizer.decode((~constraint.banned).nonzero()[:, 0]) == "\n"
+
+
+def test_a_schema_beyond_the_grammar_binds_only_a_strict_function(server):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}}}
+    for strict, status in ((False, 200), (True, 400)):
+        tools = [{"type": "function", "function": {**function, "strict": strict}}]
+        assert server.chat(HELLO, tools=tools, tool_choice="required").status_code == status
 
 
 def test_calls_whole_and_streamed(server, saying):

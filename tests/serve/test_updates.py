@@ -54,7 +54,15 @@ def test_an_adapter_replaced_under_its_name(tiny, made, tmp_path, layout):
             ("y", tmp_path, "peft_type"),
         ]:
             assert message in refusal(load(client, name, path))
-        refusal(load(client, "x", tmp_path, load_inplace=True))
+        for file, changes in [
+            ("adapter_config.json", {"lora_alpha": 10**400}),
+            ("vltrain.json", {"files": {"config.json": {"architectures": 5}}}),
+            ("vltrain.json", {"files": {"processor_config.json": {"image_processor": 5}}}),
+        ]:
+            shutil.rmtree(tmp_path / "bad", ignore_errors=True)
+            refusal(
+                load(client, "x", edited_copy(made[0].adapter, tmp_path / "bad", file, **changes), load_inplace=True)
+            )
         assert client.logprobs(ASK, model="x") == expected[1]
 
         request = {"model": "x", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60, "stream": True}

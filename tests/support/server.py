@@ -97,6 +97,17 @@ def running(model, **given):
             thread.join()
 
 
+@contextmanager
+def unread(client, path, **body):
+    """A request whose client hangs up at the end."""
+    content = json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", int(client.url.rpartition(":")[2]))) as connection:
+        connection.sendall(
+            b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(content), content)
+        )
+        yield
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition():

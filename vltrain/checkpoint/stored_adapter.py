@@ -3,7 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -46,12 +47,24 @@ def find_adapter(name: str) -> Path:
     return find_folder(name, (_CONFIG, _TENSORS, SETTINGS_FILE))
 
 
+@contextmanager
+def adapter_faults(path: str) -> Iterator[None]:
+    """Its files may hold anything, and a running server must outlive whatever that makes fail."""
+    with located(f"the adapter {path}"):
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"it can't be loaded ({error!r:.200}). Check its files, and the free memory.") from None
+
+
 class StoredAdapter:
     """An adapter's tensors, each matched to the weight that it changes. One that matches none is an error."""
 
     def __init__(self, path: str, base: ModelFolder) -> None:
         folder = find_adapter(path)
-        with located(f"the adapter {path}"):
+        with adapter_faults(path):
             self._config, self._tensors = _read_config(folder), _read_tensors(folder / _TENSORS)
             settings = read_json(folder / SETTINGS_FILE)
             if settings.get("format", ADAPTER_FORMAT) != ADAPTER_FORMAT:
@@ -66,14 +79,16 @@ class StoredAdapter:
                     "that it was trained on, or merge it first."
                 )
             self._check_whole_parameters(skeleton, base)
-        changed = {piece.parameter for each in self._updates for piece in each.target.pieces} | self._replaced
+        changed = _parameters_of([*self._whole, *(update.target for update in self._updates)])
         self.changes_vision = any(not name.startswith("decoder.") for name in changed)
-        self.mixes = not any(name.startswith("decoder.") for name in self._replaced)  # with others, in one pass
+        self.mixes = not any(
+            name.startswith("decoder.") for name in _parameters_of(self._whole)
+        )  # with others, in one pass
 
     def _with_own_head(self, folder: ModelFolder) -> ModelFolder:
         """Another tool's adapter doesn't name its head's outputs."""
         weight, head = self._tensors.get("score.weight"), folder.config.decoder.score
-        if weight is None or weight.dim() != 2:
+        if weight is None or weight.dim() != 2 or not len(weight):
             return folder
         if not head or len(head.labels) != len(weight):
             labels = tuple(f"LABEL_{index}" for index in range(len(weight)))
@@ -101,10 +116,13 @@ class StoredAdapter:
                     if experts:
                         a = rearrange(a, "(experts rank) i -> experts rank i", experts=experts[0])
                         b = rearrange(b, "o (rank experts) -> experts o rank", experts=experts[0])
-                    scale = self._scale(name if experts else module, rank=b.shape[-1])
+                    scale = self._scale(name if experts or self._targets_parameter(name) else module, rank=b.shape[-1])
                     updates.append(_Update(target, a, b.float() * scale))
                     break
         return updates, whole, sorted(left)
+
+    def _targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self._config.get("target_parameters") or ())
 
     def _scale(self, target: str, rank: int) -> float:
         patterns = self._config.get("alpha_pattern") or {}
@@ -113,19 +131,19 @@ class StoredAdapter:
             alpha = float(next(own, self._config.get("lora_alpha", 8)))
         except (re.error, AttributeError, TypeError, ValueError):
             alpha = math.nan
-        if not math.isfinite(alpha):
+        if not abs(alpha) < 1e9:
             raise UserError(f"lora_alpha or alpha_pattern in {_CONFIG} can't be read. Restore the file.")
         return alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
 
     def _check_whole_parameters(self, skeleton: Model, base: ModelFolder) -> None:
         """What it replaces, it must replace wholly. A mixture would go stale when the base's weights are updated."""
-        self._replaced = {piece.parameter for target in self._whole for piece in target.pieces}
+        replaced = _parameters_of(self._whole)
         present = {name for name, _ in Model(base.config).named_parameters(remove_duplicate=False)}
         missing = [
             name
             for name, target in stored_tensors(skeleton, self._names).items()
             if name not in self._tensors
-            and any(piece.parameter in self._replaced or piece.parameter not in present for piece in target.pieces)
+            and any(piece.parameter in replaced or piece.parameter not in present for piece in target.pieces)
         ]
         if missing:
             raise UserError(
@@ -136,11 +154,13 @@ class StoredAdapter:
         """This rank's share, as a twin that has the base's storage for all that the adapter leaves alone."""
         decoder = replace(base.config.decoder, score=self.folder.config.decoder.score, tied=False)
         twin, like = Model(replace(base.config, decoder=decoder), base.mesh), base.decoder.norm.weight
-        stored = stored_tensors(twin, self._names)
+        stored = stored_tensors(twin, self._names)  # which projections are fused depends on the layout
+        whole = [stored[target.name] for target in self._whole]
+        replaced = _parameters_of(whole)
         for name, shape in [(name, parameter.shape) for name, parameter in twin.named_parameters()]:
             if twin.holds(name):
-                twin.set_parameter(name, like.new_zeros(shape) if name in self._replaced else base.get_parameter(name))
-        for target in (stored[each.name] for each in self._whole):
+                twin.set_parameter(name, like.new_zeros(shape) if name in replaced else base.get_parameter(name))
+        for target in whole:
             for piece in (each for each in target.pieces if twin.holds(each.parameter)):
                 read_piece(twin.get_parameter(piece.parameter), target, piece, lambda key, at: self._tensors[key][at])
         by_layer: dict[str, list[tuple[Piece, _Update]]] = defaultdict(list)
@@ -151,6 +171,10 @@ class StoredAdapter:
             if twin.holds(weight):
                 _set_factors(twin, weight.removesuffix(".weight"), own, like)
         return twin
+
+
+def _parameters_of(targets: Sequence[Stored]) -> set[str]:
+    return {piece.parameter for target in targets for piece in target.pieces}
 
 
 def _set_factors(twin: Model, path: str, updates: Sequence[tuple[Piece, _Update]], like: Tensor) -> None:

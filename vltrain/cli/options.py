@@ -8,5 +8,7 @@ Model = Annotated[str, typer.Argument(help="A model's folder, or a hub id.", sho
 Dtype = Annotated[
     str, typer.Option(help="auto (the checkpoint's, if the device runs it), float32, bfloat16 or float16.")
 ]
-TensorParallelSize = Annotated[int, typer.Option(help="Ranks to divide the model over; they are started for you.")]
+TensorParallelSize = Annotated[
+    int, typer.Option("--tensor-parallel-size", "-tp", help="Ranks to divide the model over; they are started for you.")
+]
 MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]

@@ -13,7 +13,7 @@ from vltrain.errors import UserError, command_line
 
 _TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
     "--lora-modules": lambda word: "=" in word or word.startswith("{"),
-    "--allowed-media-domains": lambda word: "/" not in word,
+    "--allowed-media-domains": lambda word: "/" not in word and not Path(word).is_dir(),
 }
 
 
@@ -22,17 +22,28 @@ class ServeCommand(TyperCommand):
         """As in vLLM, some flags take several values in a row."""
         words: list[str] = []
         for word in args:
+            if (flag := word.partition("=")[0]) in _TAKES_SEVERAL and flag != word:
+                words += word.split("=", 1)
+                continue
             flag = words[-2] if len(words) > 1 else ""
             goes_on = flag in _TAKES_SEVERAL and not word.startswith("-") and _TAKES_SEVERAL[flag](word)
             words += [flag, word] if goes_on else [word]
         return super().parse_args(ctx, words)
 
 
+def _tokens(text: str) -> int:
+    """As in vLLM, 8k is 8000 and 8K is 8192."""
+    unit = {"k": 1000, "K": 1024}.get(text[-1:])
+    return int(text[:-1]) * unit if unit else int(text)
+
+
 def serve(
     model: Model,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
-    served_model_name: Annotated[str | None, Option(help="The name that requests give. Default: MODEL.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What requests call it; may be repeated. Default: MODEL.")
+    ] = None,
     lora_modules: Annotated[
         list[str] | None, Option(help="NAME=PATH for each adapter; requests choose by model.")
     ] = None,
@@ -40,11 +51,15 @@ def serve(
     max_image_tokens: MaxImageTokens = None,
     dtype: Dtype = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
-    pipeline_parallel_size: Annotated[int, Option(help="Stages to divide the layers over.")] = 1,
+    pipeline_parallel_size: Annotated[
+        int, Option("--pipeline-parallel-size", "-pp", help="Stages to divide the layers over.")
+    ] = 1,
     enable_expert_parallel: Annotated[
         bool, Option("--enable-expert-parallel", help="The tensor-parallel ranks each hold whole experts.")
     ] = False,
-    max_model_len: Annotated[int | None, Option(help="Tokens of prompt and answer. Default: the model's.")] = None,
+    max_model_len: Annotated[
+        int | None, Option(parser=_tokens, metavar="<int>", help="Tokens of prompt and answer. Default: the model's.")
+    ] = None,
     max_num_seqs: Annotated[int | None, Option(help="Requests that run at once. Default: 64.")] = None,
     max_num_batched_tokens: Annotated[int | None, Option(help="Tokens per step. Default: 2048.")] = None,
     kv_cache_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None,
@@ -70,6 +85,7 @@ def serve(
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
     # Other servers need these. They ask for what this one always does.
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Always so.")] = False,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="No model's code is ever run.")] = False,
     enable_lora: Annotated[bool, Option("--enable-lora", help="Always so.")] = False,
     enable_mm_embeds: Annotated[bool, Option("--enable-mm-embeds", help="Always so.")] = False,
     enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", help="Always so.")] = False,
@@ -90,7 +106,7 @@ def serve(
         folders = [typed_path(folder).absolute() for folder in allowed_local_media_path or ()]
         hosts = [name.strip() for names in allowed_media_domains or () for name in names.split(",")]
         settings = Settings(
-            names=[served_model_name] if served_model_name else [model, Path(model).name],
+            names=served_model_name or [model, Path(model).name],
             api_key=api_key,
             access=MediaAccess(folders, hosts, counts, max_image_pixels or DEFAULT_PIXELS),
             max_body_bytes=max_body_mb << 20,

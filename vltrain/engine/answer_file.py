@@ -1,11 +1,13 @@
 """Answers to a dataset's records, in the form of a run's generations file."""
 
+import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.files import find_files, read_lines
 from vltrain.data.records import Record
 from vltrain.engine.options import EngineOptions
@@ -14,7 +16,6 @@ from vltrain.engine.service import Service
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
-from vltrain.platform.paths import typed_path
 
 logger = logging.getLogger(__name__)
 
@@ -48,18 +49,19 @@ def read_records(source: Path) -> list[Record]:
 
 def answer_file(model: str, options: EngineOptions, source: Path, target: Path, settings: dict[str, Any]) -> None:
     """Goes on after the lines that `target` already has, if the same command wrote them."""
-    records, local = read_records(source), typed_path(model)
-    made_by = {"model": str(local.resolve()) if local.is_dir() else model, **settings}
-    made_by |= options.model_dump(include={"dtype", "max_image_tokens"})
+    records = read_records(source)
+    made_by = {**_identity(model), **settings, **options.model_dump(include={"dtype", "max_image_tokens"})}
+
+    def stamp(record: Record) -> dict[str, Any]:
+        """The file is part of it, since a record names its media from there."""
+        return {**made_by, "record": _digest(f"{record.file.resolve()}\n{record.text.strip()}")}
 
     def asked(record: Record) -> tuple[Conversation, str | None]:
         with located(record.where):
             return question_and_reference(record.conversation())
 
     def is_ours(row: dict[str, Any], index: int) -> bool:
-        if index >= len(records) or row.get("settings") != made_by or not isinstance(row.get("answer"), str):
-            return False
-        return _identity(row) == _identity(question_row(records[index], asked(records[index])[0]))
+        return index < len(records) and row.get("settings") == stamp(records[index]) and "answer" in row
 
     def prompts() -> Iterator[tuple[str, Encoded]]:
         for record in left:
@@ -78,10 +80,18 @@ def answer_file(model: str, options: EngineOptions, source: Path, target: Path, 
             for _ in prompts():  # find a bad record before any work is done
                 pass
             answered = zip(left, service.answers(served, prompts(), sampling), strict=True)
-            rows = (answer_row(record, *asked(record), answer) | {"settings": made_by} for record, answer in answered)
+            rows = (
+                answer_row(record, *asked(record), answer) | {"settings": stamp(record)} for record, answer in answered
+            )
             file.write(rows, "Answering", len(records))
 
 
-def _identity(row: dict[str, Any]) -> Any:
-    """A record's question, wherever its file is named from."""
-    return row.get("prompt"), [Path(str(name)).name for name in row.get("media") or ()]
+def _identity(model: str) -> dict[str, str]:
+    """A run that is trained further writes new weights under the old path."""
+    folder = ModelFolder(model)
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.weight_files()]
+    return {"model": str(folder.path.resolve()), "weights": _digest(ascii(files))}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -17,23 +17,21 @@ class CallReader:
 
     def __init__(self, names: Collection[str], several: bool) -> None:
         self.count, self._names, self._several = 0, names, several
-        self._held, self._follows_call = "", False
+        self._held = ""
 
     @property
     def is_done(self) -> bool:
         return self.count > 0 and not self._several
 
     def add(self, piece: str, last: bool) -> tuple[str, list[ToolCall]]:
-        """The text and the calls that are now certain. White space around a call is neither."""
+        """The text and the calls that are now certain. White space before a call, or after the last, is neither."""
         text, calls = "", []
         self._held += piece
         while not self.is_done:
-            if self._follows_call:
-                self._held = self._held.lstrip()
-                self._follows_call = not self._held
             before, tag, after = self._held.partition(CALL_START)
             if not tag:
-                certain = len(before) if last else len(before[: undecided_from(before, [CALL_START])].rstrip())
+                certain = len(before) if last else undecided_from(before, [CALL_START])
+                certain = certain if last and not self.count else len(before[:certain].rstrip())
                 text, self._held = text + before[:certain], before[certain:]
                 break
             text, self._held = text + before.rstrip(), self._held[len(before.rstrip()) :]
@@ -41,7 +39,7 @@ class CallReader:
                 break
             if call := self._call(after[:end]):
                 calls.append(call)
-                self.count, self._follows_call = self.count + 1, True
+                self.count += 1
                 self._held = "" if end is None else after[end + len(CALL_END) :]
             else:
                 text, self._held = text + self._held.removesuffix(after), after

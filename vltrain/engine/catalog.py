@@ -2,24 +2,26 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.stored_adapter import find_adapter
+from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults, find_adapter
 from vltrain.engine.core import Core
 from vltrain.engine.grammar import Grammars
 from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
+from vltrain.engine.pool_size import largest_image
 from vltrain.engine.rank import Rank, serving_dtype
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.runner import Adapter
 from vltrain.engine.served import Served, warn_of_unapplied_settings
 from vltrain.errors import UnknownModel, UserError, suggestion
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaSettings
+from vltrain.inputs.processors.base import Arrangement, MediaSettings
 from vltrain.platform.device import dtype_name
 from vltrain.platform.paths import typed_path
 
@@ -34,11 +36,24 @@ def open_pipeline(folder: ModelFolder, options: EngineOptions) -> Pipeline:
     return pipeline
 
 
+def largest_input(pipeline: Pipeline, adapters: Sequence[str], options: EngineOptions) -> Arrangement | None:
+    """Of the model and of its adapters, whose runs may have allowed larger images. A bad adapter is refused here."""
+    base, processors = pipeline.processor, [pipeline.processor]
+    for path in adapters:
+        folder = StoredAdapter(path, pipeline.folder).folder
+        with adapter_faults(path):
+            processors.append(type(base)(folder, base.vocabulary, base.settings))
+    max_length = options.max_length(pipeline.folder.config)
+    return largest_image(processors, min(max_length, options.kv_cache_tokens or max_length))
+
+
 class Catalog:
     def __init__(self, base: Served, options: EngineOptions, ranks: Ranks, core: Core, loop: Loop) -> None:
         self.base, self.adapters = base, dict[str, Served]()  # replaced and never changed, so readers need no lock
         self._options, self._ranks, self._core, self._loop = options, ranks, core, loop
-        self._numbers, self._changing = count(1), threading.Lock()
+        self._numbers, self._changing = count(len(options.lora_modules) + 1), threading.Lock()
+        for name in options.lora_modules:
+            self._add(name, ranks.first.adapters.pop(0))
 
     def adapter(self, name: str) -> Served:
         if (served := self.adapters.get(name)) is None:
@@ -51,15 +66,17 @@ class Catalog:
             if name in self.adapters and not replaces:
                 raise UserError(f"an adapter '{name}' is loaded already. Unload it first, or set load_inplace.")
             number, folder = next(self._numbers), str(find_adapter(path))
-            drop = partial(self._loop.post, partial(self._ranks.command, Rank.drop_adapter, number))
             try:
                 adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
             except UserError:
-                drop()
+                _drop(self._loop, self._ranks, number)
                 raise
-            # Requests under way keep it, so its weights go when the last of them has ended.
-            weakref.finalize(adapter, drop).atexit = False
-            self.adapters = {**self.adapters, name: _with_adapter(self.base, adapter, self.adapters, self._options)}
+            self._add(name, adapter)
+
+    def _add(self, name: str, adapter: Adapter) -> None:
+        # Requests under way keep it, so its weights go when the last of them has ended.
+        weakref.finalize(adapter, _drop, self._loop, self._ranks, adapter.number).atexit = False
+        self.adapters = {**self.adapters, name: _with_adapter(self.base, adapter, self.adapters, self._options)}
 
     def unload_adapter(self, name: str) -> None:
         with self._changing:
@@ -97,11 +114,16 @@ class Catalog:
         self._core.cache.clear()
 
 
+def _drop(loop: Loop, ranks: Ranks, number: int) -> None:
+    loop.post(partial(ranks.command, Rank.drop_adapter, number))
+
+
 def _with_adapter(base: Served, adapter: Adapter, others: dict[str, Served], options: EngineOptions) -> Served:
     """It prepares its inputs as its run did. Adapters that do so alike share a tokenizer."""
     for other in (base, *others.values()):
         folder = other.pipeline.folder
         if (folder.overlay, folder.config.decoder.score) == (adapter.files, adapter.head):
             return replace(other, adapter=adapter)
-    pipeline = open_pipeline(base.pipeline.folder.overlaid(adapter.files, adapter.head), options)
+    with adapter_faults(adapter.path):
+        pipeline = open_pipeline(base.pipeline.folder.overlaid(adapter.files, adapter.head), options)
     return replace(base, pipeline=pipeline, grammars=Grammars(pipeline), adapter=adapter)

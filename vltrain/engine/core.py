@@ -89,7 +89,7 @@ class Core:
             features = self._start(Work((), media_alone=media, adapters=[number]))()
             self.encoded_media += len(media)
             for (key, alike), own in zip(by_key.items(), features.split([item.tokens for item in media]), strict=True):
-                self.cache.put(key, own := own.to("cpu", copy=True), copy=False)
+                self.cache.put(key, own := own.clone(), copy=False)
                 for item in alike:
                     item.values, item.encoded = own, True
 
@@ -132,7 +132,7 @@ def _extend(request: Request, token: int, logits: Tensor) -> Answer:
     prompt_logprobs = () if request.output else request.prompt_logprobs
     request.output += tokens
     is_stop, is_full = bool(tokens) and token in request.stop_ids, len(request.output) == request.max_tokens
-    shown = None if is_stop or not tokens else token
+    shown = token if tokens and (sampling.include_stop_str_in_output or not is_stop) else None
     text = request.text.add(shown, is_stop or is_full, len(request.output) >= sampling.min_tokens)
     reason = "stop" if is_stop or request.text.stopped else "length" if is_full else None
     calls: Sequence[ToolCall] = ()

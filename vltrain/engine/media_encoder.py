@@ -100,12 +100,13 @@ class MediaEncoder:
                 missing.append(item)
             else:
                 found[item.key] = known.to(self.device, non_blocking=True)
-        for item, features in zip(missing, self._compute(missing), strict=True):
+        for item, features in zip(missing, self.compute(missing, self.device), strict=True):
             found[item.key] = features
             self.cache.put(item.key, features)
         return torch.cat([found[item.key] for item in media])
 
-    def _compute(self, media: Sequence[Media]) -> Sequence[Tensor]:
+    def compute(self, media: Sequence[Media], target: torch.device) -> Sequence[Tensor]:
+        """Each one's output of the frozen stages, past the cache. Only one pass at a time need fit the device."""
         if not media:
             return []
         grids = [grid for item in media for grid in item.grids]
@@ -115,6 +116,6 @@ class MediaEncoder:
         outputs = []
         for group in fill_in_order([len(view) for view in views], PATCHES_PER_PASS[self.device.type]):
             patches = torch.cat([view.to(self.device, self.dtype, non_blocking=True) for view in views[group]])
-            outputs.append(self._run(patches, grids[group], range(self.frozen_stages)))
+            outputs.append(self._run(patches, grids[group], range(self.frozen_stages)).to(target))
         sizes = [item.tokens if self.frozen_stages == 2 else len(item.load()) for item in media]
         return torch.cat(outputs).split(sizes)

@@ -1,8 +1,9 @@
 """How large the KV pool may be, once there is room for the largest pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,12 +31,13 @@ _LARGEST_SIDE = 16384
 _HOST_POOL_BYTES = 4 << 30
 
 
-def largest_image(processor: Processor, max_tokens: int) -> Arrangement | None:
+def largest_image(processors: Sequence[Processor], max_tokens: int) -> Arrangement | None:
     """The image with the most patches that a prompt can hold."""
-    if not processor.folder.config.tower:
+    if not processors[0].folder.config.tower:
         return None
     sides = (int(_LARGEST_SIDE * 0.9**step) for step in range(64))
-    arrangements = [processor.arrange_image(side, side * height // 4) for side in sides for height in (4, 3, 1)]
+    sizes = [(side, side * quarters // 4) for side in sides for quarters in (4, 3, 1)]
+    arrangements = [processor.arrange_image(*size) for processor in processors for size in sizes]
     fitting = (each for each in arrangements if sum(run.length for run in each.runs) <= max_tokens)
     return max(fitting, key=lambda each: sum(map(math.prod, each.grids)), default=None)
 
@@ -50,9 +52,7 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
             free - working_bytes - (0 if options.kv_cache_tokens else (1 - options.gpu_memory_utilization) * total)
         )
     # Attention copies one layer's keys and values out of the pool, and may pad them to twice their length.
-    fitting = torch.tensor(int(allowance // (_token_bytes(runner, 2) * BLOCK_TOKENS)), device=runner.device)
-    for group in (runner.model.mesh.tensor, runner.model.mesh.pipeline):
-        all_reduce(fitting, group, dist.ReduceOp.MIN)
+    fitting = _least(runner, allowance // (_token_bytes(runner, 2) * BLOCK_TOKENS))
     if fitting < 1:
         raise UserError(
             f"no memory is left for the KV cache: {free >> 20} MB are free, and the largest pass needs "
@@ -61,7 +61,7 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
         )
     if options.kv_cache_tokens and blocks_for(options.kv_cache_tokens) > fitting:
         raise UserError(
-            f"kv_cache_tokens is {options.kv_cache_tokens}, but memory holds {int(fitting) * BLOCK_TOKENS}. Lower it."
+            f"kv_cache_tokens is {options.kv_cache_tokens}, but memory holds {fitting * BLOCK_TOKENS}. Lower it."
         )
     if options.kv_cache_tokens:
         return blocks_for(options.kv_cache_tokens)
@@ -73,7 +73,7 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
             BLOCK_TOKENS * len(config.blocks) * 2 * attention.kv_heads * attention.head_size * runner.dtype.itemsize
         )
         useful = min(useful, max(longest, _HOST_POOL_BYTES // block_bytes))
-    return min(int(fitting), useful)
+    return min(fitting, useful)
 
 
 def _token_bytes(runner: Runner, more_layers: int = 0) -> int:
@@ -83,17 +83,16 @@ def _token_bytes(runner: Runner, more_layers: int = 0) -> int:
 
 def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | None) -> int:
     """What the largest image and the largest step need, beyond the weights and the pool."""
-    longest = torch.tensor(memory(runner.device)[0] // _token_bytes(runner), device=runner.device)
-    for group in (runner.model.mesh.tensor, runner.model.mesh.pipeline):
-        all_reduce(longest, group, dist.ReduceOp.MIN)
-    context = max(
-        1, min(options.max_length(runner.model.config), options.kv_cache_tokens or int(longest), int(longest))
+    config, stages = runner.model.config, options.pipeline_parallel_size
+    longest = max(1, _least(runner, memory(runner.device)[0] // _token_bytes(runner)))
+    context = min(options.max_length(config), options.kv_cache_tokens or longest, longest)
+    rows = min(options.max_num_batched_tokens, MAX_SCORED_TOKENS + options.max_num_seqs)
+    in_transit = (
+        stages * rows * config.decoder.vocabulary * 4 if stages > 1 and runner.model.decoder.is_last_stage else 0
     )
     if runner.device.type == "cpu":
         # A CPU would take minutes over such an image. Without storage, every tensor still has its true size.
-        with _AsFusedKernels(), PeakBytes(counts_meta=True) as allocations:
-            _run_largest(Runner(_without_storage(runner.model, runner.dtype)), options, image, context)
-        return allocations.peak
+        return in_transit + _dry_run(runner, partial(_run_largest, options=options, image=image, context=context))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -104,7 +103,39 @@ def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | N
             "the largest allowed input doesn't fit the GPU. Lower max_image_tokens, max_num_batched_tokens or "
             "max_model_len, or use more ranks."
         ) from None
-    return torch.cuda.max_memory_reserved() - before
+    return in_transit + torch.cuda.max_memory_reserved() - before
+
+
+def packed_capacity(runner: Runner, options: EngineOptions, wanted: int) -> int:
+    """How many of `wanted` tokens fit beside the pool in one pass for scores or embeddings, which isn't chunked."""
+
+    def run(dry: Runner) -> None:
+        dry.run(
+            Work([Segment(np.zeros(tokens, np.int64), np.zeros((3, tokens), np.int64), np.arange(1))], wanted="hidden")
+        )
+
+    free, tokens = memory(runner.device)[0], wanted
+    # A host gives a pool its pages only as they are used.
+    room = _least(runner, 0.9 * (free / options.ranks - runner.pool.nbytes if runner.device.type == "cpu" else free))
+    features = runner.model.config.feature_width * runner.dtype.itemsize * 2
+    while tokens > 1 and (needed := _dry_run(runner, run) + tokens * features) > room:
+        tokens = max(1, int(0.95 * tokens * room / needed))
+    return tokens
+
+
+def _least(runner: Runner, value: float) -> int:
+    """Over all ranks."""
+    least = torch.tensor(int(value), device=runner.device)
+    for group in (runner.model.mesh.tensor, runner.model.mesh.pipeline):
+        all_reduce(least, group, dist.ReduceOp.MIN)
+    return int(least)
+
+
+def _dry_run(runner: Runner, run: Callable[[Runner], None]) -> int:
+    dry = Runner(_without_storage(runner.model, runner.dtype))
+    with _AsFusedKernels(), PeakBytes(counts_meta=True) as allocations:
+        run(dry)
+    return allocations.peak
 
 
 def _run_largest(runner: Runner, options: EngineOptions, image: Arrangement | None, context: int) -> None:

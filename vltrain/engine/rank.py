@@ -1,6 +1,7 @@
 """One serving process: its place among the ranks, and the commands that all of them carry out."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch.distributed as dist
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.stored_adapter import StoredAdapter
+from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.pool_size import pool_blocks, working_bytes
+from vltrain.engine.pool_size import packed_capacity, pool_blocks, working_bytes
 from vltrain.engine.runner import Adapter, Runner
+from vltrain.engine.scoring import ANSWER_TOKENS_PER_PROMPT
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
 from vltrain.parallel.mesh import ALONE, Group, Mesh
@@ -27,6 +29,7 @@ class Plan:
 
     model: str
     options: EngineOptions
+    adapters: Sequence[str]  # their folders; they are loaded before the pool takes what is left
     largest_image: Arrangement | None
     rendezvous: str  # a file
 
@@ -53,19 +56,18 @@ class Rank:
         model = Weights(folder, mesh).load(serving_dtype(folder, options, device), device)
         self.runner = runner = Runner(model, relay=Relay(onward, back))
         self.weight_bytes = sum(each.nbytes for each in model.parameters() if not each.is_meta)
+        self.adapters = [self.add_adapter(number, path) for number, path in enumerate(plan.adapters, 1)]
         self.working_bytes = 0
         if not folder.config.decoder.score:
             self.working_bytes = working_bytes(runner, options, plan.largest_image)
             runner.make_pool(pool_blocks(runner, options, self.working_bytes))
+        wanted = max(options.max_length(folder.config) + ANSWER_TOKENS_PER_PROMPT, options.max_num_batched_tokens)
+        self.packed_capacity = packed_capacity(runner, options, wanted)
 
     def add_adapter(self, number: int, path: str) -> Adapter:
         stored = StoredAdapter(path, self._folder)
-        try:
+        with adapter_faults(path):
             self.runner.add_adapter(number, stored.over(self.runner.model))
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"no memory is left for the adapter {path}. Unload another, or use a smaller pool."
-            ) from None
         head = stored.folder.config.decoder.score
         return Adapter(number, path, stored.mixes, stored.changes_vision, stored.folder.overlay, head)
 

@@ -8,7 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,7 +32,9 @@ T = TypeVar("T")
 class Ranks:
     """Rank 0, and the processes that follow it. They end when their connection closes, however it closes."""
 
-    def __init__(self, folder: ModelFolder, options: EngineOptions, largest_image: Arrangement | None) -> None:
+    def __init__(
+        self, folder: ModelFolder, options: EngineOptions, adapters: Sequence[str], largest_image: Arrangement | None
+    ) -> None:
         # Whatever can be refused is refused before a process starts.
         options.check_layout(folder.config)
         claim_device(options.ranks - 1)
@@ -39,15 +42,13 @@ class Ranks:
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")
         self._threads, self._peers = torch.get_num_threads(), options.tensor_parallel_size - 1
-        plan = Plan(folder.name, options, largest_image, str(Path(self._scratch.name, "rendezvous")))
+        plan = Plan(folder.name, options, adapters, largest_image, str(Path(self._scratch.name, "rendezvous")))
         try:
             if options.ranks > 1:
                 Weights(folder)
             for number in range(1, options.ranks):
                 self._start_follower(plan, number)
-            for _, connection in self._followers:
-                connection.recv()  # fails at once if the process died, where the rendezvous would wait
-            self.first = Rank(folder, plan, 0)
+            self.first = self._start_first(folder, plan) if self._followers else Rank(folder, plan, 0)
         except BaseException:
             self.close()
             raise
@@ -61,6 +62,30 @@ class Ranks:
         connection = Connection(ours.detach())
         self._followers.append((process, connection))
         connection.send((plan, number))
+
+    def _start_first(self, folder: ModelFolder, plan: Plan) -> Rank:
+        """On a thread, since it would wait for half an hour for a rank that has died."""
+        started: Future[Rank] = Future()
+
+        def start() -> None:
+            try:
+                started.set_result(Rank(folder, plan, 0))
+            except BaseException as error:
+                started.set_exception(error)
+
+        threading.Thread(target=start, name="vltrain-start", daemon=True).start()
+        while not wait([started], timeout=0.1).done and not self.first_dead():
+            pass
+        if not started.done() or started.exception():  # another rank's fault may be the cause
+            for number, (_, connection) in enumerate(self._followers, 1):
+                with suppress(EOFError, ConnectionError):
+                    if connection.poll():
+                        raise UserError(f"rank {number}: {connection.recv()}")
+        if not started.done():
+            raise UserError(
+                f"rank {self.first_dead()} died while starting. Its output is above; it may have run out of memory."
+            )
+        return started.result()
 
     def first_dead(self) -> int | None:
         return next(
@@ -116,11 +141,12 @@ def _follow(connection: Connection) -> None:
     # A service manager may signal every process at once, and rank 0 still needs the others while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
-    with suppress(EOFError, ConnectionError, UserError):  # rank 0 has gone, or reports the same fault
+    with suppress(EOFError, ConnectionError):  # rank 0 has gone
         plan, number = connection.recv()
-        folder = ModelFolder(plan.model)
-        connection.send(None)
-        rank = Rank(folder, plan, number)
+        try:
+            rank = Rank(ModelFolder(plan.model), plan, number)
+        except UserError as error:
+            return connection.send(str(error))
         while True:
             if isinstance(message := connection.recv(), Work):
                 rank.runner.start(message)

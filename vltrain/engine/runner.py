@@ -60,7 +60,7 @@ class Work:
         return replace(self, segments=list(map(outline, self.segments)))
 
 
-_NO_VALUES = np.zeros(0)
+_NO_VALUES, _HOST = np.zeros(0), torch.device("cpu")
 
 Pending = Callable[[], Tensor]
 """Waits for a pass's output. They must be called in the order in which the passes began."""
@@ -104,11 +104,14 @@ class Runner:
         is_mixed = len(set(work.adapters)) > 1
         encoder = self.encoder if is_mixed else self._encoders[work.adapters[0]]
         if work.media_alone:
-            encoded = cast(Tensor, encoder(work.media_alone))
+            encoded = torch.cat(
+                list(encoder.compute(work.media_alone, self.device if self.device.type == "meta" else _HOST))
+            )
             return lambda: encoded
-        model, batch = encoder.model, pack(work.segments).to(self.device)
+        model, batch = encoder.model, pack(work.segments)
         decoder, stages = model.decoder, model.mesh.pipeline
         features = self._features(batch, encoder)
+        batch = replace(batch, feature_rows=torch.arange(len(batch.feature_rows))).to(self.device)
         entering = self._relay.receive(self._empty(len(batch.tokens), decoder.config.width)) if stages.rank else None
         adapters = self._adapters(work.adapters, batch) if is_mixed else ()
         hidden, routings = decoder(batch, features, self._context(work, batch), adapters=adapters, entering=entering)
@@ -124,17 +127,20 @@ class Runner:
         return lambda: output
 
     def _features(self, batch: Batch, encoder: MediaEncoder) -> Tensor | None:
+        """Only the rows that the batch shows: a chunk may hold the last few tokens of each of many large images."""
         config, mesh, stage = self.model.config, self.model.mesh, self.model.decoder.stage
         deep_layers = config.feature_width // config.decoder.width - 1
         if not batch.media or (mesh.pipeline.rank and stage.start >= deep_layers):
             return None
-        empty = partial(self._empty, sum(item.tokens for item in batch.media), config.feature_width)
+        empty = partial(self._empty, len(batch.feature_rows), config.feature_width)
         if mesh.pipeline.rank:
             features = self._relay.receive(empty())
         elif all(item.encoded for item in batch.media):
-            features = broadcast(empty() if mesh.tensor.rank else cast(Tensor, encoder(batch.media)), mesh.tensor)
+            features = broadcast(
+                empty() if mesh.tensor.rank else _shown_rows(batch).to(self.device, self.dtype), mesh.tensor
+            )
         else:
-            features = cast(Tensor, encoder(batch.media))
+            features = cast(Tensor, encoder(batch.media))[batch.feature_rows.to(self.device)]
         if stage.stop < deep_layers and not self.model.decoder.is_last_stage:
             self._relay.send_on(features)
         return features
@@ -164,6 +170,18 @@ class Runner:
             "scores": len(config.score.labels) if config.score else 0,
         }
         return torch.empty(rows, columns[work.wanted], device=self.device)
+
+
+def _shown_rows(batch: Batch) -> Tensor:
+    """From media that hold their features, on the host."""
+    ordered, order = batch.feature_rows.sort()
+    firsts = list(accumulate((item.tokens for item in batch.media), initial=0))
+    by_item = ordered.tensor_split(torch.searchsorted(ordered, torch.tensor(firsts[1:-1], dtype=torch.int64)))
+    rows = [
+        torch.as_tensor(item.load())[own - first]
+        for item, own, first in zip(batch.media, by_item, firsts, strict=False)
+    ]
+    return torch.cat(rows)[order.argsort()]
 
 
 def _count(counts: Tensor, routings: dict[int, Routing]) -> None:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator, with_c
 from typing_extensions import TypedDict
 
 from vltrain.engine.options import Options
+from vltrain.inputs.bounded_json import parse_json
 from vltrain.inputs.chat_format import Framing
 
 MAX_TOP_LOGPROBS = 20
@@ -53,6 +54,11 @@ class StructuredOutputs(Options):
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _object_or_text(cls, schema: Any) -> Any:
+        return parse_json(schema, "structured_outputs.json") if isinstance(schema, str) else schema
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
@@ -140,6 +146,11 @@ class Sampling(Decoding, Prompting):
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    @property
+    def has_grammar(self) -> bool:
+        has_form = self.structured_outputs or (self.response_format and self.response_format.type != "text")
+        return bool(has_form or self.must_call or any(function.get("strict") for function in self.callable))
 
     @property
     def may_call_several(self) -> bool:

@@ -21,7 +21,7 @@ from vltrain.ops.runs import fill_in_order
 Input = Conversation | str | Sequence[int]
 
 # Beyond this a prompt is encoded again, which bounds the memory. Each answer also gets a copy of its prompt's keys.
-_ANSWER_TOKENS_PER_PROMPT, _KEYS_PER_TOKEN = 16384, 16
+ANSWER_TOKENS_PER_PROMPT, _KEYS_PER_TOKEN = 16384, 16
 
 
 class Score(list[float]):
@@ -69,18 +69,23 @@ class Pooled:
         else:
             encoded = pipeline.encode_text(given, limit)  # type: ignore[arg-type]
         if len(encoded) > limit:
-            raise TooLong(f"the input's {len(encoded)} tokens exceed the limit of {limit}. Shorten it.")
+            raise TooLong(
+                f"the input's {len(encoded)} tokens exceed the limit of {limit}, which max_model_len or memory "
+                "sets. Shorten it."
+            )
         media = served.media(encoded)
         asked = tuple(turn.text for turn in turns[:-1])
         return Pooled(encoded, media, (asked, *(item.key for item in media)) if asked else object())
 
 
-def pool(sequences: Sequence[Pooled], max_tokens: int, run: Callable[[list[Segment]], Tensor]) -> list[Tensor]:
-    """A row of `run`'s output for each sequence, in order. Answers to one prompt share its pass."""
+def pool(
+    sequences: Sequence[Pooled], max_tokens: int, run: Callable[[list[Segment]], Tensor], capacity: int | None = None
+) -> list[Tensor]:
+    """A row of `run`'s output for each sequence, in order. Answers to one prompt share its pass, within `capacity`."""
     rows: dict[int, Tensor] = {}
     indices: list[int] = []
     segments: list[Segment] = []
-    for own_indices, own in [*_families(sequences), ([], [])]:
+    for own_indices, own in [*_families(sequences, capacity), ([], [])]:
         if segments and (
             not own or sum(_size(len(each.tokens), each.start) for each in (*segments, *own)) > max_tokens
         ):
@@ -95,7 +100,7 @@ def _size(own: int, shared: int) -> int:
     return own + shared // _KEYS_PER_TOKEN
 
 
-def _families(sequences: Sequence[Pooled]) -> Iterator[tuple[list[int], list[Segment]]]:
+def _families(sequences: Sequence[Pooled], capacity: int | None) -> Iterator[tuple[list[int], list[Segment]]]:
     by_prompt: dict[object, list[int]] = defaultdict(list)
     for index, sequence in enumerate(sequences):
         by_prompt[sequence.prompt].append(index)
@@ -103,7 +108,8 @@ def _families(sequences: Sequence[Pooled]) -> Iterator[tuple[list[int], list[Seg
         first = sequences[indices[0]]
         shared = {index: shared_tokens(first.encoded, sequences[index].encoded, len(first.media)) for index in indices}
         lengths = [_size(len(sequences[index].encoded) - shared[index], shared[index]) for index in indices]
-        for own in (indices[part] for part in fill_in_order(lengths, _ANSWER_TOKENS_PER_PROMPT)):
+        room = min(ANSWER_TOKENS_PER_PROMPT, capacity - len(first.encoded)) if capacity else ANSWER_TOKENS_PER_PROMPT
+        for own in (indices[part] for part in fill_in_order(lengths, room)):
             encoded = [sequences[index].encoded for index in own]
             starts = [0, *(shared_tokens(encoded[0], other, len(first.media)) for other in encoded[1:])]
             last_rows = [np.array([len(each) - 1]) for each in encoded]

@@ -10,7 +10,7 @@ import torch
 
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.call_reader import CallReader
-from vltrain.engine.grammar import Grammars
+from vltrain.engine.grammar import Constraint, Grammars
 from vltrain.engine.request import Listener, Request
 from vltrain.engine.runner import NO_ADAPTER, Adapter
 from vltrain.engine.sampling import Sampling
@@ -110,20 +110,27 @@ class Served:
             item if is_plain else replace(item, key=f"{item.key}:{weights}") for item in self.pipeline.media(encoded)
         ]
 
+    def compile(self, sampling: Sampling, is_chat: bool = True) -> Constraint | None:
+        """The result is cached, so a caller may choose the thread that does the slow part."""
+        return self.grammars.constraint(sampling, self._gap(sampling, is_chat))
+
+    def _gap(self, sampling: Sampling, is_chat: bool) -> str:
+        return self.pipeline.format.answer_gap if is_chat and sampling.framing.generation_prompt else ""
+
     def requests(
         self, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
     ) -> list[Request]:
         """An answer for each listener. They share the prompt's blocks, even where other requests may not."""
         chat, vocabulary, limit = self.pipeline.format, self.pipeline.vocabulary, self._answer_limit(prompt, sampling)
         opens = is_chat and sampling.framing.generation_prompt
-        gap, names = chat.answer_gap if opens else "", {function["name"] for function in sampling.callable}
+        gap, names = self._gap(sampling, is_chat), {function["name"] for function in sampling.callable}
         tags = {vocabulary.id_of(tag) for tag in (CALL_START, CALL_END) if names and tag in vocabulary.added}
         hidden = vocabulary.special_ids - tags if sampling.skip_special_tokens else frozenset()
         stop_ids = frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else chat.stop_ids)])
         root: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_salt)).encode()
         if not self.shares_prefixes:
             root = secrets.token_bytes() if len(listeners) > 1 else None
-        constraint, media = self.grammars.constraint(sampling, gap), self.media(prompt)
+        constraint, media = self.compile(sampling, is_chat), self.media(prompt)
         requests: list[Request] = []
         for index, listener in enumerate(listeners):
             generator = torch.Generator(self.device)

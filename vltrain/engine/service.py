@@ -5,22 +5,22 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.stored_adapter import find_adapter
 from vltrain.data.packing import Segment
 from vltrain.engine.blocks import BLOCK_TOKENS
-from vltrain.engine.catalog import Catalog, open_pipeline
+from vltrain.engine.catalog import Catalog, largest_input, open_pipeline
 from vltrain.engine.core import Core
 from vltrain.engine.loop import Loop
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
-from vltrain.engine.pool_size import largest_image
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.recorder import ExpertRecorder
 from vltrain.engine.request import Listener, Request
@@ -52,20 +52,26 @@ class Started:
 class Service:
     def __init__(self, model: str | Path, options: EngineOptions) -> None:
         self.options, folder = options, ModelFolder(model)
-        pipeline, max_input = open_pipeline(folder, options), options.max_length(folder.config)
-        image = largest_image(pipeline.processor, min(max_input, options.kv_cache_tokens or max_input))
-        self.ranks = Ranks(folder, options, image)
-        runner = self.ranks.first.runner
+        pipeline, adapters = (
+            open_pipeline(folder, options),
+            [str(find_adapter(str(path))) for path in options.lora_modules.values()],
+        )
+        self.ranks = Ranks(folder, options, adapters, largest_input(pipeline, adapters, options))
+        rank, runner, max_length = self.ranks.first, self.ranks.first.runner, options.max_length(folder.config)
         self.core = Core(self.ranks.start, runner.blocks, FeatureCache(options.encoder_cache_mb), options)
         self.loop = Loop(self.core, self.ranks)
-        pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
-        base = Served.alone(pipeline, runner.device, max_input, pool_tokens)
-        base = replace(base, shares_prefixes=options.enable_prefix_caching)
-        self.catalog = Catalog(base, options, self.ranks, self.core, self.loop)
         self.recorder = ExpertRecorder(self.ranks, self.loop)
+        base = Served.alone(
+            pipeline,
+            runner.device,
+            max_length,
+            runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS),
+        )
+        base = replace(
+            base, max_input=min(max_length, rank.packed_capacity), shares_prefixes=options.enable_prefix_caching
+        )
         try:
-            for name, path in options.lora_modules.items():
-                self.catalog.load_adapter(name, str(path))
+            self.catalog = Catalog(base, options, self.ranks, self.core, self.loop)
         except BaseException:
             self.close()
             raise
@@ -132,7 +138,7 @@ class Service:
         processor = served.pipeline.processor
         media = [processor.media(layout) for layout in processor.layouts([image])]
         media[0].load()
-        return self._run(served, Work((), media_alone=media))
+        return self.loop.call(partial(self.core.run, Work((), media_alone=media), served.adapter))
 
     def scores(self, served: Served, sequences: Sequence[Pooled], stop: threading.Event | None = None) -> list[Score]:
         head = served.score_head()
@@ -154,19 +160,7 @@ class Service:
             if stop and stop.is_set():
                 raise UserError("the caller has gone.")
             self.preload(item for segment in segments for item in segment.media)
-            return self._run(served, Work(segments, wanted=wanted))
+            return self.loop.call(partial(self.core.run, Work(segments, wanted=wanted), served.adapter))
 
-        return pool(sequences, self.options.max_num_batched_tokens, run)
-
-    def _run(self, served: Served, work: Work) -> Tensor:
-        def run() -> Tensor:
-            try:
-                return self.core.run(work, served.adapter)
-            except torch.OutOfMemoryError:
-                if self.options.ranks > 1:  # the others are left inside a collective
-                    raise
-                raise UserError(
-                    "the input doesn't fit the device's memory. Shorten it, or use a smaller pool."
-                ) from None
-
-        return self.loop.call(run)
+        capacity = self.ranks.first.packed_capacity
+        return pool(sequences, min(capacity, self.options.max_num_batched_tokens), run, capacity)

@@ -1,13 +1,17 @@
 """Which media a client of the server may name, and how much of them it may send."""
 
+import asyncio
 import os
+import re
 import ssl
 import stat
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import httpx
@@ -22,6 +26,10 @@ MAX_REDIRECTS = 5
 SECONDS_TO_FETCH = 30
 
 
+class MustFetch(Exception):
+    """A URL was named where the caller isn't ready to wait."""
+
+
 @dataclass
 class MediaAccess:
     """By default a client can name nothing, and sends its media in the request. Each request has its own copy."""
@@ -32,6 +40,7 @@ class MediaAccess:
     max_pixels: int = DEFAULT_PIXELS
     max_bytes: int = 128 << 20  # of all that a request names
     taken: int = 0
+    abandoned: threading.Event | None = None  # ends a fetch; without one, none begins
 
     def check(self) -> None:
         """That the flags make sense."""
@@ -41,7 +50,7 @@ class MediaAccess:
         for host in self.hosts:
             _host_and_port(host)
         for kind, count in self.counts.items():
-            if kind not in DEFAULT_COUNTS or type(count) is not int or count < 0:
+            if kind not in (*DEFAULT_COUNTS, "audio") or type(count) is not int or count < 0:
                 raise UserError(f"--limit-mm-per-prompt sets {kind} to {count!r}. Give image or video a count.")
 
     def check_counts(self, counts: Mapping[str, int]) -> None:
@@ -70,9 +79,7 @@ class MediaAccess:
         )
         if not self.folders:
             raise refusal
-        path = (
-            unquote(name.removeprefix("file://localhost").removeprefix("file://")) if name.startswith("file:") else name
-        )
+        path = unquote(re.sub("^file:(//(localhost(?=/))?)?", "", name)) if name.startswith("file:") else name
         try:
             real = Path(os.path.realpath(self.folders[0] / path))
         except ValueError:
@@ -94,32 +101,34 @@ class MediaAccess:
         return any(real.is_relative_to(folder.resolve()) for folder in self.folders)
 
     def _fetch(self, name: str, room: int) -> bytes:
-        deadline, content = time.monotonic() + SECONDS_TO_FETCH, bytearray()
         try:
             url = self._allowed(httpx.URL(name))
-            # The environment's proxies and stored passwords are the operator's, not the client's.
-            with httpx.Client(
-                trust_env=False, verify=_certificates(), headers={"Accept-Encoding": "identity"}
-            ) as client:
-                for _ in range(MAX_REDIRECTS + 1):
-                    with client.stream("GET", url, timeout=max(0.01, deadline - time.monotonic())) as response:
-                        if response.next_request:
-                            url = self._allowed(response.next_request.url)
-                            continue
-                        if response.status_code != 200:
-                            raise httpx.HTTPError(f"its server answered {response.status_code}")
-                        for chunk in response.iter_raw():
-                            content += chunk
-                            if len(content) > room:
-                                break
-                            if time.monotonic() > deadline:
-                                raise httpx.HTTPError(f"it took over {SECONDS_TO_FETCH} seconds")
-                        return bytes(content)
-                raise httpx.HTTPError(f"it redirects more than {MAX_REDIRECTS} times")
+            if self.abandoned is None:
+                raise MustFetch
+            return asyncio.run(_in_time(self._follow(url, room), self.abandoned))
         except UserError:
             raise
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError, ExceptionGroup) as error:
             raise UserError(f"{name[:80]} could not be fetched ({error}). Correct the URL.") from None
+
+    async def _follow(self, url: httpx.URL, room: int) -> bytes:
+        # The environment's proxies and stored passwords are the operator's, not the client's.
+        settings: dict[str, Any] = {"trust_env": False, "verify": _certificates(), "timeout": None}
+        async with httpx.AsyncClient(headers={"Accept-Encoding": "identity"}, **settings) as client:
+            for _ in range(MAX_REDIRECTS + 1):
+                async with client.stream("GET", url) as response:
+                    if response.next_request:
+                        url = self._allowed(response.next_request.url)
+                        continue
+                    if response.status_code != 200:
+                        raise httpx.HTTPError(f"its server answered {response.status_code}")
+                    content = bytearray()
+                    async for chunk in response.aiter_raw():
+                        content += chunk
+                        if len(content) > room:
+                            break
+                    return bytes(content)
+        raise httpx.HTTPError(f"it redirects more than {MAX_REDIRECTS} times")
 
     def _allowed(self, url: httpx.URL) -> httpx.URL:
         port = url.port or {"http": 80, "https": 443}.get(url.scheme)
@@ -130,6 +139,15 @@ class MediaAccess:
                 "--allowed-media-domains."
             )
         return url
+
+
+async def _in_time(fetch: Coroutine[Any, Any, bytes], abandoned: threading.Event) -> bytes:
+    """httpx's own timeouts are for each read, so a host that sends a byte at a time would never meet them."""
+    task, deadline = asyncio.create_task(fetch), time.monotonic() + SECONDS_TO_FETCH
+    while not (await asyncio.wait([task], timeout=0.1))[0]:
+        if abandoned.is_set() or time.monotonic() > deadline:
+            raise httpx.HTTPError(f"it took over {SECONDS_TO_FETCH} seconds")
+    return task.result()
 
 
 @cache

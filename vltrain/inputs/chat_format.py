@@ -15,6 +15,7 @@ from vltrain.inputs.tokenizer import MarkedTokenizer, Vocabulary
 from vltrain.inputs.tools import CALL_START, REPLY_END, REPLY_START, instructions, written_call
 
 _QUESTION, _ANSWER = Turn("user", ("probequestion",)), Turn("assistant", ("probeanswer",))
+_SYSTEM = Turn("system", ("probesystem",))
 
 
 class Framing(NamedTuple):
@@ -37,7 +38,7 @@ class ChatFormat:
         self._processor = processor
 
         def trial(*turns: Turn, prompt: bool = False, **more: Any) -> str:
-            return self.template.render([self._message(turn, lambda text: text) for turn in turns], prompt, **more)
+            return self.template.render([self._message(turn, lambda text: text) for turn in turns], prompt, more)
 
         history, prompt = trial(_QUESTION, _ANSWER, _QUESTION), trial(_QUESTION, prompt=True)
         before, _, after = history.partition(_ANSWER.text)
@@ -71,8 +72,12 @@ class ChatFormat:
             with_tools = trial(_QUESTION, tools=[tool])
             self._writes_tools = "probetool" in with_tools and CALL_START in with_tools
 
+        self._takes_later_system = False
+        with suppress(UserError):
+            self._takes_later_system = "probesystem" in trial(_QUESTION, _ANSWER, _SYSTEM, _QUESTION)
+
         with suppress(UserError):  # not every template takes a system turn
-            prompt += trial(Turn("system", ("probesystem",)), _QUESTION)
+            prompt += trial(_SYSTEM, _QUESTION)
         markers = {
             *(token for token in vocabulary.added if token.strip() and token in history),
             *(token for token, entry in vocabulary.added.items() if entry.special and token in prompt),
@@ -91,15 +96,17 @@ class ChatFormat:
         elif framing.tools:
             variables["tools"] = framing.tools
         messages = [self._message(turn, self.tokenizer.escape_all) for turn in conversation]
-        text = self.template.render(
-            messages,
-            framing.generation_prompt,
-            continue_final_message=framing.continues,
-            **self.tokenizer.escape_all(variables),
-        )
+        variables = {**self.tokenizer.escape_all(variables), "continue_final_message": framing.continues}
+        try:
+            text = self.template.render(messages, framing.generation_prompt, variables)
+        except UserError as error:  # it may quote a message
+            raise UserError(self.tokenizer.mend(str(error))) from None
         text = self.tokenizer.seal(self._processor.expand(text, conversation, media_texts))
         for number, turn in enumerate(conversation, 1):
-            if turn.role == "system" and any(isinstance(part, str) and part.strip() not in text for part in turn.parts):
+            is_missing = turn.role == "system" and any(
+                isinstance(part, str) and part.strip() not in text for part in turn.parts
+            )
+            if is_missing or (turn.role == "system" and number > 1 and not self._takes_later_system):
                 raise UserError(f"the chat template drops message {number}. Give one system message, as the first.")
         return text
 

@@ -125,7 +125,8 @@ class _Reader:
                 raise UserError(f"message {number} holds tool_calls, which only an assistant's turn may.")
             with located(f"message {number}"):
                 fields["tool_calls"] = read_calls(message["tool_calls"])
-        content = "" if "tool_calls" in fields and message.get("content") is None else message.get("content")
+        may_be_null = role == "assistant" and isinstance(message.get("tool_calls"), list | tuple)
+        content = "" if may_be_null and message.get("content") is None else message.get("content")
         if isinstance(content, str):
             parts = self._split_at_tags(content) if role != "assistant" else [content]
         elif isinstance(content, list | tuple):

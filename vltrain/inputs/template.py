@@ -26,7 +26,7 @@ class ChatTemplate:
             raise UserError(f"{folder.name} has no chat template. Name a Jinja file under the recipe's chat_template.")
         self.source = pin_date(source, datetime.now())
 
-    def render(self, messages: list[dict[str, Any]], generation_prompt: bool, **more: Any) -> str:
+    def render(self, messages: list[dict[str, Any]], generation_prompt: bool, more: Mapping[str, Any]) -> str:
         try:
             rendered, _ = render_jinja_template(
                 [messages],

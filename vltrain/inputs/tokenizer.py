@@ -98,8 +98,9 @@ class MarkedTokenizer:
     def __init__(self, vocabulary: Vocabulary, markers: Collection[str]) -> None:
         # Digits pass unchanged through a template's filters.
         self._secret = str(10**30 + secrets.randbelow(10**30))
-        self.aliases = {marker: f"\ufdd0{self._secret[::-1]}:{vocabulary.id_of(marker)}\ufdd1" for marker in markers}
-        self.alias_pattern = re.compile(f"\ufdd0{self._secret[::-1]}:\\d+\ufdd1")
+        hidden = secrets.token_hex(16)  # no template sees this one, so none can give it away in an error
+        self.aliases = {marker: f"\ufdd0{hidden}:{vocabulary.id_of(marker)}\ufdd1" for marker in markers}
+        self.alias_pattern = re.compile(f"\ufdd0{hidden}:\\d+\ufdd1")
         self._markers = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
         self._beginnings = tuple({marker[:length] for marker in markers for length in range(1, len(marker))})
 
@@ -132,7 +133,10 @@ class MarkedTokenizer:
         return self.escape(check_text(value)) if isinstance(value, str) else value
 
     def seal(self, rendered: str) -> str:
-        return self._markers.sub(lambda marker: self.aliases[marker[0]], rendered).replace(self._secret, "")
+        return self.mend(self._markers.sub(lambda marker: self.aliases[marker[0]], rendered))
+
+    def mend(self, text: str) -> str:
+        return text.replace(self._secret, "")
 
     def encode(self, sealed: str) -> Tokenized:
         encoding = self._backend.encode_batch([sealed], add_special_tokens=False)[0]  # unlike encode, frees the GIL

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vltrain.errors import UserError
+from vltrain.inputs.bounded_json import parse_json
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 REPLY_START, REPLY_END = "<tool_response>", "</tool_response>"
+MAX_ARGUMENT_CHARACTERS = 1 << 20
 
 
 def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
@@ -30,11 +32,15 @@ def read_calls(calls: Any) -> list[dict[str, Any]]:
         read = []
         for call in calls:
             name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, str) and len(arguments) > MAX_ARGUMENT_CHARACTERS:
+                raise UserError(f"a call's arguments have over {MAX_ARGUMENT_CHARACTERS:,} characters. Shorten them.")
+            arguments = parse_json(arguments, "a call's arguments") if isinstance(arguments, str) else arguments
             if not isinstance(name, str) or not isinstance(arguments, dict):
                 raise TypeError
             read.append({"id": call.get("id"), "type": "function", "function": {"name": name, "arguments": arguments}})
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+    except UserError:
+        raise
+    except (LookupError, TypeError, AttributeError):
         raise UserError(
             'tool_calls must be a list of {"function": {"name": ..., "arguments": ...}}, with a JSON object for the '
             "arguments."

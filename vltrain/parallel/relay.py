@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vltrain.parallel.mesh import ALONE, Group
 
-_TENSORS_PER_STEP = 2
+_TENSORS_PER_STEP = 2  # hidden states, and features for the layers that add them
 
 
 class Relay:
@@ -21,22 +21,22 @@ class Relay:
         self._sending: deque[tuple[Any, Tensor]] = deque()  # a tensor must outlive its transfer
 
     def send_on(self, tensor: Tensor) -> None:
-        self._send(tensor, self._onward, self._onward.rank + 1)
+        self._send(tensor, self._onward, self._onward.rank + 1, _TENSORS_PER_STEP)
 
     def receive(self, empty: Tensor) -> Tensor:
         return _receive(empty, self._onward, self._onward.rank - 1)
 
     def send_back(self, tensor: Tensor) -> None:
-        self._send(tensor, self._back, 0)
+        self._send(tensor, self._back, 0, 1)
 
     def receive_back(self, empty: Tensor) -> Tensor:
         return _receive(empty, self._back, self._back.size - 1)
 
-    def _send(self, tensor: Tensor, group: Group, rank: int) -> None:
+    def _send(self, tensor: Tensor, group: Group, rank: int, per_step: int) -> None:
         if tensor.numel():
             tensor = tensor.contiguous()
             self._sending.append((group.handle.send([tensor], rank, 0), tensor))
-        if len(self._sending) > _TENSORS_PER_STEP * group.size:  # no more steps than stages are under way
+        if len(self._sending) > per_step * group.size:  # no more steps than stages are under way
             self._sending.popleft()[0].wait()
 
 

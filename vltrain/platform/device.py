@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -59,4 +61,14 @@ def memory(device: torch.device) -> tuple[int, int]:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)
     host = psutil.virtual_memory()
-    return host.available, host.total
+    limit, used = _container_memory() or (host.total, 0)
+    return min(host.available, limit - used), min(host.total, limit)
+
+
+def _container_memory(root: Path = Path("/sys/fs/cgroup")) -> tuple[int, int] | None:
+    """The limit of its cgroup, version 2 or 1, and what is in use but for files' pages, which give way."""
+    for folder, limit, used in ((root, "memory.max", "anon"), (root / "memory", "memory.limit_in_bytes", "total_rss")):
+        with suppress(OSError, ValueError, KeyError):  # no such version, or no limit
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            return int((folder / limit).read_text()), int(statistics[used])
+    return None

@@ -16,11 +16,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vltrain import __version__
 from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError
+from vltrain.inputs.bounded_json import parse_json
 from vltrain.serve import bodies
 from vltrain.serve.gate import Ticket
 from vltrain.serve.routes import generating, operating, pooling, tokens
 from vltrain.serve.site import Site
-from vltrain.serve.wire import error_response, parse, read_body
+from vltrain.serve.wire import Json, error_response, read_body
 
 Handler = Callable[[Site, Ticket, Any], Awaitable[Response]]
 
@@ -75,7 +76,7 @@ def create_app(site: Site) -> FastAPI:
 
     def with_body(path: str, kind: type[bodies.Body], handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            operating.check_updates_are_on(site) if path in _UPDATES else site.gate.check("answers", 1)
+            operating.check_updates_are_on(site) if path in _UPDATES else site.gate.check("answers")
             site.service.loop.check()
             return _Exchange(site, request, kind, handler)
 
@@ -83,6 +84,13 @@ def create_app(site: Site) -> FastAPI:
 
     for path, (method, function) in _WITHOUT_BODY.items():
         app.add_api_route(path, plain(function), methods=[method], name=function.__name__, description=function.__doc__)
+    app.add_api_route("/health", plain(operating.health), methods=["HEAD"], include_in_schema=False)
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        """One entry of /v1/models."""
+        return Json(operating.model_entry(site, *site.model(name)))
+
     for path, (kind, handler) in (_QUEUED | _UPDATES).items():
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
         app.add_api_route(
@@ -152,8 +160,8 @@ class _Exchange(Response):
         site, kind = self._site, self._kind
         content = await read_body(self._request, site.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
         if len(content) <= _PARSED_ON_THE_LOOP:
-            return kind.read(parse(content))
-        return await site.off_loop("parsing", lambda: kind.read(parse(content)))
+            return kind.read(parse_json(content, "the body"))
+        return await site.off_loop("parsing", lambda: kind.read(parse_json(content, "the body")))
 
     async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
         response = await self._handler(self._site, ticket, body)

@@ -122,8 +122,9 @@ class CompletionBody(Generating):
 class PoolingBody(ForModel):
     input: Texts | None = None
     messages: SkipValidation[list[_Message] | list[list[_Message]] | None] = None
+    add_special_tokens: bool | None = None
 
-    neutral: ClassVar = {"add_generation_prompt": (False,), "normalize": (True,), "add_special_tokens": (True,)}
+    neutral: ClassVar = {"add_generation_prompt": (False,), "normalize": (True,)}
 
 
 class ClassifyBody(PoolingBody):

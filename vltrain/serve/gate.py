@@ -1,6 +1,7 @@
 """How much the server takes on at once. Only the event loop's thread uses this."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
@@ -21,9 +22,9 @@ class Gate:
         self._users, self._unused, self._turn = 0, asyncio.Event(), asyncio.Lock()
         self._unused.set()
 
-    def check(self, kind: str, more: int, own: int = 0) -> None:
-        """A request that is alone may always have what it asks for."""
-        if self.taken[kind] > own and self.taken[kind] + more > self.limits[kind]:
+    def check(self, kind: str, own: int = 0) -> None:
+        """While there is any room, a request gets all that it asks for. Otherwise a large one might never get in."""
+        if self.taken[kind] - own >= self.limits[kind]:
             raise HTTPException(503, "the queue is full. Try again shortly.", {"Retry-After": str(_SECONDS_TO_RETRY)})
 
     async def use_weights(self) -> Callable[[], None]:
@@ -59,9 +60,11 @@ class Ticket:
         stack.callback(self._give_back)
         self.weights, self.pixels = stack.enter_context(ExitStack()), stack.enter_context(ExitStack())
         self.unfinished = 0
+        self.is_over = threading.Event()  # for work on other threads, which can't be cancelled
+        stack.callback(self.is_over.set)
 
     def take(self, kind: str, more: int) -> None:
-        self._gate.check(kind, more, self._own[kind])
+        self._gate.check(kind, self._own[kind])
         self._own[kind] += more
         self._gate.taken[kind] += more
 

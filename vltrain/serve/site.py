@@ -11,13 +11,13 @@ from typing import Any, Literal, TypeVar
 from vltrain.engine.served import Served
 from vltrain.engine.service import Service
 from vltrain.errors import UnknownModel, UserError, located
-from vltrain.inputs.access import MediaAccess
+from vltrain.inputs.access import MediaAccess, MustFetch
 from vltrain.inputs.conversation import Conversation, has_media, parse_conversation
 from vltrain.serve.gate import Gate, Ticket
 from vltrain.serve.metrics import Metrics
 
 T = TypeVar("T")
-Job = Literal["parsing", "text", "fetching", "decoding", "waiting", "operating"]
+Job = Literal["parsing", "text", "compiling", "fetching", "decoding", "waiting", "operating"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,15 @@ class Site:
         self.metrics = Metrics(service, self.gate, settings.names[0])
         # Each kind of slow work has threads of its own, so that it holds up neither the loop nor another kind.
         cores = min(8, max(2, os.cpu_count() or 1))
-        sizes = {"parsing": 2, "text": 4, "fetching": 32, "decoding": cores, "waiting": 4, "operating": 4}
+        sizes = {
+            "parsing": 2,
+            "text": 4,
+            "compiling": 2,
+            "fetching": 32,
+            "decoding": cores,
+            "waiting": 4,
+            "operating": 4,
+        }
         self._threads = {job: ThreadPoolExecutor(size, f"vltrain-{job}") for job, size in sizes.items()}
 
     async def off_loop(self, job: Job, function: Callable[..., T], *arguments: Any) -> T:
@@ -65,8 +73,8 @@ class Site:
     async def with_conversations(
         self, ticket: Ticket, messages: Sequence[Any], prepare: Callable[[list[Conversation]], T]
     ) -> T:
-        """Read each list of messages, and then prepare them. Text never waits behind media."""
-        access = replace(self.settings.access, max_bytes=self.settings.max_body_bytes, taken=0)
+        """Read each list of messages, and then prepare them. Text never waits behind media, nor media behind URLs."""
+        access = replace(self.settings.access, max_bytes=self.settings.max_body_bytes)
 
         def read() -> list[Conversation]:
             conversations: list[Conversation] = []
@@ -77,7 +85,11 @@ class Site:
 
         if not await self.off_loop("text", lambda: any(map(has_media, messages))):
             return await self.off_loop("text", lambda: prepare(read()))
-        conversations = await self.off_loop("fetching", read)
+        try:
+            conversations = await self.off_loop("parsing", read)
+        except MustFetch:
+            access.taken, access.abandoned = 0, ticket.is_over
+            conversations = await self.off_loop("fetching", read)
         ticket.take("bytes", access.taken)
         await ticket.make_room_for_pixels()
         return await self.off_loop("decoding", prepare, conversations)

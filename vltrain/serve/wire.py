@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
@@ -14,10 +13,7 @@ from starlette.responses import JSONResponse
 from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UnknownModel, UserError
 
-MAX_DEPTH = 64
-MAX_VALUES = 2_000_000
 _SECONDS_OF_SILENCE = 60
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _CLIENT_GONE = 499
 
 
@@ -83,28 +79,3 @@ async def read_body(request: Request, max_bytes: int, count: Callable[[int], Non
     except TimeoutError:
         raise HTTPException(408, f"the body stopped arriving for {_SECONDS_OF_SILENCE} seconds.") from None
     return body
-
-
-def parse(body: bytes | bytearray) -> Any:
-    """The parser holds the interpreter for as long as it runs, so the body's shape is measured first."""
-    _check_shape(body)
-    try:
-        return json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
-    except ValueError as error:
-        raise UserError(f"the body is not valid JSON ({error}).") from None
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"it has no {name}")
-
-
-def _check_shape(body: bytes | bytearray) -> None:
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    is_quote = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]  # those outside the strings
-    opens, closes = (np.isin(marks[: 3 * MAX_VALUES], list(each)) for each in (b"[{", b"]}"))
-    if len(marks) - closes.sum() > MAX_VALUES:
-        raise UserError(f"the body has over {MAX_VALUES:,} values. Send it in parts.")
-    if (opens.astype(np.int32) - closes).cumsum().max(initial=0) > MAX_DEPTH:
-        raise UserError(f"the body is nested over {MAX_DEPTH} deep. Flatten it.")

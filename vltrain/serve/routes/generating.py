@@ -2,11 +2,14 @@
 
 from collections.abc import AsyncIterator
 from contextlib import nullcontext
+from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
 from vltrain.engine.loop import EngineStopped
 from vltrain.engine.request import Request
+from vltrain.engine.sampling import Sampling
+from vltrain.engine.served import Served
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.serve.bodies import ChatBody, CompletionBody, Generating, several
@@ -16,16 +19,20 @@ from vltrain.serve.replies import ChatReply, CompletionReply, Reply
 from vltrain.serve.site import Site
 from vltrain.serve.wire import Json, dumps, error_body
 
+MAX_PROMPT_LOGPROBS = 1_000_000  # tokens times choices, with their alternatives
+
 
 async def chat(site: Site, ticket: Ticket, body: ChatBody) -> Response:
     """Answer a conversation."""
     generation = Generation(site, ticket, body.n, body.n)
     await ticket.enter(body.n)
     name, served = site.model(body.model)
-    sampling = await site.off_loop("text", served.sampling, body.sampling())
+    sampling = await _sampling(site, served, body.sampling(), is_chat=True)
 
     def prepare(conversations: list[Conversation]) -> list[Request]:
-        return site.service.prepare(served, served.prompt(conversations[0], sampling), sampling, generation.listeners())
+        prompt = served.prompt(conversations[0], sampling)
+        _check_scored(len(prompt) * body.n, sampling)
+        return site.service.prepare(served, prompt, sampling, generation.listeners())
 
     generation.submit(requests := await site.with_conversations(ticket, [body.messages], prepare))
     return await _respond(site, body, generation, ChatReply(name, body, [requests[0].prompt]))
@@ -37,13 +44,15 @@ async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response
     generation = Generation(site, ticket, len(given) * body.n, body.n)
     await ticket.enter(len(given) * body.n)
     name, served = site.model(body.model)
+    sampling = await _sampling(site, served, body.sampling(), is_chat=False)
 
     def prepare() -> list[Request]:
-        sampling, requests = served.sampling(body.sampling()), []
+        requests: list[Request] = []
         for index, each in enumerate(given):
             with located(f"prompt {index}") if len(given) > 1 else nullcontext():
                 prompt = served.pipeline.encode_text(each, served.max_length, body.add_special_tokens)
                 requests += served.requests(prompt, sampling, generation.listeners(index), is_chat=False)
+        _check_scored(sum(len(request.prompt) for request in requests), sampling)
         return requests
 
     generation.submit(requests := await site.off_loop("text", prepare))
@@ -51,6 +60,18 @@ async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response
     return await _respond(
         site, body, generation, CompletionReply(name, body, prompts, given, served.pipeline.vocabulary)
     )
+
+
+async def _sampling(site: Site, served: Served, fields: dict[str, Any], is_chat: bool) -> Sampling:
+    sampling = await site.off_loop("text", served.sampling, fields)
+    if sampling.has_grammar:
+        await site.off_loop("compiling", served.compile, sampling, is_chat)
+    return sampling
+
+
+def _check_scored(tokens: int, sampling: Sampling) -> None:
+    if sampling.prompt_logprobs is not None and tokens * (1 + sampling.prompt_logprobs) > MAX_PROMPT_LOGPROBS:
+        raise UserError(f"the request asks for over {MAX_PROMPT_LOGPROBS:,} logprobs of its prompts. Send it in parts.")
 
 
 async def _respond(site: Site, body: Generating, generation: Generation, reply: Reply) -> Response:

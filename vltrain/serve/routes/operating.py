@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from vltrain.engine.served import Served
 from vltrain.serve.bodies import LoadAdapterBody, UnloadAdapterBody, WeightsBody
 from vltrain.serve.gate import Ticket
 from vltrain.serve.site import Site
@@ -28,16 +30,18 @@ async def metrics(site: Site) -> Response:
 
 async def models(site: Site) -> Response:
     """The model, and each adapter."""
-    name, catalog = site.settings.names[0], site.service.catalog
-    entries = [
-        {
-            **{"id": own, "object": "model", "created": _STARTED, "owned_by": "vltrain"},
-            **{"root": served.adapter.path or served.pipeline.folder.name, "parent": None if own == name else name},
-            "max_model_len": served.max_length,
-        }
-        for own, served in {name: catalog.base, **catalog.adapters}.items()
-    ]
-    return Json({"object": "list", "data": entries})
+    catalog = site.service.catalog
+    served = {site.settings.names[0]: catalog.base, **catalog.adapters}
+    return Json({"object": "list", "data": [model_entry(site, *each) for each in served.items()]})
+
+
+def model_entry(site: Site, name: str, served: Served) -> dict[str, Any]:
+    return {
+        **{"id": name, "object": "model", "created": _STARTED, "owned_by": "vltrain"},
+        "root": served.adapter.path or served.pipeline.folder.name,
+        "parent": site.settings.names[0] if served.adapter.number else None,
+        "max_model_len": served.max_length,
+    }
 
 
 async def start_recording(site: Site) -> Response:

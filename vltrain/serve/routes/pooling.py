@@ -1,11 +1,9 @@
 """`/classify` in vLLM's shape, and `/v1/embeddings` in OpenAI's."""
 
 import base64
-import threading
 import time
 import uuid
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +22,7 @@ async def classify(site: Site, ticket: Ticket, body: ClassifyBody) -> Response:
     """A reward, or class scores, for each input."""
     await ticket.enter(1)
     name, served = site.model(body.model)
-    head, (sequences, stop) = served.score_head(), await _sequences(site, ticket, served, body, is_scored=True)
+    head, sequences = served.score_head(), await _sequences(site, ticket, served, body, is_scored=True)
 
     def reply() -> Response:
         data = [
@@ -36,7 +34,7 @@ async def classify(site: Site, ticket: Ticket, body: ClassifyBody) -> Response:
                 "num_classes": len(score),
                 **({"labels": score.labels} if head.problem == "multi_label" else {}),
             }
-            for index, score in enumerate(site.service.scores(served, sequences, stop))
+            for index, score in enumerate(site.service.scores(served, sequences, ticket.is_over))
         ]
         return Json(
             {"id": f"classify-{uuid.uuid4().hex}", "created": int(time.time()), **_listing(data, sequences, name)}
@@ -51,7 +49,7 @@ async def embed(site: Site, ticket: Ticket, body: EmbeddingsBody) -> Response:
     name, served = site.model(body.model)
     if body.dimensions not in (None, width := served.pipeline.folder.config.decoder.width):
         raise UserError(f"dimensions is not supported, but for the model's own {width}. Leave it out.", "dimensions")
-    sequences, stop = await _sequences(site, ticket, served, body, is_scored=False)
+    sequences = await _sequences(site, ticket, served, body, is_scored=False)
 
     def written(vector: list[float]) -> Any:
         if body.encoding_format == "float":
@@ -59,34 +57,30 @@ async def embed(site: Site, ticket: Ticket, body: EmbeddingsBody) -> Response:
         return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
 
     def reply() -> Response:
-        vectors = enumerate(site.service.embeddings(served, sequences, stop))
+        vectors = enumerate(site.service.embeddings(served, sequences, ticket.is_over))
         data = [{"index": index, "object": "embedding", "embedding": written(vector)} for index, vector in vectors]
         return Json(_listing(data, sequences, name))
 
     return await site.off_loop("waiting", reply)
 
 
-async def _sequences(
-    site: Site, ticket: Ticket, served: Served, body: PoolingBody, is_scored: bool
-) -> tuple[list[Pooled], threading.Event]:
-    """And an event that is set when the client has gone."""
+async def _sequences(site: Site, ticket: Ticket, served: Served, body: PoolingBody, is_scored: bool) -> list[Pooled]:
+    def prepare(inputs: Sequence[Input]) -> list[Pooled]:
+        sequences = []
+        for index, each in enumerate(inputs):
+            with located(f"input {index}"):
+                if isinstance(each, str) and body.add_special_tokens is False:
+                    each = served.pipeline.ids_of(each, served.max_input, add_special_tokens=False)
+                sequences.append(Pooled.of(each, served, is_scored))
+        return sequences
+
     if (body.input is None) == (body.messages is None):
         raise UserError("give either input or messages.")
-    ticket.weights.callback((stop := threading.Event()).set)
-    prepare = partial(_pooled, served, is_scored)
-    if body.input is None:
-        sequences = await site.with_conversations(ticket, several(body.messages), prepare)
-    else:
-        sequences = await site.off_loop("text", prepare, several(body.input))
-    return sequences, stop
-
-
-def _pooled(served: Served, is_scored: bool, inputs: Sequence[Input]) -> list[Pooled]:
-    sequences = []
-    for index, each in enumerate(inputs):
-        with located(f"input {index}"):
-            sequences.append(Pooled.of(each, served, is_scored))
-    return sequences
+    if body.input is not None:
+        return await site.off_loop("text", prepare, several(body.input))
+    if body.add_special_tokens:
+        raise UserError("add_special_tokens is for input. The chat template writes its own.", "add_special_tokens")
+    return await site.with_conversations(ticket, several(body.messages), prepare)
 
 
 def _listing(data: list[dict[str, Any]], sequences: list[Pooled], model_name: str) -> dict[str, Any]:
