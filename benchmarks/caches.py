@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--text-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=150)
     options = parser.parse_args()
     hits(options.vision_model, 64, rounds=7)
     hits(options.vision_model, None, rounds=3)

@@ -11,12 +11,15 @@ from tests.support.ours import Ours, pipeline_of
 from tests.support.samples import noise
 from tests.support.tiny import VISION_MODELS, edited_copy
 from vltrain import Engine, UserError
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.packing import Segment
 from vltrain.engine import pool_size
+from vltrain.engine.largest_pass import dry_run, largest_image, run_largest
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.runner import Runner, Work
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
+from vltrain.models.model import Model
 from vltrain.platform.allocations import PeakBytes
 from vltrain.platform.device import _container_memory
 
@@ -30,7 +33,7 @@ def test_no_image_has_more_patches_than_the_one_measured(tiny, name):
     def patches(arrangement):
         return sum(rows * columns for rows, columns in arrangement.grids)
 
-    most = patches(pool_size.largest_image([processor], 2048))
+    most = patches(largest_image([processor], 2048))
     assert all(patches(processor.arrange_image(*size)) <= most for size in [(4000, 3000), (64, 64), (9, 700), (99, 51)])
 
 
@@ -38,9 +41,9 @@ def test_no_image_has_more_patches_than_the_one_measured(tiny, name):
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl", "qwen3_vl_moe"])
 def test_the_pass_without_storage_needs_what_a_real_one_does(tiny, name):
     ours, options = Ours(tiny(name)), EngineOptions(max_num_batched_tokens=300)
-    runner, image = Runner(ours.model), pool_size.largest_image([ours.pipeline.processor], 2048)
+    runner, image = Runner(ours.model), largest_image([ours.pipeline.processor], 2048)
     with PeakBytes() as real:
-        pool_size._run_largest(runner, options, image, 2048)
+        run_largest(runner, options, image, 2048)
     # The kernel turns the mask into numbers where this count can't see it.
     assert real.peak <= pool_size.working_bytes(runner, options, image) <= 1.1 * real.peak + 300 * 2048 * 4
 
@@ -104,3 +107,11 @@ def test_a_container_s_limit_is_read(tmp_path):
     for limit, expected in [("1000\n", (1000, 300)), ("max\n", None)]:
         (tmp_path / "memory.max").write_text(limit)
         assert _container_memory(tmp_path) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["Qwen1.5-MoE-A2.7B", "Qwen3-VL-30B-A3B-Instruct"])
+def test_published_sizes_can_be_measured(reference, name, dtype):
+    runner = Runner(Model(ModelFolder(reference / "published" / name).config).to(dtype))
+    needed = dry_run(runner, lambda dry: run_largest(dry, EngineOptions(), None, 8192))
+    assert 576 * 151936 * 4 < needed < 2 << 30  # the logits at least, and none of the weights

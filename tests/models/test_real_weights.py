@@ -47,6 +47,7 @@ def test_one_rank(case):
         assert_all_close(logits, case.logits, TOLERANCE)
 
 
+@pytest.mark.full
 def test_three_tensor_parallel_ranks(case):
     for packed, paged, _ in run_ranks(3, sharded_logits, case.model, case.conversations, case.settings):
         assert_all_close([*packed, *paged], case.logits * 2, TOLERANCE)
@@ -62,6 +63,7 @@ def assert_same_greedy_answers(model, prompts, tokens):
     return answers
 
 
+@pytest.mark.full
 def test_smolvlm2_describes_a_real_clip_as_transformers_does(reference):
     question = chat([video(reference / "data/videos/bigbuckbunny.mp4"), "Which animal is in this video?"])
     (answer,) = assert_same_greedy_answers("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", [question], 16)

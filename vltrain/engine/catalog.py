@@ -12,9 +12,9 @@ from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults, find_adapter
 from vltrain.engine.core import Core
 from vltrain.engine.grammar import Grammars
+from vltrain.engine.largest_pass import largest_image
 from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.pool_size import largest_image
 from vltrain.engine.rank import Rank, serving_dtype
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.runner import Adapter

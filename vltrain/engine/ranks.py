@@ -38,6 +38,7 @@ class Ranks:
         # Whatever can be refused is refused before a process starts.
         options.check_layout(folder.config)
         claim_device(options.ranks - 1)
+        claim_device(0)
         self.count = options.ranks
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")

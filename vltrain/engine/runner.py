@@ -54,13 +54,11 @@ class Work:
         """For other ranks, which get the features from the first, device to device."""
 
         def outline(segment: Segment) -> Segment:
-            media = [Media(item.key, (), item.tokens, _NO_VALUES, encoded=True) for item in segment.media]
+            media = [Media(item.key, (), item.tokens, np.zeros(0), encoded=True) for item in segment.media]
             return replace(segment, media=media) if media else segment
 
         return replace(self, segments=list(map(outline, self.segments)))
 
-
-_NO_VALUES, _HOST = np.zeros(0), torch.device("cpu")
 
 Pending = Callable[[], Tensor]
 """Waits for a pass's output. They must be called in the order in which the passes began."""
@@ -104,9 +102,8 @@ class Runner:
         is_mixed = len(set(work.adapters)) > 1
         encoder = self.encoder if is_mixed else self._encoders[work.adapters[0]]
         if work.media_alone:
-            encoded = torch.cat(
-                list(encoder.compute(work.media_alone, self.device if self.device.type == "meta" else _HOST))
-            )
+            host = torch.device("meta" if self.device.type == "meta" else "cpu")
+            encoded = torch.cat(list(encoder.compute(work.media_alone, host)))
             return lambda: encoded
         model, batch = encoder.model, pack(work.segments)
         decoder, stages = model.decoder, model.mesh.pipeline

@@ -52,21 +52,15 @@ class Started:
 class Service:
     def __init__(self, model: str | Path, options: EngineOptions) -> None:
         self.options, folder = options, ModelFolder(model)
-        pipeline, adapters = (
-            open_pipeline(folder, options),
-            [str(find_adapter(str(path))) for path in options.lora_modules.values()],
-        )
+        pipeline = open_pipeline(folder, options)
+        adapters = [str(find_adapter(str(path))) for path in options.lora_modules.values()]
         self.ranks = Ranks(folder, options, adapters, largest_input(pipeline, adapters, options))
         rank, runner, max_length = self.ranks.first, self.ranks.first.runner, options.max_length(folder.config)
         self.core = Core(self.ranks.start, runner.blocks, FeatureCache(options.encoder_cache_mb), options)
         self.loop = Loop(self.core, self.ranks)
         self.recorder = ExpertRecorder(self.ranks, self.loop)
-        base = Served.alone(
-            pipeline,
-            runner.device,
-            max_length,
-            runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS),
-        )
+        pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
+        base = Served.alone(pipeline, runner.device, max_length, pool_tokens)
         base = replace(
             base, max_input=min(max_length, rank.packed_capacity), shares_prefixes=options.enable_prefix_caching
         )

@@ -1,0 +1,75 @@
+"""What a request passes through on its way to its route."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+from starlette.responses import StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vltrain.inputs.bounded_json import parse_json
+from vltrain.serve import bodies
+from vltrain.serve.gate import Ticket
+from vltrain.serve.site import Site
+from vltrain.serve.wire import error_response, read_body
+
+Handler = Callable[[Site, Ticket, Any], Awaitable[Response]]
+
+OPEN_PATHS = ("/", "/health")
+_PARSED_ON_THE_LOOP = 1 << 14  # bytes
+
+
+class KeyCheck:
+    """Stands before the routing, so that no route can be added without it."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
+            scheme, _, sent = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not secrets.compare_digest(sent, self._key):
+                message = "the API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+
+class Exchange(Response):
+    """Reads, answers and sends in one scope, so that a disconnect at any point frees all that the request holds."""
+
+    def __init__(self, site: Site, request: Request, kind: type[bodies.Body], handler: Handler) -> None:
+        super().__init__()
+        self._site, self._request, self._kind, self._handler = site, request, kind, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._site.gate.ticket() as ticket:
+            body = await self._read(ticket)
+            # With the body read, the only message left to receive is the disconnect.
+            gone = asyncio.ensure_future(receive())
+            answer = asyncio.create_task(self._answer(ticket, body, scope, send))
+            try:
+                await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                gone.cancel()
+                answer.cancel()
+                await asyncio.wait([answer])
+            if not answer.cancelled():
+                answer.result()
+
+    async def _read(self, ticket: Ticket) -> bodies.Body:
+        site, kind = self._site, self._kind
+        content = await read_body(self._request, site.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
+        if len(content) <= _PARSED_ON_THE_LOOP:
+            return kind.read(parse_json(content, "the body"))
+        return await site.off_loop("parsing", lambda: kind.read(parse_json(content, "the body")))
+
+    async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
+        response = await self._handler(self._site, ticket, body)
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)
+        else:
+            await response(scope, self._request.receive, send)
