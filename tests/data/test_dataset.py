@@ -50,6 +50,7 @@ def tagged(question, **fields):
         (tagged("<video>", videos=["A" * 9000]), "does not exist"),
         (tagged("<image>", scan="a.jpg"), '"scan" is not read. Rename it to "images"'),
         (tagged("Hi", tools=[{"name": "f"}]), '"tools" is not supported'),
+        ([*chat(["Hi"]), turn("tool", "9:00"), turn("assistant", "ok")], "tool call or reply"),
         (
             chat(["long " * 500], "ok"),
             r"more than data.max_length \(2048\). Raise data.max_length, or set data.too_long",

@@ -88,7 +88,9 @@ class ModelFolder:
         changed.overlay = {**self.overlay, **files}
         changed.raw_config, changed.settings = map(changed.read_json, ("config.json", SETTINGS_FILE))
         changed.generation_config = changed.read_json("generation_config.json")
-        if head := head or ("config.json" in files and read_score_config(changed.raw_config, changed.settings)) or None:
+        if not head and "config.json" in files:
+            head = read_score_config(changed.raw_config, changed.settings)
+        if head:
             changed.config = self.config.with_score(head)
         return changed
 

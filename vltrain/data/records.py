@@ -77,7 +77,6 @@ class Record:
                 raise UserError(
                     f"message {number} holds a tool call or reply, which is not supported. Write it as text."
                 )
-        turns = [replace(turn, fields={}) for turn in turns]  # a record's turn is its role and content
         for kind in _MEDIA_KEYS.keys() - attached.keys():
             has_tag = any(turn.role == "user" and f"<{kind}>" in turn.text for turn in turns)
             if has_tag and (stray := _media_field(fields)):

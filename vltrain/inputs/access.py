@@ -24,6 +24,7 @@ DEFAULT_COUNTS = {"image": 256, "video": 16}
 DEFAULT_PIXELS = 80_000_000
 MAX_REDIRECTS = 5
 SECONDS_TO_FETCH = 30
+_LONGEST_PATH = 4096
 
 
 class MustFetch(Exception):
@@ -77,7 +78,7 @@ class MediaAccess:
             f"{name[:80]} is not fetched. Send it as a base64 data URL, or keep it in a folder that the server's "
             "--allowed-local-media-path names."
         )
-        if not self.folders:
+        if not self.folders or len(name) > _LONGEST_PATH:
             raise refusal
         path = unquote(re.sub("^file:(//(localhost(?=/))?)?", "", name)) if name.startswith("file:") else name
         try:
