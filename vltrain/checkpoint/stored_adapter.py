@@ -81,9 +81,8 @@ class StoredAdapter:
             self._check_whole_parameters(skeleton, base)
         changed = _parameters_of([*self._whole, *(update.target for update in self._updates)])
         self.changes_vision = any(not name.startswith("decoder.") for name in changed)
-        self.mixes = not any(
-            name.startswith("decoder.") for name in _parameters_of(self._whole)
-        )  # with others, in one pass
+        # One that only adds factors to the decoder can share a pass with others.
+        self.mixes = not any(name.startswith("decoder.") for name in _parameters_of(self._whole))
 
     def _with_own_head(self, folder: ModelFolder) -> ModelFolder:
         """Another tool's adapter doesn't name its head's outputs."""
