@@ -135,6 +135,7 @@ def peak_growth_while_loading(folder, dtype):
     return (kilobytes("VmHWM") - before) * 1024, sum(parameter.nbytes for parameter in model.parameters())
 
 
+@pytest.mark.full
 def test_loading_holds_the_rank_s_share_and_one_tensor(tmp_path):
     model = hf.Qwen2ForCausalLM(
         hf.Qwen2Config(**{**TEXT, "hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 4})

@@ -47,6 +47,7 @@ def test_other_launchers(recipe, tmp_path, launcher):
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.full
 def test_a_fault_on_two_ranks_is_one_message(recipe, tmp_path):
     (tmp_path / "train-1.png").unlink()
     result = launch(tmp_path / "recipe.yaml")
@@ -60,6 +61,7 @@ def test_vltrain_train_reports_a_bad_recipe(recipe, tmp_path):
     assert "Did you mean 'epochs'?" in result.stderr
 
 
+@pytest.mark.full
 def test_generate_one_prompt(tiny, tmp_path):
     noise(50, 30).save(image := tmp_path / "image.png")
     clip = write_video(tmp_path / "clip.mp4", [noise(32, 32, seed) for seed in range(20)])

@@ -28,6 +28,7 @@ def recipe(tiny, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_an_earlier_checkpoint_of_any_layout_gives_that_step_s_export(recipe, tmp_path):
     expected = run(recipe("short", 1))
     run(recipe("long", 2, expert=2, zero=3), ranks=2)

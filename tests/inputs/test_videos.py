@@ -66,6 +66,7 @@ def test_a_rotated_video_is_upright(tmp_path, rotation, corner):
     assert min(shown.getpixel(corner)) > 200 > max(shown.getpixel((0, 0)))
 
 
+@pytest.mark.full
 def test_memory_stays_flat_over_many_reads(clips):
     """T11."""
 

@@ -96,6 +96,7 @@ def test_a_closing_answer_is_dropped_in_serving_too(recipe):
     assert np.sum(column(finished, "eval/confusion_matrix")[0], 1).tolist() == [1, 2]
 
 
+@pytest.mark.full
 def test_sharded_with_images_and_with_the_head_alone(recipe, tiny):
     for tune in (LORA, {"language": "frozen"}):
         settings = {"model": tiny("qwen3_vl_moe"), "chats": conversations(with_images=True), "tune": tune}
