@@ -19,15 +19,8 @@ RECORDS = [
     chat(["Some?"], "some words"),
     chat(["More?"], "more words than before"),
 ]
-LIKE_ANOTHER = (
-    "llama",
-    "qwen2",
-    "qwen3_moe",
-    "qwen2_vl",
-    "smolvlm",
-    "qwen3_vl",
-    "qwen2_moe-renormalised",
-)  # in what they train, so `make test` leaves them out
+# Like another in what they train, so `make test` leaves them out.
+LIKE_ANOTHER = ("llama", "qwen2", "qwen3_moe", "qwen2_vl", "smolvlm", "qwen3_vl", "qwen2_moe-renormalised")
 UNEVEN = {"micro_batch_tokens": 70}
 LAYOUTS = {
     "one batch": (1, {}),

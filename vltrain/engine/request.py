@@ -38,7 +38,7 @@ class Request:
     constraint: Constraint | None
     generator: torch.Generator
     listener: Listener
-    root_key: bytes | None  # covers all but the tokens that decides its keys and values; without one it shares nothing
+    root_key: bytes | None  # stands for its weights, adapter and salt; without one it shares no blocks
     keys: list[bytes] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)

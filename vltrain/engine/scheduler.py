@@ -45,9 +45,8 @@ class Scheduler:
         """The step must then be run: its tokens count as cached from here on."""
         step: list[Stretch] = []
         budget, index = self.max_tokens, 0
-        share = -(
-            -min(self.max_requests, len(self.running) + len(self.waiting)) // self.stages
-        )  # keeps all stages busy
+        # A step takes only its share of the requests, which keeps all stages busy.
+        share = -(-min(self.max_requests, len(self.running) + len(self.waiting)) // self.stages)
         while budget and len(step) < share and (index < len(self.running) or self._admit()):
             request = self.running[index]
             if request.cached < request.length:  # otherwise its next token is still on its way through the stages
