@@ -1,5 +1,6 @@
 """Holding an answer to a JSON schema, a pattern or a tool call, with llguidance."""
 
+import copy
 import json
 import threading
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,10 @@ class Constraint:
         self._look_ahead()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+        """It shares the mask, which is replaced at each token and never changed."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

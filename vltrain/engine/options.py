@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from vltrain.engine.media_encoder import DEFAULT_CACHE_MB
 from vltrain.errors import UserError, suggestion
 from vltrain.models.model import ModelConfig
 
@@ -47,7 +48,7 @@ class EngineOptions(Options):
     chat_template: Path | None = None
     enforce_eager: bool = False  # it allows more than eager execution, and asks for nothing more
     enable_prefix_caching: bool = True
-    encoder_cache_mb: NonNegativeInt = 1024
+    encoder_cache_mb: NonNegativeInt = DEFAULT_CACHE_MB
     lora_modules: dict[str, str | Path] = Field(default_factory=dict)
 
     @property

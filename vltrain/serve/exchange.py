@@ -63,9 +63,11 @@ class Exchange(Response):
     async def _read(self, ticket: Ticket) -> bodies.Body:
         site, kind = self._site, self._kind
         content = await read_body(self._request, site.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
-        if len(content) <= _PARSED_ON_THE_LOOP:
+
+        def parse() -> bodies.Body:
             return kind.read(parse_json(content, "the body"))
-        return await site.off_loop("parsing", lambda: kind.read(parse_json(content, "the body")))
+
+        return parse() if len(content) <= _PARSED_ON_THE_LOOP else await site.off_loop("parsing", parse)
 
     async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
         response = await self._handler(self._site, ticket, body)
