@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vltrain import Engine
-from vltrain.platform.device import choose_dtype, claim_device, dtype_name
+from vltrain.platform.device import DTYPES, choose_dtype, claim_device, dtype_name
 
 Messages = list[dict[str, str]]
 Generate = Callable[[list[Messages]], list[list[int]]]
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
     device = claim_device()
-    dtype = choose_dtype("auto", torch.bfloat16, device)
+    dtype = DTYPES[choose_dtype("auto", torch.bfloat16, device).name]
     peer = transformers_side(options.model, dtype, device, options.tokens)
     with Engine(options.model, dtype=dtype_name(dtype)) as engine:
 

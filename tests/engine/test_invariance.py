@@ -56,6 +56,7 @@ PLANS = st.fixed_dictionaries(
         "at_once": st.integers(1, 6),
         "caching": st.booleans(),
         "keeps_features": st.booleans(),
+        "overlaps": st.booleans(),
     }
 )
 
@@ -70,7 +71,7 @@ def plan_of(asks, **changes):
         "prompt_logprobs": None,
     }
     engine = {"chunk": 23, "spare_blocks": 100, "at_once": 6, "caching": True, "keeps_features": False}
-    return {"asks": [plain | ask for ask in asks], **engine, **changes}
+    return {"asks": [plain | ask for ask in asks], **engine, "overlaps": True, **changes}
 
 
 def training_forward(ours, messages, answer):
@@ -99,6 +100,7 @@ def play(service, questions, plan, seen):
         asked.append((ask, pieces, service.prepare(served, prompt, sampling, [own.append for own in pieces])))
     blocks = max(blocks_for(len(own[0].prompt) + ask["max_tokens"]) for ask, _, own in asked) + plan["spare_blocks"]
     core.scheduler = Scheduler(blocks, plan["at_once"], plan["chunk"], service.options.pipeline_parallel_size)
+    core.overlaps = plan["overlaps"] and service.options.pipeline_parallel_size == 1
     service.ranks.first.runner.pool.fill_(torch.nan)
     if not plan["keeps_features"]:
         core.cache.clear()
@@ -111,6 +113,7 @@ def play(service, questions, plan, seen):
         running = core.scheduler.running
         seen["adapters in a batch"] += len({request.adapter.number for request in running if request.output}) > 2
         seen["prefill beside decode"] += len({bool(request.output) for request in running}) == 2
+        seen["token left on the device"] += any(request.awaited is not None for request in running)
         seen["chunk in an image"] += any(is_in_an_image(request, request.cached) for request in running)
     requests = [request for _, _, own in asked for request in own]
     seen["hit in an image"] += any(is_in_an_image(request, request.hit_tokens) for request in requests)
@@ -158,7 +161,10 @@ def check_family(request, tmp_path, name, examples, **layout):
     questions = [*(questions * 2)[:4], *(chat(["The same beginning", *picture, end]) for end in ("A?", "B?"))]
     with closing(Service(model, options)) as service:
         holds()
+        graphs = service.ranks.first.runner.graphs
+        assert options.ranks > 1 or options.kernels == "reference" or graphs.replays
     cases = ["hits", "preemptions", "adapters in a batch", "prefill beside decode"]
+    cases += ["token left on the device"] * (options.pipeline_parallel_size == 1)
     assert all(seen[case] for case in cases + ["chunk in an image", "hit in an image"] * bool(config.tower)), seen
 
 
@@ -166,6 +172,10 @@ def check_family(request, tmp_path, name, examples, **layout):
 def test_one_rank(request, tmp_path, name):
     """S13 to S16."""
     check_family(request, tmp_path, name, examples=3)
+
+
+def test_on_the_reference_kernels(request, tmp_path):
+    check_family(request, tmp_path, "qwen3_vl_moe", examples=3, kernels="reference")
 
 
 @pytest.mark.gpus(4)

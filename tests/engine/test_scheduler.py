@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltrain.engine.blocks import BLOCK_TOKENS, blocks_for, slots_of
+from vltrain.engine.blocks import BLOCK_TOKENS, blocks_for
 from vltrain.engine.scheduler import MAX_SCORED_TOKENS, Scheduler
+from vltrain.ops.layouts import slots_of
 
 
 @dataclass(eq=False)
@@ -48,9 +49,13 @@ def test_every_request_finishes_within_the_limits(sizes, spare_blocks, max_reque
         assert len(scheduler.running) <= max_requests and sum(stop - start for _, start, stop in step) <= max_tokens
         for job, start, stop in step:
             assert start < stop
-            pool.update(zip(slots_of(job.blocks, stop)[start:], map(job.prefix, range(start, stop)), strict=True))
+            pool.update(
+                zip(slots_of(job.blocks, BLOCK_TOKENS, start, stop), map(job.prefix, range(start, stop)), strict=True)
+            )
         for job, _, stop in step:
-            assert [pool[slot] for slot in slots_of(job.blocks, stop)] == list(map(job.prefix, range(stop)))
+            assert [pool[slot] for slot in slots_of(job.blocks, BLOCK_TOKENS, 0, stop)] == list(
+                map(job.prefix, range(stop))
+            )
         under_way += [[(job, stop) for job, _, stop in step]] if step else []
         for job, stop in under_way.popleft() if len(under_way) == stages or not step else ():
             if stop == job.length < job.final_length:

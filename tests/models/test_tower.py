@@ -31,4 +31,4 @@ def test_patches_are_embedded_without_a_convolution(tiny):
     with profile() as trace:
         features(ours, noise(40, 40))
     operators = {event.name for event in trace.events()}
-    assert "aten::linear" in operators and not any("conv" in name for name in operators)
+    assert "_Linear" in operators and not any("conv" in name for name in operators)

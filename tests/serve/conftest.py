@@ -2,6 +2,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.support.server import running
 
@@ -25,7 +26,10 @@ def saying(server):
     @contextmanager
     def script(text):
         tokens = server.service.catalog.base.pipeline.vocabulary.ids_of(f"{text}<|im_end|>")
-        with patch("vltrain.engine.core.sample", lambda _, requests: [tokens[len(each.output)] for each in requests]):
+        with patch(
+            "vltrain.engine.core.sample",
+            lambda _, requests: torch.tensor([tokens[len(each.output)] for each in requests]),
+        ):
             yield
 
     return script

@@ -12,7 +12,7 @@ ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
 
 
 def call(program, *arguments, cwd=ROOT, **variables):
-    # A compiler that is called fails the run.
+    # Without a compiler, so on the reference kernels: DeepSpeed must not need one either.
     environment = {**os.environ, "CC": "false", "CXX": "false", "PATH": f"{BIN}:{os.environ['PATH']}", **variables}
     command = [program, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)

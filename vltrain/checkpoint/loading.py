@@ -14,6 +14,7 @@ from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Piece, Stored, closes
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import SINGLE, Mesh
+from vltrain.platform.host import on_huge_pages
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Weights:
 
     def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """This rank's share of one parameter. Nothing else is read."""
-        value = torch.zeros(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)
+        value = on_huge_pages(torch.empty(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)).zero_()
         for tensor, piece in self._sources[name]:
             read_piece(value, tensor, piece, self.read)
         return value

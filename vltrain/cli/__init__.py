@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from vltrain.cli.check import check
+from vltrain.cli.doctor import doctor
 from vltrain.cli.export import export
 from vltrain.cli.generate import generate
 from vltrain.cli.score import score
@@ -22,7 +23,7 @@ def main() -> None:
     """The `vltrain` command."""
     application = _application(no_args_is_help=True)
     application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
-    for command in (train, check, export, generate, score):
+    for command in (train, check, export, generate, score, doctor):
         application.command()(command)
     application.command(cls=ServeCommand)(serve)
     application()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vltrain.cli.options import Dtype, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
 from vltrain.errors import UserError, command_line
 
 
@@ -26,6 +26,7 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
     dtype: Dtype = "auto",
+    kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
 ) -> None:
@@ -42,7 +43,12 @@ def generate(
         from vltrain.inputs.conversation import parse_conversation
 
         options = EngineOptions.of(
-            {"dtype": dtype, "tensor_parallel_size": tensor_parallel_size, "max_image_tokens": max_image_tokens}
+            {
+                "dtype": dtype,
+                "kernels": kernels,
+                "tensor_parallel_size": tensor_parallel_size,
+                "max_image_tokens": max_image_tokens,
+            }
         )
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:

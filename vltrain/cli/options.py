@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,4 +11,8 @@ Dtype = Annotated[
 TensorParallelSize = Annotated[
     int, typer.Option("--tensor-parallel-size", "-tp", help="Ranks to divide the model over; they are started for you.")
 ]
+Kernels = Annotated[
+    str, typer.Option(help="auto, reference, or a list such as attention=torch,norm=reference. See vltrain doctor.")
+]
+Collectives = Annotated[Literal["auto", "nccl", "gloo"], typer.Option(help="The library that connects the ranks.")]
 MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]

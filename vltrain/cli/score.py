@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli.options import Dtype, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
 from vltrain.errors import UserError, command_line
 
 
@@ -15,6 +15,7 @@ def score(
     records: Annotated[Path, typer.Option("--input", help="Conversations or pairs, in JSON Lines.")],
     output: Annotated[Path, typer.Option(help="A new file for their scores, a line each, in order.")],
     dtype: Dtype = "auto",
+    kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
 ) -> None:
@@ -27,6 +28,11 @@ def score(
         from vltrain.engine.score_file import score_file
         from vltrain.engine.service import Service
 
-        options = {"dtype": dtype, "tensor_parallel_size": tensor_parallel_size, "max_image_tokens": max_image_tokens}
+        options = {
+            "dtype": dtype,
+            "kernels": kernels,
+            "tensor_parallel_size": tensor_parallel_size,
+            "max_image_tokens": max_image_tokens,
+        }
         with closing(Service(model, EngineOptions.of(options))) as service:
             score_file(service, records, output)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 from typer.core import TyperCommand
 
-from vltrain.cli.options import Dtype, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import Collectives, Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
 from vltrain.errors import UserError, command_line
 
 _TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
@@ -50,6 +50,12 @@ def serve(
     chat_template: Annotated[Path | None, Option(help="A Jinja file, in place of the model's template.")] = None,
     max_image_tokens: MaxImageTokens = None,
     dtype: Dtype = "auto",
+    kernels: Kernels = "auto",
+    collectives: Collectives = "auto",
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Don't record and replay decoding steps.")] = False,
+    async_scheduling: Annotated[
+        bool | None, Option(help="Prepare a step while the last one runs. Default: on a GPU, with one stage.")
+    ] = None,
     tensor_parallel_size: TensorParallelSize = 1,
     pipeline_parallel_size: Annotated[
         int, Option("--pipeline-parallel-size", "-pp", help="Stages to divide the layers over.")
@@ -84,7 +90,6 @@ def serve(
     max_queued_requests: Annotated[int, Option(min=0, help="Answers that may wait; more get a 503.")] = 1024,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
     # Other servers need these. They ask for what this one always does.
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Always so.")] = False,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="No model's code is ever run.")] = False,
     enable_lora: Annotated[bool, Option("--enable-lora", help="Always so.")] = False,
     enable_mm_embeds: Annotated[bool, Option("--enable-mm-embeds", help="Always so.")] = False,

@@ -3,18 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 BLOCK_TOKENS = 16
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
-
-
-def slots_of(blocks: Sequence[int], tokens: int) -> np.ndarray:
-    """The pool rows of a sequence's first `tokens` tokens."""
-    return (np.array(blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[:tokens]
 
 
 class Blocks:

@@ -22,7 +22,7 @@ from vltrain.engine.served import Served, warn_of_unapplied_settings
 from vltrain.errors import UnknownModel, UserError, suggestion
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import Arrangement, MediaSettings
-from vltrain.platform.device import dtype_name
+from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.platform.paths import typed_path
 
 
@@ -88,7 +88,9 @@ class Catalog:
         folder, runner = ModelFolder(model), self._ranks.first.runner
         if folder.config != runner.model.config:
             raise UserError(f"{model} has another architecture than the model being served. Start a new server.")
-        if (dtype := serving_dtype(folder, self._options, runner.device)) != runner.dtype:
+        options = self._options
+        dtype = DTYPES[serving_dtype(folder.stored_dtype, options.dtype, options.kernels, runner.device).name]
+        if dtype != runner.dtype:
             raise UserError(
                 f"{model} would be served in {dtype_name(dtype)}, but this server runs in {dtype_name(runner.dtype)}. "
                 "Start it with a --dtype."

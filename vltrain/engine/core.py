@@ -3,11 +3,14 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vltrain.data.packing import Segment
+from vltrain.engine.graphs import Carried
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer, ToolCall
@@ -17,6 +20,7 @@ from vltrain.engine.sampler import logprobs_of, sample
 from vltrain.engine.scheduler import Scheduler, Stretch
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
+from vltrain.platform.transfer import fetch
 
 
 class _Rows(NamedTuple):
@@ -27,19 +31,32 @@ class _Rows(NamedTuple):
     length: int | None  # the request's at the time, if the pass gives the logits of its next token
 
 
+class _Drawn(NamedTuple):
+    """One pass's tokens, on their way to the host."""
+
+    requests: Sequence[Request]
+    logits: Tensor
+    tokens: Callable[[], Tensor]
+
+
 class Core:
     def __init__(
-        self, start: Callable[[Work], Pending], blocks: int, cache: FeatureCache, options: EngineOptions
+        self, start: Callable[[Work], Pending], blocks: int, cache: FeatureCache, options: EngineOptions, overlaps: bool
     ) -> None:
-        """`start` begins a pass on all ranks."""
+        """`start` begins a pass on all ranks.
+
+        If it `overlaps`, a step begins before the host has the last one's tokens, so that the device never waits.
+        """
+        self.overlaps = overlaps
         self._start, self.cache, self._stages = start, cache, options.pipeline_parallel_size
         self.scheduler = Scheduler(blocks, options.max_num_seqs, options.max_num_batched_tokens, self._stages)
         self.encoded_media = 0
         self._under_way: deque[tuple[list[_Rows], Pending]] = deque()
+        self._drawn: deque[_Drawn] = deque()
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or bool(self._under_way)
+        return self.scheduler.busy or bool(self._under_way or self._drawn)
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -64,11 +81,14 @@ class Core:
                 self._finish_oldest()
         if not by_pass and self._under_way:
             self._finish_oldest()
+        elif not by_pass:
+            self._deliver()
 
     def settle(self) -> None:
-        """Finish the passes that are on their way through the stages."""
+        """Finish the passes that are on their way through the stages or the device."""
         while self._under_way:
             self._finish_oldest()
+        self._deliver()
 
     def run(self, work: Work, adapter: Adapter) -> Tensor:
         """A pass that needs no pool, once the core has settled."""
@@ -102,29 +122,56 @@ class Core:
             for request, start, stop in stretches
         ]
         blocks = [list(each.request.blocks) for each in stretches]
-        return rows, Work(segments, blocks, adapters=[adapter.number for adapter in adapters])
+        ends = accumulate(len(segment.tokens) for segment in segments)
+        awaited = {
+            end - 1: each.request.awaited
+            for each, end in zip(rows, ends, strict=True)
+            if each.length is not None and each.request.awaited is not None
+        }
+        carried = Carried(list(awaited), torch.stack(list(awaited.values()))) if awaited else None
+        return rows, Work(segments, blocks, adapters=[adapter.number for adapter in adapters], carried=carried)
 
     def _finish_oldest(self) -> None:
         rows, pending = self._under_way.popleft()
-        ready = []
+        self._deliver()  # penalties and grammars need the tokens before these
+        ready, output = [], pending()
         sizes = [len(each.scored) + (each.length is not None) for each in rows]
         # A request may have been abandoned meanwhile, or preempted and begun again.
-        for (request, scored, length), logits in zip(rows, pending().split(sizes), strict=True):
+        for (request, scored, length), logits in zip(rows, output.split(sizes), strict=True):
             if not request.is_over and (wanted := request.scored_in(scored.start, scored.stop)):
                 following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1].tolist()
                 own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
                 request.prompt_logprobs += logprobs_of(own, following, top, request.vocabulary)
             if not request.is_over and length == request.length:
                 ready.append((request, logits[-1]))
-        tokens = sample([logits for _, logits in ready], [request for request, _ in ready])
-        for (request, logits), token in zip(ready, tokens, strict=True):
-            try:
-                piece: Answer | UserError = _extend(request, token, logits)
-            except UserError as error:  # its grammar has run into a limit
-                piece = error
-            if isinstance(piece, UserError) or piece.finish_reason:
-                self.end([request])
-            request.listener(piece)
+        if ready:
+            requests = [request for request, _ in ready]
+            self._draw(requests, output if len(ready) == len(output) else torch.stack([row for _, row in ready]))
+
+    def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
+        tokens = sample(logits, requests)
+        self._drawn.append(_Drawn(requests, logits, fetch(tokens)))
+        if not self.overlaps:
+            self._deliver()
+            return
+        for request, token in zip(requests, tokens, strict=True):
+            if len(request.output) + 1 < request.max_tokens:  # a last token needs no pass
+                request.awaited = token
+
+    def _deliver(self) -> None:
+        while self._drawn:
+            requests, logits, tokens = self._drawn.popleft()
+            for request, own, token in zip(requests, logits, tokens().tolist(), strict=True):
+                request.awaited = None
+                if request.is_over:
+                    continue
+                try:
+                    piece: Answer | UserError = _extend(request, token, own)
+                except UserError as error:  # its grammar has run into a limit
+                    piece = error
+                if isinstance(piece, UserError) or piece.finish_reason:
+                    self.end([request])
+                request.listener(piece)
 
 
 def _extend(request: Request, token: int, logits: Tensor) -> Answer:

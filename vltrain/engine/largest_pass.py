@@ -13,13 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from vltrain.data.packing import Segment
 from vltrain.engine.blocks import blocks_for
-from vltrain.engine.media_encoder import PATCHES_PER_PASS
+from vltrain.engine.media_encoder import patches_per_pass
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.runner import Runner, Work
 from vltrain.engine.scheduler import MAX_SCORED_TOKENS
 from vltrain.inputs.processors.base import Arrangement, Processor
 from vltrain.models.batch import Media
 from vltrain.models.model import Model
+from vltrain.ops.kernels import Kernels
 from vltrain.platform.allocations import PeakBytes
 
 _LARGEST_SIDE = 16384
@@ -40,7 +41,7 @@ def run_largest(runner: Runner, options: EngineOptions, image: Arrangement | Non
     config, mesh = runner.model.config, runner.model.mesh
     if config.tower and image and mesh.pipeline.rank == 0:
         patches, tokens = sum(map(math.prod, image.grids)), sum(run.length for run in image.runs)
-        copies = -(-PATCHES_PER_PASS[runner.device.type] // patches)  # small images share a pass
+        copies = -(-patches_per_pass(runner.device) // patches)  # small images share a pass
         values = torch.zeros(1, math.prod(config.tower.patch_shape)).expand(copies * patches, -1)
         runner.run(Work((), media_alone=[Media("largest", image.grids * copies, copies * tokens, values)]))
     # The last chunks of the longest prompts, whose blocks are all one, with as many rows of logits as a step can have.
@@ -56,7 +57,10 @@ def run_largest(runner: Runner, options: EngineOptions, image: Arrangement | Non
 
 def dry_run(runner: Runner, run: Callable[[Runner], None]) -> int:
     """The most bytes that `run` holds, on a model without storage. It takes a moment, however large the pass."""
-    dry = Runner(_without_storage(runner.model, runner.dtype))
+    kernels = Kernels.plain(torch.device("meta"), runner.dtype)
+    if runner.kernels.picks["attention"].backend != "reference":  # it needs no mask
+        kernels.attention = lambda q, *_: torch.empty_like(q)  # type: ignore[attr-defined]
+    dry = Runner(_without_storage(runner.model, runner.dtype), kernels=kernels)
     with _AsFusedKernels(), PeakBytes(counts_meta=True) as allocations:
         run(dry)
     return allocations.peak

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,10 +12,14 @@ from torch import Tensor
 from vltrain.models.batch import Grid, Media
 from vltrain.models.model import Model
 from vltrain.ops.runs import fill_in_order
+from vltrain.platform.transfer import fetch, send
 
 DEFAULT_CACHE_MB = 1024
-# A CPU is fastest on what fits its caches; a GPU needs enough rows to fill it.
-PATCHES_PER_PASS = {"cpu": 1024, "meta": 1024, "cuda": 16384}
+
+
+def patches_per_pass(device: torch.device) -> int:
+    """A CPU is fastest on what fits its caches; a GPU needs enough rows to fill it."""
+    return 1024 if device.type in ("cpu", "meta") else 16384
 
 
 class FeatureCache:
@@ -24,7 +28,7 @@ class FeatureCache:
     def __init__(self, megabytes: float = DEFAULT_CACHE_MB) -> None:
         self.capacity = int(megabytes * 2**20)
         self.bytes = self.hits = 0
-        self._entries: OrderedDict[str, Tensor] = OrderedDict()
+        self._entries: OrderedDict[str, tuple[int, Callable[[], Tensor]]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: str) -> Tensor | None:
@@ -33,17 +37,19 @@ class FeatureCache:
                 return None
             self.hits += 1
             self._entries.move_to_end(key)
-            return self._entries[key]
+            _, arrived = self._entries[key]
+        return arrived()
 
     def put(self, key: str, features: Tensor, copy: bool = True) -> None:
+        """A device's features come over in the background, since a forward pass must not wait for them."""
         if features.nbytes > self.capacity or key in self._entries:
             return
-        features = features.to("cpu", copy=copy)
+        arrived = fetch(features.clone() if copy and features.is_cpu else features)
         with self._lock:
-            self._entries[key] = features
+            self._entries[key] = features.nbytes, arrived
             self.bytes += features.nbytes
             while self.bytes > self.capacity:
-                self.bytes -= self._entries.popitem(last=False)[1].nbytes
+                self.bytes -= self._entries.popitem(last=False)[1][0]
 
     def clear(self) -> None:
         with self._lock:
@@ -88,7 +94,7 @@ class MediaEncoder:
         return self.model.connector(x, grids) if 1 in stages else x
 
     def _values(self, item: Media) -> Tensor:
-        return torch.as_tensor(item.load()).to(self.device, self.dtype, non_blocking=True)
+        return send(item.load(), self.device, self.dtype)
 
     @torch.no_grad()
     def _frozen(self, media: Sequence[Media]) -> Tensor:
@@ -99,7 +105,7 @@ class MediaEncoder:
             if known is None:
                 missing.append(item)
             else:
-                found[item.key] = known.to(self.device, non_blocking=True)
+                found[item.key] = send(known, self.device)
         for item, features in zip(missing, self.compute(missing, self.device), strict=True):
             found[item.key] = features
             self.cache.put(item.key, features)
@@ -114,8 +120,8 @@ class MediaEncoder:
             view for item in media for view in torch.as_tensor(item.load()).split(list(map(math.prod, item.grids)))
         ]
         outputs = []
-        for group in fill_in_order([len(view) for view in views], PATCHES_PER_PASS[self.device.type]):
-            patches = torch.cat([view.to(self.device, self.dtype, non_blocking=True) for view in views[group]])
+        for group in fill_in_order([len(view) for view in views], patches_per_pass(self.device)):
+            patches = torch.cat([send(view, self.device, self.dtype) for view in views[group]])
             outputs.append(self._run(patches, grids[group], range(self.frozen_stages)).to(target))
         sizes = [item.tokens if self.frozen_stages == 2 else len(item.load()) for item in media]
         return torch.cat(outputs).split(sizes)

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from vltrain.engine.media_encoder import DEFAULT_CACHE_MB
 from vltrain.errors import UserError, suggestion
 from vltrain.models.model import ModelConfig
+from vltrain.ops.backends import Wishes
+from vltrain.platform.device import Collectives
 
 
 class Options(BaseModel):
@@ -36,6 +39,8 @@ class Options(BaseModel):
 
 class EngineOptions(Options):
     dtype: str = "auto"
+    kernels: Wishes = "auto"
+    collectives: Collectives = "auto"
     max_model_len: PositiveInt | None = None
     max_num_seqs: PositiveInt = 64
     max_num_batched_tokens: PositiveInt = 2048
@@ -46,7 +51,8 @@ class EngineOptions(Options):
     enable_expert_parallel: bool = False
     max_image_tokens: PositiveInt | None = None
     chat_template: Path | None = None
-    enforce_eager: bool = False  # it allows more than eager execution, and asks for nothing more
+    enforce_eager: bool = False
+    async_scheduling: bool | None = None
     enable_prefix_caching: bool = True
     encoder_cache_mb: NonNegativeInt = DEFAULT_CACHE_MB
     lora_modules: dict[str, str | Path] = Field(default_factory=dict)
@@ -63,7 +69,15 @@ class EngineOptions(Options):
             )
         return self.max_model_len or positions
 
+    def overlaps(self, device: torch.device) -> bool:
+        """Whether a step is scheduled while the last one runs. A CPU does both with the same cores."""
+        if self.async_scheduling is None:
+            return device.type != "cpu" and self.pipeline_parallel_size == 1
+        return self.async_scheduling
+
     def check_layout(self, config: ModelConfig) -> None:
+        if self.async_scheduling and self.pipeline_parallel_size > 1:
+            raise UserError("pipeline stages already overlap their steps. Leave out --async-scheduling.")
         config.check_tensor_parallel(self.tensor_parallel_size)
         config.check_pipeline_parallel(self.pipeline_parallel_size)
         if self.enable_expert_parallel:

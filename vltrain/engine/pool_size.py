@@ -29,8 +29,8 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
         allowance = (
             free - working_bytes - (0 if options.kv_cache_tokens else (1 - options.gpu_memory_utilization) * total)
         )
-    # Attention copies one layer's keys and values out of the pool, and may pad them to twice their length.
-    fitting = _least(runner, allowance // (_token_bytes(runner, 2) * BLOCK_TOKENS))
+    # Attention copies one layer's keys and values out of the pool.
+    fitting = least_of_ranks(runner, allowance // (_token_bytes(runner, 1) * BLOCK_TOKENS))
     if fitting < 1:
         raise UserError(
             f"no memory is left for the KV cache: {free >> 20} MB are free, and the largest pass needs "
@@ -62,7 +62,7 @@ def _token_bytes(runner: Runner, more_layers: int = 0) -> int:
 def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | None) -> int:
     """What the largest image and the largest step need, beyond the weights and the pool."""
     config, stages = runner.model.config, options.pipeline_parallel_size
-    longest = max(1, _least(runner, memory(runner.device)[0] // _token_bytes(runner)))
+    longest = max(1, least_of_ranks(runner, memory(runner.device)[0] // _token_bytes(runner)))
     context = min(options.max_length(config), options.kv_cache_tokens or longest, longest)
     rows = min(options.max_num_batched_tokens, MAX_SCORED_TOKENS + options.max_num_seqs)
     in_transit = (
@@ -71,9 +71,9 @@ def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | N
     if runner.device.type == "cpu":
         # A CPU would take minutes over such an image. Without storage, every tensor still has its true size.
         return in_transit + dry_run(runner, partial(run_largest, options=options, image=image, context=context))
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_reserved()
     try:
         run_largest(runner, options, image, context)
     except torch.OutOfMemoryError:
@@ -81,7 +81,7 @@ def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | N
             "the largest allowed input doesn't fit the GPU. Lower max_image_tokens, max_num_batched_tokens or "
             "max_model_len, or use more ranks."
         ) from None
-    return in_transit + torch.cuda.max_memory_reserved() - before
+    return in_transit + torch.accelerator.max_memory_reserved() - before
 
 
 def packed_capacity(runner: Runner, options: EngineOptions, wanted: int) -> int:
@@ -94,15 +94,16 @@ def packed_capacity(runner: Runner, options: EngineOptions, wanted: int) -> int:
 
     free, tokens = memory(runner.device)[0], wanted
     # A host gives a pool its pages only as they are used.
-    room = _least(runner, 0.9 * (free / options.ranks - runner.pool.nbytes if runner.device.type == "cpu" else free))
+    room = least_of_ranks(
+        runner, 0.9 * (free / options.ranks - runner.pool.nbytes if runner.device.type == "cpu" else free)
+    )
     features = runner.model.config.feature_width * runner.dtype.itemsize * 2
     while tokens > 1 and (needed := dry_run(runner, run) + tokens * features) > room:
         tokens = max(1, int(0.95 * tokens * room / needed))
     return tokens
 
 
-def _least(runner: Runner, value: float) -> int:
-    """Over all ranks."""
+def least_of_ranks(runner: Runner, value: float) -> int:
     least = torch.tensor(int(value), device=runner.device)
     for group in (runner.model.mesh.tensor, runner.model.mesh.pipeline):
         all_reduce(least, group, dist.ReduceOp.MIN)

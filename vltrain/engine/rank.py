@@ -1,5 +1,6 @@
 """One serving process: its place among the ranks, and the commands that all of them carry out."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +12,20 @@ import torch.distributed as dist
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults
+from vltrain.engine.graphs import reason_to_stay_eager
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.pool_size import packed_capacity, pool_blocks, working_bytes
+from vltrain.engine.pool_size import least_of_ranks, packed_capacity, pool_blocks, working_bytes
 from vltrain.engine.runner import Adapter, Runner
 from vltrain.engine.scoring import ANSWER_TOKENS_PER_PROMPT
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
+from vltrain.ops.kernels import choose_kernels
 from vltrain.parallel.mesh import ALONE, Group, Mesh
 from vltrain.parallel.relay import Relay
-from vltrain.platform.device import DTYPES, choose_dtype, claim_device
+from vltrain.platform.device import DTYPES, Choice, choose_collectives, choose_dtype, claim_device, describe
 from vltrain.platform.host import reuse_freed_memory, share_cores
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,11 @@ class Plan:
     rendezvous: str  # a file
 
 
-def serving_dtype(folder: ModelFolder, options: EngineOptions, device: torch.device) -> torch.dtype:
-    return choose_dtype(options.dtype, DTYPES.get(folder.stored_dtype, torch.float32), device)
+def serving_dtype(stored: str, asked: str, wishes: str, device: torch.device) -> Choice:
+    preferred = DTYPES.get(stored, torch.float32)
+    may_widen = asked == "auto" and preferred == torch.bfloat16 and device.type == "cpu"
+    widens = may_widen and choose_kernels(device, preferred, wishes).picks["matmul"].backend == "cpp"
+    return choose_dtype(asked, preferred, device, widens)
 
 
 class Rank:
@@ -45,22 +53,35 @@ class Rank:
         self._folder, options, device = folder, plan.options, claim_device(number)
         share_cores(options.ranks)
         reuse_freed_memory()
+        dtype = serving_dtype(folder.stored_dtype, options.dtype, options.kernels, device)
+        kernels = choose_kernels(device, DTYPES[dtype.name], options.kernels)
+        collectives = choose_collectives(options.collectives, device, options.pipeline_parallel_size > 1)
+        logger.info("%s. Dtype: %s. Kernels: %s.", describe(device), dtype, kernels.summary())
+        if options.ranks > 1:
+            logger.info("Collectives: %s.", collectives)
         stage, place = divmod(number, options.tensor_parallel_size)
         store = dist.FileStore(plan.rendezvous, options.ranks) if options.ranks > 1 else None
-        tensor = _private_group(store, f"stage {stage}", place, options.tensor_parallel_size, device)
+        tensor = _private_group(store, f"stage {stage}", place, options.tensor_parallel_size, collectives.name)
         onward, back = (
-            _private_group(store, f"{way} {place}", stage, options.pipeline_parallel_size, device)
+            _private_group(store, f"{way} {place}", stage, options.pipeline_parallel_size, collectives.name)
             for way in ("onward", "back")
         )
         mesh = Mesh(tensor, pipeline=onward, whole_experts=options.enable_expert_parallel)
-        model = Weights(folder, mesh).load(serving_dtype(folder, options, device), device)
-        self.runner = runner = Runner(model, relay=Relay(onward, back))
+        model = Weights(folder, mesh).load(kernels.dtype, device)
+        self.runner = runner = Runner(model, relay=Relay(onward, back), kernels=kernels)
         self.weight_bytes = sum(each.nbytes for each in model.parameters() if not each.is_meta)
         self.adapters = [self.add_adapter(number, path) for number, path in enumerate(plan.adapters, 1)]
         self.working_bytes = 0
         if not folder.config.decoder.score:
             self.working_bytes = working_bytes(runner, options, plan.largest_image)
             runner.make_pool(pool_blocks(runner, options, self.working_bytes))
+            reason = (
+                "it was asked for" if options.enforce_eager else reason_to_stay_eager(kernels, mesh, collectives.name)
+            )
+            if least_of_ranks(runner, not reason):
+                runner.replay_decoding(options.max_length(folder.config))
+            else:
+                logger.info("Decoding steps are eager, as %s.", reason or "another rank's are")
         wanted = max(options.max_length(folder.config) + ANSWER_TOKENS_PER_PROMPT, options.max_num_batched_tokens)
         self.packed_capacity = packed_capacity(runner, options, wanted)
 
@@ -84,15 +105,16 @@ class Rank:
     def count_experts(self, is_on: bool) -> np.ndarray | None:
         """Start afresh, or stop. Gives what this stage has counted so far, [layers, experts]."""
         config, counts = self.runner.model.config, self.runner.expert_counts
-        if is_on and self.runner.model.mesh.tensor.rank == 0:  # its peers route the same tokens the same way
+        if is_on:  # on every rank, since counting keeps a step from being replayed
             shape = (len(config.decoder.blocks), config.experts)
             self.runner.expert_counts = torch.zeros(shape, dtype=torch.int64, device=self.runner.device)
         else:
             self.runner.expert_counts = None
-        return None if counts is None else counts.cpu().numpy()
+        is_copy = self.runner.model.mesh.tensor.rank > 0  # peers route the same tokens the same way
+        return None if counts is None or is_copy else counts.cpu().numpy()
 
 
-def _private_group(store: dist.Store | None, name: str, rank: int, size: int, device: torch.device) -> Group:
+def _private_group(store: dist.Store | None, name: str, rank: int, size: int, collectives: str) -> Group:
     """On loopback, unless the back end's own variable names an interface.
 
     It leaves torch's default group alone, which the caller's program or another engine may be using.
@@ -100,9 +122,11 @@ def _private_group(store: dist.Store | None, name: str, rank: int, size: int, de
     if size == 1 or store is None:
         return ALONE
     store = dist.PrefixStore(name, store)
-    if device.type == "cuda":
+    if collectives == "nccl":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         return Group(rank, size, dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options()))
+    if collectives != "gloo":
+        raise UserError(f"the server can't connect ranks with {collectives}. Use one rank.")
     gloo, create = dist.ProcessGroupGloo._Options(), dist.ProcessGroupGloo.create_device  # type: ignore[attr-defined]
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
     gloo._devices = [create(interface=interface) if interface else create(hostname="127.0.0.1")]

@@ -24,7 +24,7 @@ from vltrain.engine.rank import Plan, Rank
 from vltrain.engine.runner import Pending, Work
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
-from vltrain.platform.device import claim_device
+from vltrain.platform.device import choose_collectives, claim_device
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Ranks:
         # Whatever can be refused is refused before a process starts.
         options.check_layout(folder.config)
         claim_device(options.ranks - 1)
-        claim_device(0)
+        choose_collectives(options.collectives, claim_device(0), options.pipeline_parallel_size > 1)
         self.count = options.ranks
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")
@@ -95,7 +95,7 @@ class Ranks:
 
     def start(self, work: Work) -> Pending:
         if followers := self._followers[: self._peers] if work.media_alone else self._followers:
-            outline = work.without_features()
+            outline = work.outline()
             for _, connection in followers:
                 connection.send(outline)
         return self.first.runner.start(work)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from vltrain.engine.core import Core
 from vltrain.engine.loop import Loop
 from vltrain.engine.rank import Rank
 from vltrain.engine.ranks import Ranks
@@ -14,10 +15,10 @@ from vltrain.errors import UserError
 class ExpertRecorder:
     """Each rank counts on its device, and only while the recorder is on."""
 
-    def __init__(self, ranks: Ranks, loop: Loop) -> None:
+    def __init__(self, ranks: Ranks, core: Core, loop: Loop) -> None:
         self._ranks, self._loop, self._config = ranks, loop, ranks.first.runner.model.config
         self._counts = np.zeros((len(self._config.decoder.blocks), self._config.experts), np.int64)
-        self._is_on = False
+        self._core, self._overlaps, self._is_on = core, core.overlaps, False
 
     def start(self) -> None:
         """From zero."""
@@ -35,6 +36,8 @@ class ExpertRecorder:
         if not self._config.experts:
             raise UserError("the model has no experts to record.")
         self._is_on = self._is_on if is_on is None else is_on
+        # An overlapped step may run a token past an answer's end, which must not count.
+        self._core.overlaps = self._overlaps and not self._is_on
         stages = self._ranks.command(Rank.count_experts, self._is_on)
         counts = sum((own for own in stages if own is not None), self._counts)
         self._counts = np.zeros_like(counts) if clears else counts

@@ -47,9 +47,14 @@ class Request:
     started: float | None = None  # when it first left the queue
     hit_tokens: int = 0
     is_over: bool = False
+    awaited: torch.Tensor | None = None  # its newest token, while only the device knows it
 
     @property
     def length(self) -> int:
+        return self.known_length + (self.awaited is not None)
+
+    @property
+    def known_length(self) -> int:
         return len(self.prompt) + len(self.output)
 
     @property
@@ -67,8 +72,8 @@ class Request:
         return Segment(*self._tokens_and_positions(start, stop), rows, start, self.prompt.spans, self.media)
 
     def block_keys(self, count: int) -> Sequence[bytes]:
-        """Those of at least its first `count` blocks, or none. Each covers tokens, positions and media so far."""
-        first, spans = len(self.keys), self.prompt.spans
+        """Those of its first `count` known blocks or more, or none. Each covers tokens, positions and media so far."""
+        first, spans, count = len(self.keys), self.prompt.spans, min(count, self.known_length // BLOCK_TOKENS)
         if self.root_key is None or count <= first:
             return self.keys
         by_token = np.vstack(self._tokens_and_positions(first * BLOCK_TOKENS, count * BLOCK_TOKENS)).T
@@ -86,7 +91,8 @@ class Request:
         """After a preemption they may run from the prompt into the answer."""
         prompt = self.prompt
         generated = np.arange(max(start, len(prompt)), stop) - len(prompt)
-        tokens = np.concatenate([prompt.tokens[start:stop], np.array([self.output[i] for i in generated], np.int64)])
+        answer = [self.output[i] if i < len(self.output) else 0 for i in generated]  # 0 stands in for the awaited one
+        tokens = np.concatenate([prompt.tokens[start:stop], np.array(answer, np.int64)])
         later = np.broadcast_to(self._first_later_position + generated, (3, len(generated)))
         return tokens, np.concatenate([prompt.positions[:, start:stop], later], axis=1)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, groupby
-from operator import add
 from typing import Literal, cast
 
 import numpy as np
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from vltrain.checkpoint.folder import Files
 from vltrain.data.packing import Segment, pack
-from vltrain.engine.blocks import BLOCK_TOKENS, slots_of
+from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.graphs import Carried, DecodeGraphs
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.layers.contexts import AttentionContext, PackedContext, PagedContext
 from vltrain.layers.linear import Adapters, Linear
@@ -21,8 +21,10 @@ from vltrain.layers.moe import Routing
 from vltrain.models.batch import Batch, Media
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
+from vltrain.ops.kernels import Kernels, kernels_for, using
 from vltrain.parallel.collectives import broadcast
 from vltrain.parallel.relay import Relay
+from vltrain.platform.transfer import send
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +51,17 @@ class Work:
     media_alone: Sequence[Media] = ()  # in place of segments, when only the features are wanted
     wanted: Literal["logits", "scores", "hidden"] = "logits"
     adapters: Sequence[int] = (NO_ADAPTER.number,)  # one for all segments, or one for each
+    carried: Carried | None = None
 
-    def without_features(self) -> "Work":
-        """For other ranks, which get the features from the first, device to device."""
+    def outline(self) -> "Work":
+        """For other ranks, which get the features and the carried tokens from the first, device to device."""
 
-        def outline(segment: Segment) -> Segment:
+        def without_features(segment: Segment) -> Segment:
             media = [Media(item.key, (), item.tokens, np.zeros(0), encoded=True) for item in segment.media]
             return replace(segment, media=media) if media else segment
 
-        return replace(self, segments=list(map(outline, self.segments)))
+        carried = self.carried and Carried(self.carried.rows, torch.empty(0, dtype=torch.int64))
+        return replace(self, segments=list(map(without_features, self.segments)), carried=carried)
 
 
 Pending = Callable[[], Tensor]
@@ -65,11 +69,18 @@ Pending = Callable[[], Tensor]
 
 
 class Runner:
-    def __init__(self, model: Model, cache: FeatureCache | None = None, relay: Relay | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cache: FeatureCache | None = None,
+        relay: Relay | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
         """With a `cache`, segments may bring pixels. Without, they mostly bring features, and it keeps none."""
         self.model, self._relay = model, relay or Relay()
         self.encoder = MediaEncoder(model, cache or FeatureCache(0))
         self.device, self.dtype = self.encoder.device, self.encoder.dtype
+        self.kernels = kernels or kernels_for(model.decoder.norm.weight)
         self._encoders = {NO_ADAPTER.number: self.encoder}
         self._twins: dict[int, dict[Linear, Linear]] = {NO_ADAPTER.number: {}}
         self.expert_counts: Tensor | None = None  # [layers, experts], while recording
@@ -80,6 +91,11 @@ class Runner:
         token_shape = (attention.local_kv_heads(self.model.mesh.tensor.size), attention.head_size)
         shape = (len(self.model.decoder.stage), 2, blocks * BLOCK_TOKENS, *token_shape)
         self.blocks, self.pool = blocks, torch.empty(shape, dtype=self.dtype, device=self.device)
+        self.graphs: DecodeGraphs | None = None
+
+    def replay_decoding(self, max_length: int) -> None:
+        """From now on, in this pool. The ranks must all do so, or none."""
+        self.graphs = DecodeGraphs(self.pool, max_length)
 
     def add_adapter(self, number: int, twin: Model) -> None:
         self._encoders[number] = MediaEncoder(twin, FeatureCache(0))
@@ -87,7 +103,8 @@ class Runner:
         self._twins[number] = {ours: theirs for (_, ours), (_, theirs) in pairs if theirs.lora}
 
     def drop_adapter(self, number: int) -> None:
-        self._encoders.pop(number, None)
+        if (encoder := self._encoders.pop(number, None)) and self.graphs:
+            self.graphs.forget(encoder.model.decoder)
         self._twins.pop(number, None)
 
     def run(self, work: Work) -> Tensor:
@@ -99,16 +116,27 @@ class Runner:
 
         With several stages only the first rank gets it, and no other may ask.
         """
+        with using(self.kernels):
+            return self._start(work)
+
+    def _start(self, work: Work) -> Pending:
         is_mixed = len(set(work.adapters)) > 1
         encoder = self.encoder if is_mixed else self._encoders[work.adapters[0]]
         if work.media_alone:
             host = torch.device("meta" if self.device.type == "meta" else "cpu")
             encoded = torch.cat(list(encoder.compute(work.media_alone, host)))
             return lambda: encoded
-        model, batch = encoder.model, pack(work.segments)
+        model, carried = encoder.model, self._carried(work)
         decoder, stages = model.decoder, model.mesh.pipeline
+        is_plain = work.wanted == "logits" and not is_mixed and self.expert_counts is None
+        if self.graphs and is_plain and self.graphs.serves(work.segments):
+            logits = decoder.head(self.graphs.run(decoder, work.segments, work.blocks, carried))
+            return lambda: logits
+        batch = pack(work.segments)
         features = self._features(batch, encoder)
         batch = replace(batch, feature_rows=torch.arange(len(batch.feature_rows))).to(self.device)
+        if carried:
+            carried.put_into(batch.tokens)
         entering = self._relay.receive(self._empty(len(batch.tokens), decoder.config.width)) if stages.rank else None
         adapters = self._adapters(work.adapters, batch) if is_mixed else ()
         hidden, routings = decoder(batch, features, self._context(work, batch), adapters=adapters, entering=entering)
@@ -123,6 +151,14 @@ class Runner:
             self._relay.send_back(output)
         return lambda: output
 
+    def _carried(self, work: Work) -> Carried | None:
+        if not work.carried:
+            return None
+        (rows, tokens), peers = work.carried, self.model.mesh.tensor
+        return Carried(
+            rows, broadcast(tokens.new_empty(len(rows), device=self.device) if peers.rank else tokens, peers)
+        )
+
     def _features(self, batch: Batch, encoder: MediaEncoder) -> Tensor | None:
         """Only the rows that the batch shows: a chunk may hold the last few tokens of each of many large images."""
         config, mesh, stage = self.model.config, self.model.mesh, self.model.decoder.stage
@@ -134,10 +170,10 @@ class Runner:
             features = self._relay.receive(empty())
         elif all(item.encoded for item in batch.media):
             features = broadcast(
-                empty() if mesh.tensor.rank else _shown_rows(batch).to(self.device, self.dtype), mesh.tensor
+                empty() if mesh.tensor.rank else send(_shown_rows(batch), self.device, self.dtype), mesh.tensor
             )
         else:
-            features = cast(Tensor, encoder(batch.media))[batch.feature_rows.to(self.device)]
+            features = cast(Tensor, encoder(batch.media)).index_select(0, send(batch.feature_rows, self.device))
         if stage.stop < deep_layers and not self.model.decoder.is_last_stage:
             self._relay.send_on(features)
         return features
@@ -145,8 +181,8 @@ class Runner:
     def _context(self, work: Work, batch: Batch) -> AttentionContext:
         if work.wanted != "logits":
             return PackedContext(batch.lengths, batch.starts)
-        slots = [slots_of(*own) for own in zip(work.blocks, map(add, batch.starts, batch.lengths), strict=True)]
-        return PagedContext(self.pool, slots, batch.lengths, self.model.decoder.stage.start)
+        first_layer = self.model.decoder.stage.start
+        return PagedContext.of(self.pool, work.blocks, BLOCK_TOKENS, batch.starts, batch.lengths, first_layer)
 
     def _adapters(self, numbers: Sequence[int], batch: Batch) -> Adapters:
         runs, start = [], 0

@@ -1,7 +1,9 @@
 """Choosing each request's next token."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,55 +11,77 @@ from vltrain.engine.outputs import Logprob
 from vltrain.engine.request import Request
 from vltrain.engine.sampling import Sampling
 from vltrain.inputs.tokenizer import Vocabulary
+from vltrain.platform.transfer import send
 
 
-def sample(logits: Sequence[Tensor], requests: Sequence[Request]) -> list[int]:
-    """From a row of logits for each."""
-    tokens = []
-    for scores, request in zip(logits, requests, strict=True):
-        scores = _adjusted(scores, request)
-        if request.sampling.temperature > 1e-5:
-            # The largest p / Exp(1) is a draw from p, and needs no wait for the device.
-            noise = torch.empty_like(scores).exponential_(generator=request.generator).clamp_(min=1e-30)
-            scores = distribution(scores, request.sampling) / noise
-        tokens.append(scores.argmax())
-    return torch.stack(tokens).tolist() if tokens else []
+def sample(logits: Tensor, requests: Sequence[Request]) -> Tensor:
+    """A token from each row of logits, on the device. Requests with the same filters share their operators."""
+    scores = logits.clone() if any(map(_adjusts, requests)) else logits
+    alike = defaultdict(list)
+    for row, request in enumerate(requests):
+        if _adjusts(request):
+            _adjust(scores[row], request)
+        if (sampling := request.sampling).temperature > 1e-5:
+            alike[sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p].append(row)
+    tokens = _likeliest(scores)
+    for rows in alike.values():
+        places = send(np.array(rows), scores.device)
+        shares = distribution(scores.index_select(0, places), requests[rows[0]].sampling)
+        # The largest p / Exp(1) is a draw from p, and needs no wait for the device.
+        noise = torch.empty_like(shares)
+        for own, row in zip(noise, rows, strict=True):
+            own.exponential_(generator=requests[row].generator)
+        tokens.index_copy_(0, places, _likeliest(shares / noise.clamp_(min=1e-30)))
+    return tokens
 
 
-def _adjusted(logits: Tensor, request: Request) -> Tensor:
-    sampling, scores = request.sampling, logits.clone()
+def _likeliest(scores: Tensor) -> Tensor:
+    # On a CPU, numpy's is vectorised and torch's is not.
+    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
 
-    def ids(tokens: Sequence[int]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+
+def _adjusts(request: Request) -> bool:
+    sampling = request.sampling
+    is_penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    return bool(is_penalised or sampling.logit_bias or request.constraint or len(request.output) < sampling.min_tokens)
+
+
+def _adjust(scores: Tensor, request: Request) -> None:
+    sampling = request.sampling
+
+    def ids(tokens: Sequence[int] | np.ndarray) -> Tensor:
+        return send(np.array(tokens, np.int64), scores.device)
 
     if sampling.logit_bias:
-        scores[ids(list(sampling.logit_bias))] += logits.new_tensor(list(sampling.logit_bias.values()))
+        biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        scores.index_add_(0, ids(list(sampling.logit_bias)), send(biases, scores.device))
     if sampling.repetition_penalty != 1:
-        seen = torch.cat([torch.from_numpy(request.prompt.tokens).to(logits.device), ids(request.output)])
+        seen = ids(np.concatenate([request.prompt.tokens, np.array(request.output, np.int64)]))
         penalty, old = sampling.repetition_penalty, scores[seen]
         scores[seen] = torch.where(old > 0, old / penalty, old * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
         counts = torch.zeros_like(scores).index_add_(0, ids(request.output), scores.new_ones(len(request.output)))
         scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if len(request.output) < sampling.min_tokens:
-        scores[ids([token for token in request.stop_ids if token < len(scores)])] = -torch.inf
+        scores.index_fill_(0, ids([token for token in request.stop_ids if token < len(scores)]), -torch.inf)
     if request.constraint:
-        scores.masked_fill_(request.constraint.banned[: len(scores)].to(scores.device), -torch.inf)
-    return scores
+        scores.masked_fill_(send(request.constraint.banned[: len(scores)], scores.device), -torch.inf)
 
 
 def distribution(scores: Tensor, sampling: Sampling) -> Tensor:
-    """Probabilities after temperature, top-k, top-p and min-p, in that order; not normalised."""
-    scores = (scores - scores.max()) / sampling.temperature
-    if 0 < sampling.top_k < len(scores):
-        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[-1], -torch.inf)
-    probabilities = scores.softmax(0)
+    """Each row's probabilities after temperature, top-k, top-p and min-p, in that order; not normalised."""
+    scores = (scores - scores.amax(-1, keepdim=True)) / sampling.temperature
+    if 0 < sampling.top_k < scores.shape[-1]:
+        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[..., -1:], -torch.inf)
+    probabilities = scores.softmax(-1)
     if sampling.top_p < 1:
         ordered, order = probabilities.sort(descending=True)
-        beyond = ordered.cumsum(0) - ordered >= sampling.top_p
-        beyond[0] = False
-        probabilities = probabilities.scatter(0, order, ordered.masked_fill(beyond, 0))
-    return probabilities.masked_fill(probabilities < sampling.min_p * probabilities.max(), 0)
+        beyond = ordered.cumsum(-1) - ordered >= sampling.top_p
+        beyond[..., 0].fill_(False)
+        probabilities = probabilities.scatter(-1, order, ordered.masked_fill(beyond, 0))
+    if sampling.min_p:
+        probabilities.masked_fill_(probabilities < sampling.min_p * probabilities.amax(-1, keepdim=True), 0)
+    return probabilities
 
 
 def logprobs_of(logits: Tensor, tokens: Sequence[int], alternatives: int, vocabulary: Vocabulary) -> list[Logprob]:

@@ -1,7 +1,7 @@
 """Continuous batching: which requests run in a step, which of their tokens, and in which blocks."""
 
 import time
-from collections import deque
+from collections import OrderedDict
 from typing import NamedTuple
 
 from vltrain.engine.blocks import BLOCK_TOKENS, Blocks, blocks_for
@@ -25,7 +25,7 @@ class Scheduler:
 
     def __init__(self, blocks: int, max_requests: int, max_tokens: int, stages: int = 1) -> None:
         self.blocks, self.max_requests, self.max_tokens, self.stages = Blocks(blocks), max_requests, max_tokens, stages
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.running: list[Request] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
 
@@ -34,10 +34,10 @@ class Scheduler:
         return bool(self.running or self.waiting)
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        self.waiting[request] = None
 
     def remove(self, request: Request) -> None:
-        (self.running if request.blocks else self.waiting).remove(request)
+        self.running.remove(request) if request.blocks else self.waiting.pop(request)
         self.blocks.release(request.blocks)
         request.blocks, request.cached = [], 0
 
@@ -62,7 +62,8 @@ class Scheduler:
 
     def _advance(self, request: Request, stop: int) -> Stretch:
         start, request.cached = request.cached, stop
-        first, last = start // BLOCK_TOKENS, stop // BLOCK_TOKENS
+        # A block that ended in an awaited token had no key a step ago.
+        first, last = max(0, start - 1) // BLOCK_TOKENS, stop // BLOCK_TOKENS
         if first < last:
             for block, key in zip(request.blocks[first:last], request.block_keys(last)[first:last], strict=False):
                 self.blocks.publish(block, key)
@@ -72,7 +73,7 @@ class Scheduler:
         """With blocks for all its tokens so far, so that a prefill never runs out of room halfway."""
         if not self.waiting or len(self.running) >= self.max_requests:
             return False
-        request = self.waiting[0]
+        request = next(iter(self.waiting))
         first_wanted = request.unscored.start if request.unscored else request.length - 1  # a hit has no logits
         found = self.blocks.find(request.block_keys(first_wanted // BLOCK_TOKENS)[: first_wanted // BLOCK_TOKENS])
         if (blocks := self.blocks.take(blocks_for(request.length) - len(found), found)) is None:
@@ -82,11 +83,12 @@ class Scheduler:
             request.started, request.hit_tokens = time.monotonic(), request.cached
             self.queried_tokens += request.length
             self.hit_tokens += request.cached
-        self.running.append(self.waiting.popleft())
+        self.running.append(self.waiting.popitem(last=False)[0])
         return True
 
     def _preempt(self, request: Request) -> None:
         """When there is room, it computes again those of its tokens that were evicted meanwhile."""
         self.remove(request)
-        self.waiting.appendleft(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
         self.preemptions += 1

@@ -56,9 +56,10 @@ class Service:
         adapters = [str(find_adapter(str(path))) for path in options.lora_modules.values()]
         self.ranks = Ranks(folder, options, adapters, largest_input(pipeline, adapters, options))
         rank, runner, max_length = self.ranks.first, self.ranks.first.runner, options.max_length(folder.config)
-        self.core = Core(self.ranks.start, runner.blocks, FeatureCache(options.encoder_cache_mb), options)
+        cache = FeatureCache(options.encoder_cache_mb)
+        self.core = Core(self.ranks.start, runner.blocks, cache, options, options.overlaps(runner.device))
         self.loop = Loop(self.core, self.ranks)
-        self.recorder = ExpertRecorder(self.ranks, self.loop)
+        self.recorder = ExpertRecorder(self.ranks, self.core, self.loop)
         pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
         base = Served.alone(pipeline, runner.device, max_length, pool_tokens)
         base = replace(

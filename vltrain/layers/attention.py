@@ -9,6 +9,7 @@ from vltrain.layers.contexts import AttentionContext
 from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import Rotation
+from vltrain.ops.rowwise import rotate
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.shards import Split
 
@@ -54,15 +55,12 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext, adapters: Adapters) -> Tensor:
         config = self.config
-        if self.fused:
-            qkv = self.qkv(x, None, adapters)
-        else:
-            qkv = torch.cat([self.q(x, None, adapters), self.kv(x, None, adapters)], 1)
+        qkv = self.qkv(x, adapters) if self.fused else torch.cat([self.q(x, adapters), self.kv(x, adapters)], 1)
         q, k, v = qkv.unflatten(1, (-1, config.head_size)).split([self.heads, self.kv_heads, self.kv_heads], 1)
         if config.qk_norm:
-            q, k = self.q_norm(q, self.group), self.k_norm(k, self.group)
+            q, k = self.q_norm.of(q, self.group), self.k_norm.of(k, self.group)
         if rotation is not None:
-            q, k = rotation.apply(q), rotation.apply(k)
+            q, k = rotate(q, k, *rotation)
         scale = config.head_size**-0.5 if config.scale is None else config.scale
         attended = context.attend(q, k, v, layer=self.layer, scale=scale, window=config.window)
-        return self.output(attended.flatten(1), None, adapters)
+        return self.output(attended.flatten(1), adapters)

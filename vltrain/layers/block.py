@@ -14,6 +14,8 @@ from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.layers.moe import MoE, MoEConfig, Routing
 from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import Rotation
+from vltrain.ops.kernels import kernels_for, using
+from vltrain.ops.rowwise import add
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.rows import Rows
 
@@ -38,11 +40,12 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, rows: Rows, rotation: Rotation | None, context: AttentionContext, adapters: Adapters = ()
     ) -> tuple[Tensor, Routing | None]:
-        update = self.attention(rows.enter(self.attention_norm(x, rows.divided_over)), rotation, context, adapters)
-        x = x.add(rows.leave(update), alpha=self.residual_scale)
-        update = self.mlp(rows.enter(self.mlp_norm(x, rows.divided_over)), adapters)
+        x, normed = self.attention_norm(x, rows.divided_over)
+        update = self.attention(rows.enter(normed), rotation, context, adapters)
+        x, normed = self.mlp_norm(x, rows.divided_over, rows.leave(update), self.residual_scale)
+        update = self.mlp(rows.enter(normed), adapters)
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
-        return x.add(rows.leave(update), alpha=self.residual_scale), routing
+        return add(x, rows.leave(update), self.residual_scale), routing
 
 
 def run_block(
@@ -57,9 +60,11 @@ def run_block(
     """With `recompute`, the block's activations are rebuilt during backward instead of kept."""
     if not recompute:
         return block(x, rows, rotation, context, adapters)
+    kernels = kernels_for(x)
 
     def forward(x: Tensor) -> tuple[Tensor, Routing | None]:
-        x, routing = block(x, rows, rotation, context, adapters)
+        with using(kernels):
+            x, routing = block(x, rows, rotation, context, adapters)
         return _RecomputeFirst.apply(x), routing
 
     # The shapes of weights that ZeRO-3 has released can't be compared.

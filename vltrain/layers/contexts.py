@@ -1,17 +1,18 @@
 """Where attention finds its keys and values: in the batch itself, or in a paged cache."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, zip_longest
-from typing import Protocol
+from dataclasses import dataclass
+from itertools import accumulate, groupby, zip_longest
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vltrain.ops.attention import Bounds, causal_mask, flash_attention, flash_serves, packed_attention, paged_attention
+from vltrain.ops.kernels import kernels_for
+from vltrain.ops.layouts import Bounds, Pages, slots_of
 from vltrain.ops.runs import fill_in_order
+from vltrain.platform.transfer import send
 
 
 class AttentionContext(Protocol):
@@ -29,87 +30,84 @@ class PackedContext:
     _on_device: tuple[Tensor | None, Bounds, Bounds] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        key_lengths = list(map(sum, zip_longest(self.lengths, self.starts, fillvalue=0)))
         if not self._on_device:
+            key_lengths = list(map(sum, zip_longest(self.lengths, self.starts, fillvalue=0)))
             bounds = Bounds.of(self.lengths, q.device), Bounds.of(key_lengths, q.device)
-            self._on_device = self._key_rows().to(q.device, non_blocking=True) if any(self.starts) else None, *bounds
+            self._on_device = send(self._key_rows(), q.device) if any(self.starts) else None, *bounds
         key_rows, queries, keys = self._on_device
         if key_rows is not None:
             k, v = k.index_select(0, key_rows), v.index_select(0, key_rows)
-        if flash_serves(q.device, q.dtype, q.shape[-1]):
-            return flash_attention(q, k, v, queries, keys, causal=self.causal, scale=scale, window=window)
-        return packed_attention(q, k, v, self.lengths, key_lengths, causal=self.causal, scale=scale, window=window)
+        return kernels_for(q).attention(q, k, v, queries, keys, self.causal, scale, window)
 
-    def _key_rows(self) -> Tensor:
+    def _key_rows(self) -> np.ndarray:
         rows, whole = [], 0
         for first, length, start in zip(accumulate(self.lengths, initial=0), self.lengths, self.starts, strict=False):
             whole = whole if start else first
             rows += [np.arange(whole, whole + start), np.arange(first, first + length)]
-        return torch.from_numpy(np.concatenate(rows))
+        return np.concatenate(rows)
+
+
+class Chunks(NamedTuple):
+    """Sequences with several new tokens each. They copy their keys out of the pool, which their work dwarfs."""
+
+    queries: Bounds
+    keys: Bounds
+    slots: Tensor | None  # none if all their keys are new
 
 
 @dataclass
-class _Call:
-    """Sequences that share one attention call."""
-
-    rows: Tensor  # [B, Q]: the queries' rows in the batch
-    indices: Tensor  # [B, Q]: their places in their own sequences
-    slots: Tensor  # [B, L]
-    masks: dict[int | None, Tensor] = field(default_factory=dict)
-
-    def mask(self, window: int | None) -> Tensor:
-        if window not in self.masks:
-            self.masks[window] = causal_mask(self.indices, self.slots.shape[1], window)
-        return self.masks[window]
-
-
 class PagedContext:
-    """The next tokens of sequences whose earlier keys and values are in `pool` [layers, 2, slots, KV, D].
+    """The next tokens of sequences whose earlier keys and values are in `pool` [layers, 2, slots, KV, D]."""
 
-    `slots[i]` lists the pool rows of all tokens of sequence i; its last `lengths[i]` are the ones in this batch. The
-    pool begins at `first_layer`.
-    """
+    pool: Tensor
+    new_slots: Tensor  # [T]
+    calls: Sequence[tuple[slice, Pages | Chunks]]  # runs of the batch's rows; `Pages` for a token of each sequence
+    first_layer: int = 0
 
-    def __init__(self, pool: Tensor, slots: Sequence[np.ndarray], lengths: Sequence[int], first_layer: int = 0) -> None:
-        def on_device(rows: Sequence[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.stack(rows)).to(pool.device)
+    @staticmethod
+    def of(
+        pool: Tensor,
+        pages: Sequence[Sequence[int]],
+        page_size: int,
+        starts: Sequence[int],
+        lengths: Sequence[int],
+        first_layer: int = 0,
+    ) -> "PagedContext":
+        """Sequence i has `lengths[i]` tokens in the batch, after `starts[i]` in the pool."""
+        device, stops = pool.device, [start + length for start, length in zip(starts, lengths, strict=True)]
 
-        self.pool, self.first_layer = pool, first_layer
-        self.new_slots = on_device([np.concatenate([own[-new:] for own, new in zip(slots, lengths, strict=True)])])[0]
-        # A call copies its keys out of the pool. Shared prefixes can add up to many pools, so calls are kept to one.
-        starts, most = list(accumulate(lengths, initial=0)), pool.shape[2]
-        self.calls: list[_Call] = []
-        self.flash_calls: list[tuple[slice, Tensor, Bounds, Bounds]] = []
-        if flash_serves(pool.device, pool.dtype, pool.shape[-1]):
-            sizes = [len(own) for own in slots]
-            for run in fill_in_order(sizes, most):
-                bounds = Bounds.of(lengths[run], pool.device), Bounds.of(sizes[run], pool.device)
-                rows = slice(starts[run.start], starts[run.stop])
-                self.flash_calls.append((rows, on_device([np.concatenate(slots[run])])[0], *bounds))
-            return
-        alike = defaultdict(list)  # by query count, and by length within a factor of two, which bounds the padding
-        for index, (own, new) in enumerate(zip(slots, lengths, strict=True)):
-            alike[new, max(len(own), 128).bit_length()].append(index)
-        for (new, _), every in alike.items():
-            longest = max(len(slots[i]) for i in every)
-            for members in (every[run] for run in fill_in_order([longest] * len(every), 2 * most)):
-                self.calls.append(
-                    _Call(
-                        rows=on_device([np.arange(new) + starts[i] for i in members]),
-                        indices=on_device([np.arange(-new, 0) + len(slots[i]) for i in members]),
-                        # Padding repeats a written slot: an unwritten one may hold NaN, which a mask doesn't hide.
-                        slots=on_device([np.pad(slots[i], (0, longest - len(slots[i])), "edge") for i in members]),
-                    )
-                )
+        def slots(run: slice, firsts: Sequence[int]) -> Tensor:
+            own = zip(pages[run], firsts, stops[run], strict=True)
+            return send(np.concatenate([slots_of(held, page_size, first, stop) for held, first, stop in own]), device)
+
+        def call(run: slice, is_single: bool) -> Pages | Chunks:
+            if is_single:
+                return Pages.of(pages[run], stops[run], page_size, device)
+            held = slots(run, [0] * len(starts[run])) if any(starts[run]) else None
+            return Chunks(Bounds.of(lengths[run], device), Bounds.of(stops[run], device), held)
+
+        rows, calls, first = list(accumulate(lengths, initial=0)), [], 0
+        for is_single, alike in groupby(length == 1 for length in lengths):
+            sizes = stops[first : first + len(list(alike))]
+            # Shared prefixes can add up to many pools, so a call copies at most one.
+            for run in [slice(0, len(sizes))] if is_single else fill_in_order(sizes, pool.shape[2]):
+                run = slice(first + run.start, first + run.stop)
+                calls.append((slice(rows[run.start], rows[run.stop]), call(run, is_single)))
+            first += len(sizes)
+        return PagedContext(pool, slots(slice(None), starts), calls, first_layer)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        keys, values = self.pool[layer - self.first_layer]
-        keys.index_copy_(0, self.new_slots, k)
-        values.index_copy_(0, self.new_slots, v)
-        output = q.new_empty(q.shape)
-        for rows, slots, *bounds in self.flash_calls:
-            k, v = keys.index_select(0, slots), values.index_select(0, slots)
-            output[rows] = flash_attention(q[rows], k, v, *bounds, causal=True, scale=scale, window=window)
-        for call in self.calls:
-            output[call.rows] = paged_attention(q[call.rows], keys, values, call.slots, call.mask(window), scale)
-        return output
+        kernels, (keys, values) = kernels_for(q), self.pool[layer - self.first_layer]
+        kernels.write_kv(keys, values, k, v, self.new_slots)
+        outputs = []
+        for rows, call in self.calls:
+            if isinstance(call, Pages):
+                outputs.append(kernels.decode_attention(q[rows], keys, values, call, scale, window))
+                continue
+            held = (
+                (k[rows], v[rows])
+                if call.slots is None
+                else (each.index_select(0, call.slots) for each in (keys, values))
+            )
+            outputs.append(kernels.attention(q[rows], *held, call.queries, call.keys, True, scale, window))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

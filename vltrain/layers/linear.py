@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vltrain.ops.linear import ACTIVATIONS, add_update, linear, lora_linear
+from vltrain.ops.linear import add_update, linear, lora_linear
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split, sum_copies
 
@@ -80,19 +80,16 @@ class Linear(nn.Module):
     def twins_in(self, adapters: Adapters) -> list[tuple[slice, "Linear"]]:
         return [(rows, twins[self]) for rows, twins in adapters if self in twins]
 
-    def forward(self, x: Tensor, activation: str | None = None, adapters: Adapters = ()) -> Tensor:
+    def forward(self, x: Tensor, adapters: Adapters = ()) -> Tensor:
         """x: [T, in]."""
         bias = None if self.bias is None else sum_copies(self.bias, self.output_split)
         if bias is not None and self.inputs.group.rank > 0:
             bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
         weight = sum_copies(self.weight, self.output_split)
         if factors := self.lora_factors():
-            y = lora_linear(x, weight, bias, *factors, self.lora_widths, self.lora_scale)
-        elif adapters and (twins := self.twins_in(adapters)):
-            y = linear(x, weight, bias)
-            for rows, twin in twins:
-                assert twin.lora_a is not None and twin.lora_b is not None
-                add_update(y[rows], x[rows], twin.lora_a, twin.lora_b, twin.lora_widths, twin.lora_scale)
-        else:
-            return linear(x, weight, bias, activation)
-        return ACTIVATIONS[activation](y) if activation else y
+            return lora_linear(x, weight, bias, *factors, self.lora_widths, self.lora_scale)
+        y = linear(x, weight, bias)
+        for rows, twin in self.twins_in(adapters):
+            assert twin.lora_a is not None and twin.lora_b is not None
+            add_update(y[rows], x[rows], twin.lora_a, twin.lora_b, twin.lora_widths, twin.lora_scale)
+        return y

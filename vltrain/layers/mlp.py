@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from vltrain.layers.linear import Adapters, Linear
-from vltrain.ops.linear import ACTIVATIONS
+from vltrain.ops.rowwise import activate
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.shards import Split
 
@@ -29,11 +29,4 @@ class MLP(nn.Module):
         self.down = Linear(inner, Split(output_width or width), config.bias, "mlp")
 
     def forward(self, x: Tensor, adapters: Adapters = ()) -> Tensor:
-        if self.config.gated:
-            return self.down(gate(self.up(x, None, adapters), self.config.activation), None, adapters)
-        return self.down(self.up(x, self.config.activation, adapters), None, adapters)
-
-
-def gate(gate_and_up: Tensor, activation: str) -> Tensor:
-    gates, values = gate_and_up.chunk(2, -1)
-    return ACTIVATIONS[activation](gates) * values
+        return self.down(activate(self.up(x, adapters), self.config.activation, self.config.gated), adapters)

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from vltrain.errors import UserError
 from vltrain.layers.linear import Adapters, Linear
-from vltrain.layers.mlp import MLP, MLPConfig, gate
-from vltrain.ops.grouped import grouped_linear
+from vltrain.layers.mlp import MLP, MLPConfig
+from vltrain.ops.experts import ByExpert, choose_experts, grouped_linear
+from vltrain.ops.kernels import kernels_for
+from vltrain.ops.rowwise import activate
 from vltrain.parallel.collectives import share_gradient
 from vltrain.parallel.dispatch import Dispatch, OwnShare
 from vltrain.parallel.mesh import ALONE, Mesh
@@ -83,22 +85,17 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, adapters: Adapters = ()) -> tuple[Tensor, Routing]:
         config = self.config
-        probabilities = self.router(x, None, adapters).float().softmax(-1)
-        weights, chosen = probabilities.topk(config.top_k)
-        if config.renormalise:
-            weights = weights / weights.sum(-1, keepdim=True)
-        experts, order = chosen.flatten().sort(stable=True)
-        every_expert = torch.arange(self.experts.local * self.experts.slices, device=x.device)
-        dispatch = self.dispatch(torch.searchsorted(experts, every_expert, right=True, out_int32=True), self.experts)
-        tokens = order // config.top_k
-        rows, own_tokens = dispatch.send(x.index_select(0, tokens)), dispatch.send(tokens) if adapters else None
+        probabilities, weights, chosen = choose_experts(self.router(x, adapters), config.top_k, config.renormalise)
+        by_expert = ByExpert.of(chosen, self.experts.local * self.experts.slices, kernels_for(x))
+        dispatch = self.dispatch(by_expert.ends, self.experts)
+        rows = dispatch.send(by_expert.spread(x))
+        tokens = dispatch.send(by_expert.order // config.top_k) if adapters else None
         # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
-        row_weights = dispatch.send(weights.flatten()[order, None].to(x.dtype))
-        rows = gate(self.expert_up(rows, dispatch.ends, own_tokens, adapters), config.activation) * row_weights
-        rows = dispatch.send_back(self.expert_down(rows, dispatch.ends, own_tokens, adapters))
-        y = rows.index_select(0, order.argsort()).unflatten(0, (-1, config.top_k)).sum(1)
+        row_weights = dispatch.send(by_expert.sort(weights))
+        rows = activate(self.expert_up(rows, dispatch.ends, tokens, adapters), config.activation, True, row_weights)
+        y = by_expert.combine(dispatch.send_back(self.expert_down(rows, dispatch.ends, tokens, adapters)))
         if config.shared:
-            y = y + F.sigmoid(self.shared_gate(x, None, adapters)) * self.shared(x, adapters)
+            y = y + F.sigmoid(self.shared_gate(x, adapters)) * self.shared(x, adapters)
         return y, Routing(share_gradient(probabilities, self.group), chosen)
 
 

@@ -2,21 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vltrain.platform.transfer import send
 
-@dataclass(frozen=True)
-class Rotation:
-    """Float32 tables for one batch, [T, 1, D]. `sin` carries the sign of its half."""
+
+class Rotation(NamedTuple):
+    """Float32 tables for one batch, [T, D/2]."""
 
     cos: Tensor
     sin: Tensor
-
-    def apply(self, x: Tensor) -> Tensor:
-        """Turn the channel pairs (i, i + D/2) of x [T, H, D]."""
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -30,16 +28,13 @@ class Rotary:
     def at(self, positions: Tensor) -> Rotation:
         """positions: [axes, T]."""
         frequencies, axes = _tables(self, positions.device)
-        angles = (positions[axes].T.float() * frequencies)[:, None]
-        cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
-        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+        angles = positions.T.index_select(1, axes) * frequencies
+        return Rotation(angles.cos() * self.magnitude, angles.sin() * self.magnitude)
 
 
 @cache
 def _tables(rotary: Rotary, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.tensor(rotary.frequencies, dtype=torch.float32, device=device), torch.tensor(
-        rotary.axes, device=device
-    )
+    return send(torch.tensor(rotary.frequencies, dtype=torch.float32), device), send(torch.tensor(rotary.axes), device)
 
 
 def base_frequencies(theta: float, channels: int) -> Tensor:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltrain.platform.transfer import send
+
 Grid = tuple[int, int]
 """Rows and columns of patches in one view: an image, a tile or a group of frames. Attention stays within a view."""
 
@@ -41,7 +43,5 @@ class Batch:
     feature_rows: Tensor  # ...row `feature_rows[i]` of the media's features, laid end to end
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
+        moved = {name: send(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **moved)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """What turns a tower's output into the language model's input."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,12 @@ from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import base_frequencies
 from vltrain.models.batch import Grid
 from vltrain.models.tower import TowerConfig, patch_coordinates
-from vltrain.ops.attention import attention
+from vltrain.ops.kernels import kernels_for
+from vltrain.ops.layouts import Bounds
 from vltrain.parallel.mesh import ALONE, Mesh
 from vltrain.parallel.rows import Rows
 from vltrain.parallel.shards import Split
+from vltrain.platform.transfer import send
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class _Merge(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         if self.norm:
-            states = self.norm(states.reshape(-1, self.norm_width))
+            states = self.norm.of(states.reshape(-1, self.norm_width))
         return self.rows.leave(self.project(self.rows.enter(states.reshape(-1, self.merged_width))))
 
 
@@ -81,18 +84,21 @@ class Resampler(nn.Module):
         self.project = Linear(whole, whole, bias=False)
 
     def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
-        states = self.state_norm(self.widen(states))
+        states = self.state_norm.of(self.widen(states))
         codes = torch.cat([self._position_code(grid, states.device) for grid in grids]).to(states.dtype)
-        queries, states = self.rows.enter(self.query_norm(self.queries)), self.rows.enter(states)
+        queries, states = self.rows.enter(self.query_norm.of(self.queries)), self.rows.enter(states)
         q, k, v = (
-            projected.unflatten(1, (-1, self.head_size))[None]
+            projected.unflatten(1, (-1, self.head_size))
             for projected in (self.q(queries), self.k(states + codes), self.v(states))
         )
-        sizes = [rows * columns for rows, columns in grids]
-        views = zip(k.split(sizes, 1), v.split(sizes, 1), strict=True)
-        summaries = torch.cat([attention(q, keys, values, scale=self.head_size**-0.5)[0] for keys, values in views])
-        return self.project(self.output_norm(self.rows.leave(self.output(summaries.flatten(1)))))
+        bounds = Bounds.of([len(q)] * len(grids), q.device), Bounds.of(list(map(math.prod, grids)), q.device)
+        summaries = kernels_for(q).attention(
+            q.repeat(len(grids), 1, 1), k, v, *bounds, False, self.head_size**-0.5, None
+        )
+        return self.project(self.output_norm.of(self.rows.leave(self.output(summaries.flatten(1)))))
 
     def _position_code(self, grid: Grid, device: torch.device) -> Tensor:
-        y, x = patch_coordinates(grid, 1).to(device)[..., None] * base_frequencies(10000.0, self.width // 2).to(device)
+        y, x = send(patch_coordinates(grid, 1), device)[..., None] * send(
+            base_frequencies(10000.0, self.width // 2), device
+        )
         return torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], 1)

@@ -89,7 +89,7 @@ class Decoder(nn.Module):
             if index + 1 < len(slabs):
                 blank = x.new_zeros(len(batch.tokens), self.config.width)
                 x = x + rows.divide(blank.index_copy(0, batch.media_rows, slabs[index + 1]))
-        return Decoded(self.norm(rows.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings)
+        return Decoded(self.norm.of(rows.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings)
 
     def _embed(self, batch: Batch, slabs: Sequence[Tensor]) -> Tensor:
         x = self.embedding(batch.tokens)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vltrain.ops.cross_entropy import linear_cross_entropy, target_logprobs
+from vltrain.ops.linear import linear
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split
 
@@ -52,7 +53,7 @@ class LanguageHead(nn.Module):
     def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
         """The summed loss on `targets`, or `each` one's log-probability. Without them, all logits in float32."""
         if targets is None:
-            return self.vocabulary.gather(F.linear(hidden, self.weight), -1).float() * self.scale
+            return self.vocabulary.gather(linear(hidden, self.weight), -1).float() * self.scale
         hidden = sum_gradients(hidden, self.vocabulary.group)
         return (target_logprobs if each else linear_cross_entropy)(
             hidden, self.weight, targets, self.vocabulary, self.scale

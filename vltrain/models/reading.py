@@ -14,7 +14,7 @@ from vltrain.layers.mlp import MLPConfig
 from vltrain.layers.norm import NormConfig
 from vltrain.layers.rotary import Rotary, base_frequencies
 from vltrain.models.decoder import DecoderConfig
-from vltrain.ops.linear import ACTIVATIONS
+from vltrain.ops.reference import ACTIVATIONS
 
 
 def with_defaults(config: dict[str, Any], model_type: str | None = None) -> Any:

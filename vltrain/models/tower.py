@@ -18,6 +18,7 @@ from vltrain.models.batch import Grid
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.parallel.rows import rows_of
 from vltrain.parallel.shards import Split
+from vltrain.platform.transfer import send
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,17 @@ class Tower(nn.Module):
         x = self.patch(patches)
         if config.table:
             lines, weights = _table_lines(config.table, grids, coordinates)
-            x = x + (self.table(lines.to(device)) * weights.to(device)[..., None]).sum(1).to(x.dtype)
+            x = x + (self.table(send(lines, device)) * send(weights, device)[..., None]).sum(1).to(x.dtype)
         positions = torch.cat(coordinates, 1)
         whole = windowed = PackedContext([rows * columns for rows, columns in grids], causal=False)
         if config.window:
             order, lengths = _window_order(config.window, grids, coordinates)
-            x, positions, windowed = x[order.to(device)], positions[:, order], PackedContext(lengths, causal=False)
-        rotation = config.rotary.at(positions.to(device)) if config.rotary else None
+            x, positions, windowed = (
+                x.index_select(0, send(order, device)),
+                positions[:, order],
+                PackedContext(lengths, causal=False),
+            )
+        rotation = config.rotary.at(send(positions, device)) if config.rotary else None
         held, tapped = rows_of(x, self.group), []
         x = held.divide(x)
         for index, block in enumerate(self.layers):
@@ -86,9 +91,9 @@ class Tower(nn.Module):
             x, _ = run_block(block, x, held, rotation, context, recompute)
             if index in config.taps:
                 tapped.append(x)
-        x = self.norm(x, held.divided_over) if config.final_norm else x
+        x = self.norm.of(x, held.divided_over) if config.final_norm else x
         x = held.join(torch.cat([x, *tapped], 1) if tapped else x)
-        return x[order.argsort().to(device)] if config.window else x
+        return x.index_select(0, send(order.argsort(), device)) if config.window else x
 
 
 def _table_lines(table: PositionTable, grids: Sequence[Grid], coordinates: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

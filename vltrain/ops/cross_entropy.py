@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from vltrain.parallel.collectives import all_reduce
+from vltrain.ops.kernels import Kernels, kernels_for
+from vltrain.parallel.collectives import all_gather
 from vltrain.parallel.shards import Split
 
 # A CPU is fastest on what fits its caches. A GPU reads all the weights for each chunk, and so needs long ones.
-LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
+LOGITS_PER_CHUNK = {"cpu": 1 << 23, "accelerator": 1 << 27}
 
 
 def rows_per_chunk(columns: int, device_type: str) -> int:
-    return max(256, LOGITS_PER_CHUNK[device_type] // columns)
+    return max(256, LOGITS_PER_CHUNK["cpu" if device_type == "cpu" else "accelerator"] // columns)
 
 
 def linear_cross_entropy(
@@ -31,6 +31,7 @@ def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary:
 
 
 def _losses_and_gradients(
+    kernels: Kernels,
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
@@ -47,26 +48,23 @@ def _losses_and_gradients(
     chunk = rows_per_chunk(vocabulary.local, hidden.device.type)
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
-        logits = (hidden[rows] @ weight.T).float().mul_(scale)
-        logits[:, vocabulary.held :] = -torch.inf
-        logits -= all_reduce(logits.amax(1, keepdim=True), group, dist.ReduceOp.MAX)
-        columns = targets[rows, None] - vocabulary.start
-        is_local = (columns >= 0) & (columns < vocabulary.held)
-        columns = columns * is_local
-        target_logit = all_reduce(logits.gather(1, columns).where(is_local, 0.0), group)
-        normaliser = all_reduce(logits.exp_().sum(1, keepdim=True), group)
-        losses[rows] = (normaliser.log() - target_logit)[:, 0]
-        if not any(wanted):
-            continue
-        logits.div_(normaliser).scatter_add_(1, columns, -is_local.float())
-        grad_logits = (logits if row_weights is None else logits.mul_(row_weights[rows, None])).to(hidden.dtype)
+        logits = kernels.matmul(hidden[rows], weight.T)
+        totals = kernels.log_totals(logits, vocabulary.held, scale)
+        columns = targets[rows] - vocabulary.start
+        columns = columns.where((columns >= 0) & (columns < vocabulary.held), -1)
+        target_logit = (logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float() * scale).where(columns >= 0, 0.0)
+        if group.size > 1:
+            by_rank = all_gather(torch.stack([totals, target_logit])[None], group)
+            totals, target_logit = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
+        losses[rows] = totals - target_logit
+        if any(wanted):
+            weights = None if row_weights is None else row_weights[rows]
+            kernels.softmax_gradient(logits, vocabulary.held, scale, totals, columns, weights)
         if grad_hidden is not None:
-            grad_hidden[rows] = grad_logits @ weight
-        if grad_weight is not None and hidden.dtype == torch.float32:
-            grad_weight.addmm_(grad_logits.T, hidden[rows])
-        elif grad_weight is not None:
-            grad_weight += grad_logits.T @ hidden[rows]
-        del logits, grad_logits
+            grad_hidden[rows] = kernels.matmul(logits, weight)
+        if grad_weight is not None:
+            kernels.matmul(logits.T, hidden[rows], into=grad_weight)
+        del logits
     return losses, grad_hidden, grad_weight
 
 
@@ -82,7 +80,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Split, scale: float, training: bool
     ) -> Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad[:2]]
-        losses, *gradients = _losses_and_gradients(hidden, weight, targets, vocabulary, scale, wanted)
+        losses, *gradients = _losses_and_gradients(
+            kernels_for(hidden), hidden, weight, targets, vocabulary, scale, wanted
+        )
         ctx.scale, ctx.dtype = scale, hidden.dtype
         ctx.save_for_backward(*gradients)
         return losses.sum()
@@ -95,12 +95,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 class _TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocabulary: Split, scale: float) -> Tensor:
-        ctx.weight, ctx.vocabulary, ctx.scale = weight, vocabulary, scale
+        ctx.kernels, ctx.weight, ctx.vocabulary, ctx.scale = kernels_for(hidden), weight, vocabulary, scale
         ctx.save_for_backward(hidden, targets)
-        return -_losses_and_gradients(hidden, weight, targets, vocabulary, scale)[0]
+        return -_losses_and_gradients(ctx.kernels, hidden, weight, targets, vocabulary, scale)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, targets), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        _, *gradients = _losses_and_gradients(hidden, ctx.weight, targets, ctx.vocabulary, ctx.scale, wanted, -grad)
+        _, *gradients = _losses_and_gradients(
+            ctx.kernels, hidden, ctx.weight, targets, ctx.vocabulary, ctx.scale, wanted, -grad
+        )
         return (*_scaled(gradients, ctx.scale, hidden.dtype), None, None, None)

@@ -1,36 +1,19 @@
-"""Linear maps, with a low-rank update or an activation folded in."""
+"""Linear maps, with a low-rank update folded in."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-
-def _tanh_gelu(x: Tensor) -> Tensor:
-    if x.requires_grad or x.device.type != "cpu" or x.dtype != torch.float32:
-        return F.gelu(x, approximate="tanh")
-    # (1 + tanh u) / 2 is sigmoid 2u, which a CPU computes in half the time.
-    slope = math.sqrt(8 / math.pi)
-    return torch.addcmul(x.new_tensor(slope), x, x, value=slope * 0.044715).mul_(x).sigmoid_().mul_(x)
+from vltrain.ops.kernels import kernels_for
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_pytorch_tanh": _tanh_gelu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-}
-_ONEDNN_GELUS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
-    if activation in _ONEDNN_GELUS and _onednn_serves(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], _ONEDNN_GELUS[activation])
-    y = _Linear.apply(x, weight, bias, None, None, (), 0.0) if torch.is_grad_enabled() else F.linear(x, weight, bias)
-    return ACTIVATIONS[activation](y) if activation else y
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x: [T, in]."""
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias, None, None, (), 0.0)
+    return kernels_for(x).matmul(x, weight.T, bias)
 
 
 def lora_linear(
@@ -45,19 +28,11 @@ def lora_linear(
 
 def add_update(y: Tensor, x: Tensor, a: Tensor, b: Tensor, widths: Sequence[int], scale: float) -> Tensor:
     """Add the low-rank term of `lora_linear` to y, in place. Returns `scale·x·Aᵀ`."""
-    low = F.linear(x, a).mul_(scale)
+    matmul = kernels_for(x).matmul
+    low = matmul(x, a.T).mul_(scale)
     for y_part, low_part, b_part in zip(y.split(widths, 1), low.chunk(len(widths), 1), b.split(widths), strict=True):
-        y_part.addmm_(low_part, b_part.T)
+        matmul(low_part, b_part.T, into=y_part)
     return low
-
-
-def _onednn_serves(x: Tensor) -> bool:
-    # The fused operator has no backward, and gives no gradient instead of failing.
-    if torch.is_grad_enabled() or x.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":  # with AVX2 it is far slower than a separate pass
-        return False
-    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class _Linear(torch.autograd.Function):
@@ -74,7 +49,8 @@ class _Linear(torch.autograd.Function):
         widths: Sequence[int],
         scale: float,
     ) -> Tensor:
-        y = F.linear(x, weight, bias)
+        ctx.matmul = kernels_for(x).matmul
+        y = ctx.matmul(x, weight.T, bias)
         low = None if a is None or b is None else add_update(y, x, a, b, widths, scale)
         ctx.weights, ctx.widths, ctx.scale = (weight, a, b), widths, scale
         ctx.save_for_backward(x if weight.requires_grad or a is not None else None, low)
@@ -82,16 +58,16 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, low), (weight, a, b), widths = ctx.saved_tensors, ctx.weights, ctx.widths
-        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
-        grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
+        (x, low), (weight, a, b), widths, matmul = ctx.saved_tensors, ctx.weights, ctx.widths, ctx.matmul
+        grad_x = matmul(grad, weight) if ctx.needs_input_grad[0] else None
+        grad_weight = matmul(grad.T, x) if ctx.needs_input_grad[1] else None
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         grad_a = grad_b = None
         if a is not None:
             parts = list(zip(grad.split(widths, 1), low.chunk(len(widths), 1), b.split(widths), strict=True))
-            grad_low = torch.cat([grad_part @ b_part for grad_part, _, b_part in parts], 1).mul_(ctx.scale)
-            grad_a = grad_low.T @ x
-            grad_b = torch.cat([grad_part.T @ low_part for grad_part, low_part, _ in parts])
+            grad_low = torch.cat([matmul(grad_part, b_part) for grad_part, _, b_part in parts], 1).mul_(ctx.scale)
+            grad_a = matmul(grad_low.T, x)
+            grad_b = torch.cat([matmul(grad_part.T, low_part) for grad_part, low_part, _ in parts])
             if grad_x is not None:
-                grad_x.addmm_(grad_low, a)
+                matmul(grad_low, a, into=grad_x)
         return grad_x, grad_weight, grad_bias, grad_a, grad_b, None, None

@@ -1,14 +1,18 @@
 """Process-wide settings for the host's cores, memory and network."""
 
 import ctypes
+import mmap
 import os
 import platform
 import socket
 
 import psutil
 import torch
+from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 def share_cores(ranks_on_host: int) -> None:
@@ -37,9 +41,17 @@ def choose_interface() -> None:
             os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
+def on_huge_pages(untouched: Tensor) -> Tensor:
+    """Filling a large tensor otherwise costs a page fault per 4 KiB, which takes longer than most kernels."""
+    if untouched.nbytes >= 2 * _HUGE_PAGE and untouched.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        before = untouched.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(untouched.data_ptr() - before), ctypes.c_size_t(before + untouched.nbytes)
+        _LIBC.madvise(*span, mmap.MADV_HUGEPAGE)
+    return untouched
+
+
 def reuse_freed_memory() -> None:
     """Stop glibc from returning each large temporary to the kernel, which costs a page fault per 4 KiB reused."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

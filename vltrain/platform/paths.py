@@ -9,6 +9,10 @@ def typed_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    return typed_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vltrain"
+
+
 def sync(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

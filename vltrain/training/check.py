@@ -75,7 +75,7 @@ def _hardware(
     if capacity or (is_named and not torch.cuda.is_available()):
         dtype = DTYPES.get(recipe.train.dtype, torch.bfloat16)
     else:
-        dtype = choose_dtype(recipe.train.dtype, torch.bfloat16, device)
+        dtype = DTYPES[choose_dtype(recipe.train.dtype, torch.bfloat16, device).name]
         capacity = memory(device)[1] / (ranks if device.type == "cpu" else 1)
     return Setting(recipe, folder, ranks, device, dtype, materials.train if materials else None), capacity
 

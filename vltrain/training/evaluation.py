@@ -11,10 +11,11 @@ from vltrain.data.dataset import Dataset
 from vltrain.engine.answer_file import answer_row, question_and_reference
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.core import Core
+from vltrain.engine.graphs import reason_to_stay_eager
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
-from vltrain.engine.pool_size import pool_blocks
+from vltrain.engine.pool_size import least_of_ranks, pool_blocks
 from vltrain.engine.runner import Runner
 from vltrain.engine.score_file import score_row
 from vltrain.engine.scoring import Score
@@ -23,7 +24,7 @@ from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
 from vltrain.ops.runs import fill_in_order
-from vltrain.platform.device import memory
+from vltrain.platform.device import choose_collectives, memory
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
 from vltrain.training.metrics import Result, measure
@@ -119,7 +120,10 @@ class Evaluator:
         )
         runner = Runner(twin)
         runner.make_pool(pool_blocks(runner, options, working_bytes=memory(runner.device)[0] // 5))
-        core = Core(runner.start, runner.blocks, cache, options)
+        collectives = choose_collectives(self.recipe.parallel.collectives, runner.device).name
+        if least_of_ranks(runner, not reason_to_stay_eager(runner.kernels, twin.mesh, collectives)):
+            runner.replay_decoding(self.max_length)
+        core = Core(runner.start, runner.blocks, cache, options, options.overlaps(runner.device))
         served = Served.alone(pipeline, runner.device, self.max_length, runner.blocks * BLOCK_TOKENS)
         pieces: dict[int, list[Any]] = {index: [] for index in self.share}
         for index in self.share:

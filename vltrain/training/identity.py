@@ -16,7 +16,10 @@ Sources = dict[str, dict[str, str]]
 
 _FREE_KEYS = {
     *("output", "parallel", "eval", "log", "media.feature_cache_mb"),
-    *(f"train.{key}" for key in ("micro_batch_tokens", "activation_checkpointing", "save_every", "keep_last")),
+    *(
+        f"train.{key}"
+        for key in ("micro_batch_tokens", "activation_checkpointing", "kernels", "save_every", "keep_last")
+    ),
     *("train.steps", "train.epochs"),  # compared as a number of steps
 }
 _MODEL_FILES = (

@@ -10,7 +10,8 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError, located
-from vltrain.platform.device import choose_dtype, dtype_name, release_memory
+from vltrain.ops.kernels import choose_kernels, using
+from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.exporting import Exporter, check_inputs
@@ -67,6 +68,12 @@ class Job:
             if earlier:
                 refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
 
+        with located(recipe.where("train.dtype")):
+            self._dtype = world.on_first(lambda: choose_dtype(recipe.train.dtype, torch.bfloat16, world.device))
+        with located(recipe.where("train.kernels")):
+            self._kernels = world.together(
+                lambda: choose_kernels(world.device, DTYPES[self._dtype.name], recipe.train.kernels)
+            )
         started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
         folder = world.together(lambda: open_model(recipe, model, earlier.model_path if earlier else None))
         self.materials = world.together(lambda: prepare(recipe, folder, datetime.fromisoformat(started), only))
@@ -102,7 +109,7 @@ class Job:
             recipe=recipe.filled_in(),
             steps=recipe.total_steps(len(materials.train)),
             started=started,
-            dtype=world.on_first(lambda: dtype_name(choose_dtype(recipe.train.dtype, torch.bfloat16, world.device))),
+            dtype=self._dtype.name,
             model_path=str(folder.path.resolve()),
             sources=sources,
             export_files=dict(materials.export_files),
@@ -136,8 +143,9 @@ class Job:
     def fit(self) -> Checkpoint:
         """Gives the last step's checkpoint."""
         parts = (self.recipe, self.origin, self.materials, self.folder, self.checkpoints, self.world)
+        logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         try:
-            with closing(Trainer(*parts)) as trainer:
+            with using(self._kernels), closing(Trainer(*parts)) as trainer:
                 last = trainer.run(self.resumed)
         except torch.OutOfMemoryError as error:
             raise UserError(

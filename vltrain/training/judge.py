@@ -34,7 +34,7 @@ class Judge:
         peers = world.mesh.tensor
         is_divided = folder.config.decoder.blocks[0].attention.splits_over(peers.size)
         self._weights, self._pipeline = Weights(folder, Mesh(peers) if is_divided else Mesh()), Pipeline(folder)
-        self._dtype = choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device)
+        self._dtype = DTYPES[choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device).name]
         self.bytes = self._dtype.itemsize * sum(each.numel() for each in self._weights.skeleton.parameters())
 
     def check(self, question: Conversation, answer_tokens: int) -> None:

@@ -13,6 +13,7 @@ from vltrain.data.packing import NOTHING, Segment, branches, pack
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.errors import located
 from vltrain.models.batch import Batch
+from vltrain.platform.transfer import send
 
 
 @dataclass(frozen=True)
@@ -69,5 +70,5 @@ class MicroBatch:
         )
 
     def to(self, device: torch.device) -> "MicroBatch":
-        targets, labels = (tensor.to(device, non_blocking=True) for tensor in (self.targets, self.labels))
+        targets, labels = (send(tensor, device) for tensor in (self.targets, self.labels))
         return replace(self, batch=self.batch.to(device), targets=targets, labels=labels)

@@ -19,6 +19,8 @@ from pydantic_core import ErrorDetails
 
 from vltrain.data.plan import Plan
 from vltrain.errors import UserError, suggestion
+from vltrain.ops.backends import Wishes
+from vltrain.platform.device import Collectives
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe_file import Origins, read_recipe
 
@@ -137,6 +139,7 @@ class Train(Section):
     router_aux_loss: Amount | Literal["auto"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
     dtype: Dtype = "auto"
+    kernels: Wishes = "auto"
     seed: Annotated[Count, Field(lt=2**63)] = 0
     save_every: PositiveCount = 100
     keep_last: PositiveCount | None = None
@@ -162,6 +165,7 @@ class Parallel(Section):
     expert: PositiveCount = 1
     zero: Literal[1, 2, 3] = 2
     offload: bool = False
+    collectives: Collectives = "auto"
     timeout: Annotated[float, _NUMBER, Field(ge=5)] = 120
 
 

@@ -15,6 +15,7 @@ from vltrain.errors import UserError, suggestion
 from vltrain.models.decoder import Decoded
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
+from vltrain.platform.transfer import send
 from vltrain.training.micro_batch import MicroBatch
 from vltrain.training.recipe import Recipe
 
@@ -70,7 +71,7 @@ class Classify(Task):
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
         decoded = decode()
         logits = model.decoder.score(decoded.hidden)
-        labels, weights = micro.labels.view_as(logits), torch.from_numpy(self.class_weights).to(logits)
+        labels, weights = micro.labels.view_as(logits), send(self.class_weights, logits.device)
         if self.head.problem == "single_label":
             loss = -(logits.log_softmax(1) * labels * weights).sum()
         elif self.head.problem == "multi_label":
@@ -105,7 +106,7 @@ class Preference(Task):
             reference = torch.from_numpy(self.references[list(micro.indices)])
         _, decoded, logprobs = AnswerLogprobs()(model, micro, decode)
         assert logprobs is not None and reference is not None
-        rewards = self.beta * (logprobs - reference.to(logprobs.device))
+        rewards = self.beta * (logprobs - send(reference, logprobs.device))
         return Outcome(-F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum(), decoded, rewards)
 
 

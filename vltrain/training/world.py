@@ -1,5 +1,6 @@
 """The job's ranks: joining them, and agreeing among them."""
 
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from vltrain.errors import UserError
+from vltrain.errors import UserError, located
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.platform.device import claim_device
+from vltrain.platform.device import choose_collectives, claim_device
 from vltrain.platform.host import choose_interface, reuse_freed_memory, share_cores
 from vltrain.training.recipe import Parallel
 from vltrain.training.watch import Watch
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -90,14 +93,22 @@ def join_world(layout: Parallel) -> Iterator[World]:
             os.environ["LOCAL_RANK"] = "0"
             stack.callback(os.environ.pop, "LOCAL_RANK")
         device = claim_device(int(os.environ["LOCAL_RANK"]))
+        with located("parallel.collectives"):
+            collectives = choose_collectives(layout.collectives, device, layout.expert > 1)
         share_cores(ranks_on_host())
         reuse_freed_memory()
         watch = stack.enter_context(closing(Watch(layout.timeout)))  # it outlasts the group, whose end can hang
         if not dist.is_initialized():
             choose_interface()
             alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if launched_ranks() == 1 else {}
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)  # type: ignore[arg-type]
+            dist.init_process_group(collectives.name, **alone)  # type: ignore[arg-type]
             stack.callback(dist.destroy_process_group)
+            if launched_ranks() > 1:
+                logger.info("Collectives: %s.", collectives)
+        elif layout.collectives not in ("auto", backend := dist.get_backend()):
+            raise UserError(
+                f"parallel.collectives is {layout.collectives}, but the caller's group uses {backend}. Use auto."
+            )
         host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         mesh = Mesh.over_world(layout.tensor, layout.expert)
         world = World(dist.get_rank(), dist.get_world_size(), device, mesh, host_group)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vltrain.platform.device import device_type
+
 # Left to itself DeepSpeed warns on every CPU start, and takes a host with a driver but no usable GPU for CUDA.
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+os.environ.setdefault("DS_ACCELERATOR", device_type())
 
 import deepspeed
 from deepspeed.moe.layer import MoE
@@ -94,7 +96,7 @@ def _settle_deepspeed(mesh: Mesh) -> None:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # It calls collectives by their older names, which a user can do nothing about.
     warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)
-    if not torch.cuda.is_available():  # torch has float16 on every CPU, if slowly
+    if device_type() == "cpu":  # torch has float16 on every CPU, if slowly
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(verbose=False)
     deepspeed_groups._EXPERT_PARALLEL_GROUP[_EXPERTS] = mesh.expert.handle

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
-from vltrain.engine.media_encoder import PATCHES_PER_PASS
+from vltrain.engine.media_encoder import patches_per_pass
 from vltrain.layers.block import Block
 from vltrain.layers.linear import Linear
 from vltrain.layers.mlp import MLP
@@ -28,7 +28,7 @@ def _kept_input(linear: Linear) -> int:
 
 def _mlp_columns(mlp: MLP) -> tuple[int, int]:
     inner = mlp.down.inputs.local
-    return _kept_input(mlp.up) + _kept_input(mlp.down) + inner * (3 if mlp.config.gated else 1), inner
+    return _kept_input(mlp.up) + _kept_input(mlp.down) + inner * (1 + mlp.config.gated), inner
 
 
 def _block(block: Block, setting: Setting) -> _Stack:
@@ -36,16 +36,12 @@ def _block(block: Block, setting: Setting) -> _Stack:
     attention, mlp = block.attention, block.mlp
     width, size = len(block.attention_norm.weight), attention.config.head_size
     q, kv = attention.heads * size, attention.kv_heads * size
-    norm = 1.0
-    if setting.device.type == "cpu" and block.attention_norm.bias is None:  # RMSNorm is several float32 operators there
-        norm = (1 + block.attention_norm.weight.requires_grad) * 4 / setting.dtype.itemsize
-    kept = 2 * norm * width / attention.group.size + _kept_input(attention.qkv if attention.fused else attention.q)
-    # The projections, q and k once turned, and the output, which a CPU copies together from each sequence's.
-    kept += (q + 2 * kv) + (q + kv) + q + _kept_input(attention.output) * (setting.device.type == "cpu")
+    kept = 2 * width / attention.group.size + _kept_input(attention.qkv if attention.fused else attention.q)
+    kept += (q + 2 * kv) + (q + kv) + q  # the projections, q and k once turned, and the output
     if isinstance(mlp, MoE):
         rows, inner = mlp.config.top_k, mlp.expert_down.inputs.local
         shared, shared_inner = _mlp_columns(mlp.shared) if mlp.config.shared else (0, 0)
-        kept += rows * (_kept_input(mlp.expert_up) + _kept_input(mlp.expert_down) + 4 * inner)
+        kept += rows * (_kept_input(mlp.expert_up) + _kept_input(mlp.expert_down) + 2 * inner)
         kept += shared + width * bool(shared)
         return _Stack(kept, max(rows * 3 * max(inner, width), 3 * shared_inner) + 2 * width)
     columns, inner = _mlp_columns(mlp)
@@ -68,11 +64,11 @@ def activation_bytes(setting: Setting) -> float:
     tower, pixels = _Stack(0, 0), 0
     if model.config.tower and load.patches:
         trains = setting.recipe.tune.vision != "frozen"
-        patches = load.patches if trains else min(load.patches, PATCHES_PER_PASS[setting.device.type])
+        patches = load.patches if trains else min(load.patches, patches_per_pass(setting.device))
         tower = _layers(model.tower.layers, patches, setting, trains)
         pixels = load.patches * math.prod(model.config.tower.patch_shape) * size
     decoder = _layers(model.decoder.layers, load.tokens, setting, True)
     columns = 1 if setting.recipe.scores else model.decoder.embedding.vocabulary.local
-    logits = min(load.targets, rows_per_chunk(columns, setting.device.type)) * columns * (4 + size * (size < 4))
+    logits = min(load.targets, rows_per_chunk(columns, setting.device.type)) * columns * size
     head = logits + 4 * load.tokens * model.config.decoder.width * size
     return pixels + tower.kept + max(tower.passing, decoder.kept + max(decoder.passing, head))

@@ -1,0 +1,47 @@
+"""`vltrain doctor`."""
+
+from typing import Annotated
+
+import typer
+
+from vltrain.cli.options import Collectives, Kernels
+from vltrain.errors import command_line
+
+
+def doctor(
+    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    kernels: Kernels = "auto",
+    collectives: Collectives = "auto",
+) -> None:
+    """Show the device, the dtype and each kernel's back end, checked against its reference."""
+    with command_line():
+        import torch
+
+        from vltrain.engine.rank import serving_dtype
+        from vltrain.ops.kernels import choose_kernels
+        from vltrain.ops.replay import obstacle_to_replay
+        from vltrain.ops.trials import tolerance
+        from vltrain.platform.device import DTYPES, choose_collectives, choose_dtype, claim_device, describe
+
+        device = claim_device()
+        dtypes = {
+            "Training dtype": choose_dtype(dtype, torch.bfloat16, device),
+            "Serving dtype, for a bfloat16 checkpoint": serving_dtype("bfloat16", dtype, kernels, device),
+        }
+        print(f"Device: {describe(device)}; torch {torch.__version__}")
+        for title, choice in {**dtypes, "Collectives": choose_collectives(collectives, device)}.items():
+            print(f"{title}: {choice}")
+        is_sound = True
+        for name in dict.fromkeys(choice.name for choice in dtypes.values()):
+            chosen = choose_kernels(device, DTYPES[name], kernels)
+            print(
+                f"\nKernels in {name}. Each may differ from its reference by {tolerance(chosen.dtype):.0e} of its norm."
+            )
+            for kernel, pick in chosen.picks.items():
+                verdict = "" if pick.deviation is None else f"ok, {pick.deviation:.0e}"
+                print(f"  {kernel:<17} {pick.backend:<11} {'FAILED' if pick.failed else verdict:<10} {pick.reason}")
+                is_sound &= not pick.failed
+            obstacle = obstacle_to_replay(chosen)
+            print(f"  Decoding steps are {f'eager, as {obstacle}' if obstacle else 'recorded and replayed'}.")
+    if not is_sound:
+        raise typer.Exit(1)

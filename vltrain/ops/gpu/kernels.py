@@ -1,0 +1,28 @@
+"""The functions of `ops.reference` that we have in Triton. All of them sum in float32."""
+
+from vltrain.ops.gpu.activation import activate, activate_backward
+from vltrain.ops.gpu.cross_entropy import log_totals, softmax_gradient
+from vltrain.ops.gpu.grouped import grouped_matmul, grouped_outer
+from vltrain.ops.gpu.norm import add_norm, norm_backward
+from vltrain.ops.gpu.paged import decode_attention, write_kv
+from vltrain.ops.gpu.rotary import rotate
+from vltrain.ops.gpu.routing import choose_experts, sort_by_expert, sum_rows
+from vltrain.ops.reference import add  # one torch kernel already
+
+__all__ = [
+    "activate",
+    "activate_backward",
+    "add",
+    "add_norm",
+    "choose_experts",
+    "decode_attention",
+    "grouped_matmul",
+    "grouped_outer",
+    "log_totals",
+    "norm_backward",
+    "rotate",
+    "softmax_gradient",
+    "sort_by_expert",
+    "sum_rows",
+    "write_kv",
+]

@@ -1,0 +1,137 @@
+"""A small, ragged case for each kernel, forward and backward, on which a back end is compared with the reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vltrain.ops import reference
+from vltrain.ops.layouts import Bounds, Pages
+from vltrain.platform.transfer import send
+
+
+class Values:
+    """Seeded, and exact in the dtype on trial, so that the reference can take the same in float32."""
+
+    def __init__(self, device: torch.device, exact_in: torch.dtype, dtype: torch.dtype) -> None:
+        self.device, self._exact_in, self._dtype = device, exact_in, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return send(drawn.to(self._exact_in), self.device, self._dtype)
+
+    def given(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        return send(torch.as_tensor(values), self.device, dtype or self._dtype)
+
+
+def _matmul(kernels: Any, values: Values) -> Sequence[Tensor]:
+    weight, bias = values(101, 70), values(101)
+    forward = [kernels.matmul(values(rows, 70), weight.T, bias) for rows in (1, 3, 21)]
+    grad = values(110, 101)
+    return [*forward, kernels.matmul(grad, weight, into=values(110, 70)), kernels.matmul(grad.T, values(110, 70))]
+
+
+def _grouped_matmul(kernels: Any, values: Values) -> Sequence[Tensor]:
+    results = []
+    for ends in ([1, 1, 3, 4], [3, 3, 140, 150]):
+        x, weight, grad = values(ends[-1], 48), values(4, 80, 48), values(ends[-1], 80)
+        bounds = values.given(ends, torch.int32)
+        results += [kernels.grouped_matmul(x, weight.mT, bounds), kernels.grouped_matmul(grad, weight, bounds)]
+    return [*results, kernels.grouped_outer(grad, x, bounds)]
+
+
+def _attention(kernels: Any, values: Values) -> Sequence[Tensor]:
+    results = []
+    for size, lengths, causal, window in ((72, [1, 70, 9], False, None), (80, [1, 100, 40], True, 33)):
+        inputs = [values(rows, heads, size).requires_grad_() for rows, heads in ((80, 4), *[(sum(lengths), 2)] * 2)]
+        bounds = Bounds.of([1, 70, 9], values.device), Bounds.of(lengths, values.device)
+        output = kernels.attention(*inputs, *bounds, causal, 0.1, window)
+        results += [output, *torch.autograd.grad(output, inputs, values(*output.shape))]
+    return results
+
+
+def _decode_attention(kernels: Any, values: Values) -> Sequence[Tensor]:
+    pages = Pages.of([[7], [9, 0, 3, 5, 8, 1, 2], [9, 0, 6]], [1, 101, 48], 16, values.device)
+    q, keys, pooled = values(3, 6, 64), values(160, 2, 64), values(160, 2, 64)
+    return [kernels.decode_attention(q, keys, pooled, pages, 0.1, window) for window in (None, 33)]
+
+
+def _write_kv(kernels: Any, values: Values) -> Sequence[Tensor]:
+    pools = values(2, 9, 3, 24)
+    kernels.write_kv(*pools, *values(4, 6, 24).chunk(2, 1), values.given([8, 0, 3, 4], torch.int64))
+    return [pools]
+
+
+def _rotary(kernels: Any, values: Values) -> Sequence[Tensor]:
+    q, k, _ = values(5, 13, 72).split([9, 2, 2], 1)
+    angles = values(5, 36).float()
+    return [turned for way in (1.0, -1.0) for turned in kernels.rotate(q, k, angles.cos(), angles.sin(), way)]
+
+
+def _norm(kernels: Any, values: Values) -> Sequence[Tensor]:
+    x, update, grad, weight = values(7, 100), values(7, 100), values(7, 100), values(100)
+    return [
+        kernels.add(x, update, 0.3),
+        *kernels.add_norm(x, update, 0.3, weight, 0.1),
+        *kernels.add_norm(x, None, 1.0, weight, 0.1),
+        *kernels.norm_backward(grad, update, x, weight, 0.1, True),
+        kernels.norm_backward(grad, None, x, weight, 0.1, False)[0],
+    ]
+
+
+def _activation(kernels: Any, values: Values) -> Sequence[Tensor]:
+    results = []
+    for settings in (("silu", True, None), ("silu", True, values(5, 1).float()), ("gelu_pytorch_tanh", False, None)):
+        output = kernels.activate(x := values(5, 202), *settings)
+        results += [output, *kernels.activate_backward(values(*output.shape), x, *settings)]
+    return [each for each in results if each is not None]
+
+
+def _cross_entropy(kernels: Any, values: Values) -> Sequence[Tensor]:
+    totals = kernels.log_totals(logits := values(3, 5003), 5001, 2.0)
+    kernels.softmax_gradient(logits, 5001, 2.0, totals, values.given([5000, -1, 0], torch.int64), values(3).float())
+    return [totals, logits]
+
+
+def _routing(kernels: Any, values: Values) -> Sequence[Tensor]:
+    logits = values.given([[(expert * row + row) % 13 / 4 for expert in range(13)] for row in range(1, 10)])  # no ties
+    probabilities, weights, chosen = kernels.choose_experts(logits, 3, True)
+    order, places, ends = kernels.sort_by_expert(chosen, 14)
+    spread, combined = kernels.sum_rows(values(9, 50), order[:, None], 3), kernels.sum_rows(values(27, 50), places, 1)
+    return [probabilities, weights, chosen, order, places, ends, spread, combined]
+
+
+TRIALS: dict[str, Callable[[Any, Values], Sequence[Tensor]]] = {
+    "matmul": _matmul,
+    "grouped_matmul": _grouped_matmul,
+    "attention": _attention,
+    "decode_attention": _decode_attention,
+    "write_kv": _write_kv,
+    "rotary": _rotary,
+    "norm": _norm,
+    "activation": _activation,
+    "cross_entropy": _cross_entropy,
+    "routing": _routing,
+}
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return max(2 * torch.finfo(dtype).eps, 2e-5)
+
+
+def deviation(kernel: str, backend: Any, device: torch.device, dtype: torch.dtype) -> float:
+    """The largest error of any result, relative to its norm. The reference runs on the CPU, in float32."""
+    with torch.inference_mode(False), torch.enable_grad():
+        found = TRIALS[kernel](backend, Values(device, dtype, dtype))
+        expected = TRIALS[kernel](reference, Values(torch.device("cpu"), dtype, torch.float32))
+    return max(_error(ours.detach().cpu(), theirs.detach()) for ours, theirs in zip(found, expected, strict=True))
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape or not found.isfinite().all():
+        return float("inf")
+    if not expected.is_floating_point():
+        return 0.0 if found.equal(expected) else float("inf")
+    return float((found.float() - expected).norm() / expected.norm())
