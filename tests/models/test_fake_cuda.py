@@ -1,0 +1,206 @@
+"""Each family on CUDA tensors without values, which show a mix-up of devices and any wait for the device."""
+
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support.ours import example, pipeline_of
+from tests.support.samples import chat, noise
+from tests.support.tiny import MODELS, conversations_for
+from vltrain.data.items import Item
+from vltrain.data.packing import Segment
+from vltrain.engine.graphs import Carried
+from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
+from vltrain.engine.runner import Runner, Work
+from vltrain.engine.sampler import sample
+from vltrain.engine.sampling import Sampling
+from vltrain.layers import rotary
+from vltrain.models.model import Model
+from vltrain.ops.backends import KERNELS
+from vltrain.ops.gpu import launching
+from vltrain.ops.kernels import Kernels, Pick, using
+from vltrain.training.micro_batch import Example, MicroBatch
+from vltrain.training.objective import Objective, Tally
+from vltrain.training.tasks import Supervised
+
+CUDA, DTYPE = torch.device("cuda", 0), torch.bfloat16
+FAMILIES = [*MODELS, "minicpmv"]
+aten = torch.ops.aten
+
+
+class Waited(AssertionError):
+    pass
+
+
+class NoWaiting(TorchDispatchMode):
+    """Keeps the host's tensors real, and refuses the copies that a fake mode lets pass."""
+
+    def __init__(self, fake_mode):
+        super().__init__()
+        self.fake_mode, self.is_recording = fake_mode, False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        on_host = [each for each in tensors if not isinstance(each, FakeTensor)]
+        target = kwargs.get("device") or ("cpu" if len(on_host) == len(tensors) else "device")
+        if len(on_host) == len(tensors) and str(target) == "cpu":
+            with unset_fake_temporarily():
+                return func(*args, **kwargs)
+        crosses = str(target) == "cpu" or any(each.ndim for each in on_host)
+        if crosses and (self.is_recording or not (func is aten._to_copy.default and kwargs.get("non_blocking"))):
+            raise Waited(f"{func} copies between host and device")
+        if func is aten._to_copy.default and on_host and not getattr(on_host[0], "was_pinned", False):
+            raise Waited("a copy from memory that isn't pinned")
+        return func(*args, **kwargs)
+
+
+def pinned(tensor):
+    tensor.was_pinned = True
+    return tensor
+
+
+@contextmanager
+def fake_device(device=CUDA):
+    """Gives the mode, with the names of the Triton kernels that were started."""
+
+    def launch(kernel, grid, *arguments, **constants):
+        assert {each.device for each in arguments if torch.is_tensor(each)} == {device}, kernel
+        assert len(arguments) + len(constants.keys() & set(kernel.arg_names)) == len(kernel.arg_names), kernel
+        mode.launched.add(kernel.__name__)
+
+    backends = {"matmul": "reference", "attention": "torch"}
+    kernels = Kernels(device, DTYPE, {name: Pick(backends.get(name, "triton"), "") for name in KERNELS})
+    streams = dict.fromkeys(["current_stream", "stream", "graph_pool_handle"], MagicMock())
+    with ExitStack() as stack:
+        stack.callback(rotary._tables.cache_clear)
+        stack.enter_context(patch.object(launching, "launch", launch))
+        stack.enter_context(patch.multiple(torch.Tensor, pin_memory=pinned, record_stream=MagicMock()))
+        stack.enter_context(patch.multiple(torch.cuda, **streams))
+        stack.enter_context(patch("vltrain.platform.transfer._copy_stream"))
+        mode = stack.enter_context(NoWaiting(stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))))
+        mode.launched = set()
+        stack.enter_context(using(kernels))
+        yield mode
+
+
+def inputs_of(request, name):
+    if name == "minicpmv":
+        folder, chats = request.getfixturevalue("reference") / "minicpmv26/checkpoint", [chat([noise(640, 330)], "Yes")]
+    else:
+        folder, chats = request.getfixturevalue("tiny")(name), conversations_for(name)
+    pipeline, segments = pipeline_of(folder), []
+    for encoded in (example(pipeline, messages) for messages in chats):
+        for item in (media := pipeline.media(encoded)):
+            item.load()
+        segments.append(Segment(encoded.tokens, encoded.positions, np.arange(3), 0, encoded.spans, media))
+    return Model(pipeline.folder.config), segments
+
+
+def fill(model, device, trained=False):
+    for name, parameter in list(model.named_parameters()):
+        model.set_parameter(name, torch.empty(parameter.shape, dtype=DTYPE, device=device), trained)
+    return model
+
+
+def micro_batch(segments):
+    return MicroBatch.of([Example(0, Item([], [own.tokens], [own.rows], False), [own], own.rows) for own in segments])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_training_and_serving_never_wait(request, name):
+    model, segments = inputs_of(request, name)
+    blocks = [list(range(len(own.tokens) // 16 + 2)) for own in segments]
+    later = [Segment(own.tokens[:1], own.positions[:, :1], np.arange(1), len(own.tokens)) for own in segments]
+    with fake_device() as mode, torch.no_grad():
+        encoder = MediaEncoder(fill(model, CUDA), FeatureCache())
+        loss, _ = Objective(encoder, Supervised()).sums(micro_batch(segments), Tally())
+        runner = Runner(model, FeatureCache(0))
+        runner.make_pool(max(map(len, blocks)))
+        chunk = Segment(np.zeros(5, np.int64), np.zeros((3, 5), np.int64), np.arange(1), 9)
+        carried = Carried([0], torch.zeros(1, dtype=torch.int64, device=CUDA))
+        runner.run(Work([later[0], chunk, *segments], [blocks[0], blocks[0], *blocks], carried=carried))
+
+        @contextmanager
+        def recording(*arguments, **settings):
+            mode.is_recording = True  # a graph would keep whatever the host held at the time
+            yield
+            mode.is_recording = False
+
+        with patch.multiple(torch.cuda, CUDAGraph=(graph := MagicMock()), graph=recording):
+            runner.replay_decoding(4096)
+            logits = [runner.run(Work(later, blocks, carried=carried)) for _ in range(3)]
+    assert graph.call_count == 1 and runner.graphs.replays == 2
+    assert loss.device == logits[-1].device == CUDA and logits[-1].shape == (
+        len(later),
+        model.config.decoder.vocabulary,
+    )
+    assert {"_decode_attention", "_write_kv", "_rotate", "_add_norm", "_activate", "_log_totals"} <= mode.launched
+    assert ("_grouped_matmul" in mode.launched) == bool(model.config.experts)
+
+
+@pytest.mark.parametrize("name", ["qwen2_moe", "qwen3_vl_moe", "qwen2_5_vl"])
+def test_the_backward_pass_reads_no_value(request, name):
+    """On fake tensors of the meta device: autograd needs a driver for those of CUDA."""
+    model, segments = inputs_of(request, name)
+    with fake_device(meta := torch.device("meta")) as mode, patch(f"{torch.__name__}.Tensor.to", _without_waiting):
+        objective = Objective(MediaEncoder(fill(model, meta, True), FeatureCache(), 0, True), Supervised())
+        sum(objective.sums(micro_batch(segments), Tally())).backward()
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+    assert {"_norm_backward", "_activate_backward", "_softmax_gradient"} <= mode.launched
+
+
+def _without_waiting(tensor, *arguments, to=torch.Tensor.to, **settings):
+    """`send` pins only for CUDA."""
+    return to(pinned(tensor), *arguments, **{**settings, "non_blocking": True})
+
+
+def test_sampling_never_waits():
+    options = {
+        "top_k": 5,
+        "top_p": 0.9,
+        "min_p": 0.1,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 1,
+        "min_tokens": 9,
+    }
+    constraint, prompt = SimpleNamespace(banned=torch.zeros(50, dtype=torch.bool)), SimpleNamespace(tokens=np.arange(3))
+    state = {"output": [1], "prompt": prompt, "stop_ids": {2}, "generator": None, "constraint": constraint}
+    requests = [
+        SimpleNamespace(sampling=Sampling(temperature=t, logit_bias={3: 1}, **options), **state) for t in (0, 1)
+    ]
+    with fake_device():
+        assert sample(torch.empty(2, 50, device=CUDA), requests).device == CUDA
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.cpu(),
+        lambda x: x.nonzero(),
+        lambda x: x + torch.ones(4),
+        lambda x: x[torch.arange(2)],
+        lambda x: torch.ones(4).to(x.device),
+        lambda x: torch.ones(4).to(x.device, non_blocking=True),
+    ],
+)
+def test_the_fake_device_notices(fault):
+    with (
+        fake_device(),
+        pytest.raises(
+            (
+                Waited,
+                torch._subclasses.fake_tensor.DataDependentOutputException,
+                torch._subclasses.fake_tensor.DynamicOutputShapeException,
+            )
+        ),
+    ):
+        fault(torch.empty(4, device=CUDA))
