@@ -1,13 +1,12 @@
 """Training and decoding on one GPU, beside transformers and PEFT: `python -m benchmarks.gpu`. It needs no network.
 
 Both sides get the same random weights and the same records, in bfloat16. Shares are of this card's own ceilings, a
-large matmul and a large copy, measured in the same run.
+large matmul and a large sum, measured in the same run.
 """
 
 import argparse
 import gc
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -17,29 +16,14 @@ import peft
 import torch
 from transformers.utils import logging
 
-from benchmarks.random_models import IMAGE_TOKENS, MODELS, conversations, write_records
+from benchmarks.ceilings import ceilings, seconds_of
+from benchmarks.random_models import IMAGE_TOKENS, MODELS, TARGETS, conversations, write_records
 from vltrain import Engine, Recipe
 from vltrain.training.job import open_job
 
 STEPS, WARM_STEPS, BATCH, MICRO_BATCH = 6, 2, 8, 4
 RECORD_TOKENS, ANSWER_TOKENS, TEMPLATE_TOKENS = 1024, 512, 21
 PROMPT_TOKENS, NEW_TOKENS, CLIENTS = 256, 32, (1, 32)
-TARGETS = {"attention": "q_proj|k_proj|v_proj|o_proj", "mlp": "gate_proj|up_proj|down_proj"}
-
-
-def seconds_of(action: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    action()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def ceilings() -> tuple[float, float]:
-    """Operations and bytes per second."""
-    square, line = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in ((8192, 8192), 1 << 30))
-    matmul, copy = (median(seconds_of(work) for _ in range(15)) for work in (lambda: square @ square, line.clone))
-    return 2 * 8192**3 / matmul, 2 * line.nbytes / copy
 
 
 def fresh_peak() -> None:

@@ -20,6 +20,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 IMAGE_SIDE, IMAGE_TOKENS = 448, 256
+TARGETS = {"attention": "q_proj|k_proj|v_proj|o_proj", "mlp": "gate_proj|up_proj|down_proj"}  # for PEFT
 
 
 def _byte_tokenizer() -> Any:
@@ -32,12 +33,24 @@ def _byte_tokenizer() -> Any:
 
 
 def vision_model(layers: int | None) -> tuple[Any, Any]:
+    text = {**_TEXT, "intermediate_size": 11008, "num_hidden_layers": layers or 36, "num_key_value_heads": 2}
+    return _qwen2_5_vl(text, {"depth": layers or 32, "hidden_size": 1280, "intermediate_size": 3420})
+
+
+def narrow_vision_model() -> tuple[Any, Any]:
+    sizes = {"hidden_size": 128, "intermediate_size": 256}
+    text = {**_TEXT, **sizes, "vocab_size": 320, "num_hidden_layers": 2, "num_attention_heads": 1}
+    return _qwen2_5_vl(
+        {**text, "num_key_value_heads": 1}, {**sizes, "depth": 2, "num_heads": 2, "fullatt_block_indexes": [1]}
+    )
+
+
+def _qwen2_5_vl(text: dict[str, Any], vision: dict[str, Any]) -> tuple[Any, Any]:
     tokenizer = _byte_tokenizer()
-    text = {"intermediate_size": 11008, "num_hidden_layers": layers or 36, "num_key_value_heads": 2}
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     config = hf.Qwen2_5_VLConfig(
-        text_config={**_TEXT, **text, "rope_parameters": rope, "eos_token_id": tokenizer.eos_token_id},
-        vision_config={"depth": layers or 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 2048},
+        text_config={**text, "rope_parameters": rope, "eos_token_id": tokenizer.eos_token_id},
+        vision_config={**vision, "out_hidden_size": text["hidden_size"]},
         tie_word_embeddings=True,
         **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in _MARKERS.items()},
     )

@@ -1,4 +1,4 @@
-"""A LoRA recipe in vltrain and in TRL: `python -m benchmarks.training recipe.yaml`.
+"""A recipe in vltrain and in TRL: `python -m benchmarks.training recipe.yaml [key.path=value ...]`.
 
 Each trains for one epoch, in a fresh process, on all records of the dataset's first images. Images therefore recur
 as often as in an epoch over the whole set. Of text pairs it takes the first ones. The clock covers every step with its
@@ -9,17 +9,19 @@ import argparse
 import json
 import multiprocessing
 import resource
+import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 
+from benchmarks.ceilings import ceilings
+from benchmarks.ratios import ratio_of
 from vltrain import Recipe
-from vltrain.platform.device import choose_dtype, claim_device, dtype_name
+from vltrain.platform.device import choose_dtype, claim_device
 
 
 def write_subset(source: Path, target: Path, images: int) -> int:
@@ -38,9 +40,11 @@ def write_subset(source: Path, target: Path, images: int) -> int:
 
 
 def train_ours(recipe: Recipe) -> float:
-    from vltrain import train
+    from vltrain.training.job import open_job
 
-    return sum(row["seconds"] for row in train(recipe).metrics)
+    with open_job(recipe) as job:
+        job.fit()
+    return sum(row["seconds"] for row in job.run.metrics)
 
 
 def train_trl(accumulation: int, recipe: Recipe) -> float:
@@ -60,17 +64,25 @@ def measured(train: Callable[[Recipe], float], recipe: Recipe) -> tuple[float, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*")
     parser.add_argument("--images", "--pairs", type=int, default=40)
     parser.add_argument(
         "--accumulation", type=int, nargs="+", default=[1], help="TRL runs once with each; more means less padding"
     )
-    parser.add_argument("--rounds", type=int, default=1, help="the sides alternate, and the medians are compared")
+    parser.add_argument("--rounds", type=int, default=3, help="the sides alternate, and the median ratio is given")
     options = parser.parse_args()
     recipe = Recipe.from_file(
         options.recipe,
-        ["data.validation=", "eval=", "train.steps=", "train.epochs=1", "train.activation_checkpointing=false"],
+        [
+            "data.validation=",
+            "eval=",
+            "train.steps=",
+            "train.epochs=1",
+            "train.activation_checkpointing=false",
+            *options.overrides,
+        ],
     )
-    recipe.train.dtype = dtype_name(choose_dtype(recipe.train.dtype, torch.bfloat16, claim_device()))  # type: ignore[assignment]
+    recipe.train.dtype = choose_dtype(recipe.train.dtype, torch.bfloat16, claim_device()).name  # type: ignore[assignment]
     peers = {f"TRL, accumulating {count}": partial(train_trl, count) for count in options.accumulation}
     sides: dict[str, Callable[[Recipe], float]] = {**peers, "vltrain": train_ours}
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
@@ -82,11 +94,13 @@ def main() -> None:
                 recipe.output = f"{scratch}/{name}-{round_number}"
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     seconds, gigabytes = process.submit(measured, train, recipe).result()
+                shutil.rmtree(recipe.output, ignore_errors=True)
                 results[name].append((records / seconds, gigabytes))
                 print(f"{name:<20} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
     for peer in peers:
-        speed, memory = (median(r[i] for r in results["vltrain"]) / median(r[i] for r in results[peer]) for i in (0, 1))
-        print(f"{records} records, {recipe.train.dtype}, beside {peer}: speed {speed:.2f}, memory {memory:.2f} times")
+        speed, memory = (ratio_of(*([row[i] for row in results[side]] for side in ("vltrain", peer))) for i in (0, 1))
+        print(f"{records} records, {recipe.train.dtype}, beside {peer}: speed {speed}, memory {memory}")
+    print(f"Ceilings: {ceilings()}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A recipe with LoRA on the language model, as a user of TRL would set it up for speed."""
+"""A recipe, as a user of TRL would set it up for speed."""
 
 import json
 import time
@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset, Image, List
 from peft import LoraConfig
 from transformers import (
+    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoProcessor,
@@ -17,7 +18,9 @@ from transformers import (
 )
 from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
+from benchmarks.random_models import TARGETS
 from vltrain import Recipe
+from vltrain.checkpoint.folder import ModelFolder
 
 
 class Clock(TrainerCallback):
@@ -35,7 +38,7 @@ def _prompt_and_completion(line: str) -> dict[str, Any]:
     return {"prompt": [question], "completion": [answer], "images": record["images"]}
 
 
-def _sft_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
+def _vision_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
     if recipe.media.max_image_tokens != 64:
         raise SystemExit("The TRL side of SFT is set up only for SmolVLM with max_image_tokens: 64.")
     return SFTTrainer(
@@ -45,8 +48,23 @@ def _sft_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lor
         processing_class=AutoProcessor.from_pretrained(
             recipe.model, do_image_splitting=False, size={"longest_edge": 512}
         ),
-        peft_config=LoraConfig(**lora, target_modules=r".*text_model.*_proj"),
+        peft_config=LoraConfig(**lora, target_modules=f".*text_model{_modules(recipe)}") if lora else None,
     )
+
+
+def _text_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
+    records = [{"prompt": each["prompt"], "completion": each["chosen"]} for each in map(json.loads, lines)]
+    return SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(recipe.model, dtype=recipe.train.dtype),
+        SFTConfig(**settings),
+        train_dataset=Dataset.from_list(records),
+        processing_class=AutoTokenizer.from_pretrained(recipe.model),
+        peft_config=LoraConfig(**lora, target_modules=_modules(recipe), task_type="CAUSAL_LM") if lora else None,
+    )
+
+
+def _modules(recipe: Recipe) -> str:
+    return f".*({'|'.join(TARGETS[target] for target in recipe.tune.lora.targets if target in TARGETS)})"
 
 
 def _reward_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
@@ -55,14 +73,17 @@ def _reward_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], 
         RewardConfig(**settings),
         train_dataset=Dataset.from_list(list(map(json.loads, lines))),
         processing_class=AutoTokenizer.from_pretrained(recipe.model),
-        peft_config=LoraConfig(**lora, target_modules=r".*_proj", task_type="SEQ_CLS"),
+        peft_config=LoraConfig(**lora, target_modules=_modules(recipe), task_type="SEQ_CLS") if lora else None,
     )
 
 
 def train(recipe: Recipe, accumulation: int) -> float:
     """Seconds from the start of the first step to the end of the last."""
-    if recipe.tune.trained() != {"language": "lora"} or recipe.task not in ("sft", "reward"):
-        raise SystemExit("The TRL side is set up only for LoRA on the language model, in sft or reward.")
+    is_lora = recipe.tune.trained() == {"language": "lora"}
+    if not (is_lora or list(recipe.tune.trained().values()) == ["full"] * 3) or recipe.task not in ("sft", "reward"):
+        raise SystemExit("The TRL side is set up for sft and reward, with LoRA on the language model or all in full.")
+    if is_lora and "experts" in recipe.tune.lora.targets and ModelFolder(recipe.model).config.experts:
+        raise SystemExit("The TRL side has no LoRA on experts. Add tune.lora.targets=attention.")
     settings = {
         "output_dir": recipe.output,
         "per_device_train_batch_size": recipe.train.batch_size // accumulation,
@@ -80,8 +101,9 @@ def train(recipe: Recipe, accumulation: int) -> float:
         "disable_tqdm": True,
     }
     lines = Path(str(recipe.data.train)).read_text("utf-8").splitlines()
-    lora = {"r": recipe.tune.lora.rank, "lora_alpha": recipe.tune.lora.alpha}
-    trainer = (_sft_trainer if recipe.task == "sft" else _reward_trainer)(recipe, lines, settings, lora)
+    lora = {"r": recipe.tune.lora.rank, "lora_alpha": recipe.tune.lora.alpha} if is_lora else {}
+    supervised = _vision_trainer if "images" in json.loads(lines[0]) else _text_trainer
+    trainer = (supervised if recipe.task == "sft" else _reward_trainer)(recipe, lines, settings, lora)
     trainer.add_callback(clock := Clock())
     trainer.train()
     assert not trainer.model.is_gradient_checkpointing, "TRL did extra work"
