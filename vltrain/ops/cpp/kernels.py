@@ -17,16 +17,16 @@ _ROWS_PER_WEIGHT_SUM = 64
 
 
 @cache
-def _has_instructions(dtype: torch.dtype) -> bool:
-    """For bfloat16 products, which oneDNN uses and we don't."""
-    return dtype == torch.bfloat16 and runs_natively(dtype, torch.device("cpu"))
+def _has_tiles(dtype: torch.dtype) -> bool:
+    """AMX, which oneDNN uses and we don't."""
+    return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
 
 @cache
 def _torch_is_faster(dtype: torch.dtype) -> bool:
     """On many rows. In float32 it is, a little, unless MKL leaves half of each register unused, as it does on AMD's."""
     is_held_back = cpu_facts().vendor == "AuthenticAMD" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return not is_held_back if dtype == torch.float32 else _has_instructions(dtype)
+    return not is_held_back if dtype == torch.float32 else runs_natively(dtype, torch.device("cpu"))
 
 
 def _either_way(matrices: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, into: Tensor | None
 
 
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if x.shape[0] > _MANY_ROWS * matrices.shape[0] and _has_instructions(x.dtype):
+    if x.shape[0] > _MANY_ROWS * matrices.shape[0] and _has_tiles(x.dtype):
         return reference.grouped_matmul(x, matrices, ends)
     out = fresh((x.shape[0], matrices.shape[2]), x.dtype)
     call("grouped_matmul", _either_way(x), _either_way(matrices), ends, out)
@@ -52,7 +52,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    if left.shape[0] > _MANY_ROWS * len(ends) and _has_instructions(left.dtype):
+    if left.shape[0] > _MANY_ROWS * len(ends) and _has_tiles(left.dtype):
         return reference.grouped_outer(left, right, ends)
     out = fresh((len(ends), left.shape[1], right.shape[1]), left.dtype)
     call("grouped_outer", _either_way(left), _either_way(right), ends, out)

@@ -40,5 +40,10 @@ struct Array {
 // Copy a matrix that is contiguous in either direction to rows `to_stride` apart, padded with zeros to whole vectors.
 void widen(Array from, float* to, Int to_stride);
 
+#if HAS_PAIRS
+// The same, to bfloat16, with each two neighbours along `dimension` in the place of one float. An odd one pairs with 0.
+void pair_up(Array from, int dimension, float* to, Int to_stride);
+#endif
+
 // Copy into a matrix with contiguous rows, adding `bias`, and what it holds if `adds`.
 void narrow(const float* from, Int from_stride, bool from_is_transposed, Array to, Array bias = {}, bool adds = false);

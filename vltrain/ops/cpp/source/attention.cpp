@@ -58,9 +58,9 @@ void soften(float* scores, Int keys, float scale, float* highest, float* total, 
   multiply_rows(sums, size, shrink);
 }
 
-void widen_to_panels(const Array& rows, float* panels) {
+void pack_in_panels(Factors factors, const Array& rows, float* panels) {
   for (Int row = 0; row < rows.size[0]; row += PANEL)
-    widen(rows.slice(0, row, PANEL).transposed(), panels + row * rows.size[1], PANEL);
+    factors.pack(rows.slice(0, row, PANEL).transposed(), 0, panels + row * rows.size[1], PANEL);
 }
 
 void narrow_from_panels(const float* panels, const Array& rows) {
@@ -73,6 +73,7 @@ void narrow_from_panels(const float* panels, const Array& rows) {
 // q, out: [T, H, D]; k, v: [L, KV, D]; log_totals: [H, T].
 KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int causal, window; double scale) {
   const Int heads = q.size[1], group = heads / k.size[1], size = q.size[2], padded = round_up(size, LANES);
+  const Factors factors = Factors::like(q);
   for (Int index = 0; index + 1 < offsets.size[0]; index++) {
     const Sequence own(offsets, key_offsets, index, causal, window);
     const Int blocks = parts(own.queries, QUERIES);
@@ -80,21 +81,22 @@ KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int caus
       auto [queries, sums, keys, values, scores, highest, total] =
           scratch(QUERIES * size, QUERIES * size, KEYS * padded, KEYS * padded, KEYS * PANEL, QUERIES, QUERIES);
       const Int head = task / blocks, first = task % blocks * QUERIES, count = least(QUERIES, own.queries - first);
-      widen_to_panels(own.query_rows(q, head).slice(0, first, count), queries);
+      pack_in_panels(factors, own.query_rows(q, head).slice(0, first, count), queries);
       std::fill_n(sums, round_up(count, PANEL) * size, 0.f);
       std::fill_n(highest, QUERIES, -1e30f);
       std::fill_n(total, QUERIES, 0.f);
       for (Int key = own.begin(first); key < own.end(first + count - 1); key += KEYS) {
-        widen(own.key_rows(k, head / group).slice(0, key, KEYS), keys, padded);
-        widen(own.key_rows(v, head / group).slice(0, key, KEYS), values, padded);
+        factors.pack(own.key_rows(k, head / group).slice(0, key, KEYS), 1, keys, padded);
+        factors.pack(own.key_rows(v, head / group).slice(0, key, KEYS), 0, values, padded);
         for (Int at = 0; at < count; at += PANEL) {
           const Int width = least(PANEL, count - at), seen = least(KEYS, own.end(first + at + width - 1) - key);
           if (seen <= 0 || key + seen <= own.begin(first + at)) continue;
-          product(seen, width, size, {keys, padded, 1}, queries + at * size, PANEL, scores, PANEL, false);
+          factors.product(seen, width, size, {keys, padded, 1}, queries + at * size, PANEL, scores, PANEL, false);
           own.hide(scores, first + at, key, seen);
           for (Int lane = 0; lane < width; lane += LANES)
             soften(scores + lane, seen, scale, highest + at + lane, total + at + lane, sums + at * size + lane, size);
-          product(size, width, seen, {values, 1, padded}, scores, PANEL, sums + at * size, PANEL, true);
+          const float* weights = factors.repacked(scores, seen, width, 0, scores);
+          factors.product(size, width, seen, {values, 1, padded}, weights, PANEL, sums + at * size, PANEL, true);
         }
       }
       for (Int at = 0; at < count; at += LANES)
@@ -110,36 +112,38 @@ KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int caus
 KERNEL(attention_backward, Array grad, q, k, v, offsets, key_offsets, out, log_totals, grad_q, grad_k, grad_v;
        Int causal, window; double scale) {
   const Int group = q.size[1] / k.size[1], size = q.size[2], padded = round_up(size, LANES);
-  const Int block = QUERIES * padded, factors = KEYS * padded, tile = KEYS * PANEL;
+  const Int block = QUERIES * padded, run = KEYS * padded, tile = KEYS * PANEL;
+  const Factors factors = Factors::like(q);
   for (Int index = 0; index + 1 < offsets.size[0]; index++) {
     const Sequence own(offsets, key_offsets, index, causal, window);
     team.share(k.size[1], [&](Int kv_head) {
-      auto [key_sums, value_sums, query_sums, q_rows, q_panels, grad_rows, grad_panels, keys, values, weights, slopes,
-            means, logs] = scratch(own.keys * padded, own.keys * padded, block, block, block, block, block, factors,
-                                   factors, tile, tile, QUERIES, QUERIES);
+      auto [key_sums, value_sums, query_sums, q_rows, q_panels, grad_rows, grad_panels, keys, key_columns, values,
+            weights, slopes, means, logs] = scratch(own.keys * padded, own.keys * padded, block, block, block, block,
+                                                    block, run, run, run, tile, tile, QUERIES, QUERIES);
       std::fill_n(key_sums, own.keys * padded, 0.f);
       std::fill_n(value_sums, own.keys * padded, 0.f);
       for (Int head = kv_head * group; head < (kv_head + 1) * group; head++)
         for (Int first = 0; first < own.queries; first += QUERIES) {
           auto rows_of = [&](const Array& all) { return own.query_rows(all, head).slice(0, first, QUERIES); };
           const Int count = rows_of(q).size[0];
-          widen(rows_of(q), q_rows, padded), widen_to_panels(rows_of(q), q_panels);
-          widen(rows_of(grad), grad_rows, padded), widen_to_panels(rows_of(grad), grad_panels);
+          factors.pack(rows_of(q), 0, q_rows, padded), pack_in_panels(factors, rows_of(q), q_panels);
+          factors.pack(rows_of(grad), 0, grad_rows, padded), pack_in_panels(factors, rows_of(grad), grad_panels);
           std::fill_n(query_sums, block, 0.f);
           std::fill_n(means, QUERIES, 0.f);
           std::fill_n(logs, QUERIES, 0.f);
           std::copy_n(log_totals[head].as<float>() + own.first_query + first, count, logs);
           for (Int row = 0; row < count; row++)
             for (Int at = 0; at < size; at += LANES)
-              means[row] += sum(load(grad_rows + row * padded + at) * rows_of(out)[row].get(at));
+              means[row] += sum(rows_of(grad)[row].get(at) * rows_of(out)[row].get(at));
           for (Int key = own.begin(first); key < own.end(first + count - 1); key += KEYS) {
-            widen(own.key_rows(k, kv_head).slice(0, key, KEYS), keys, padded);
-            widen(own.key_rows(v, kv_head).slice(0, key, KEYS), values, padded);
+            factors.pack(own.key_rows(k, kv_head).slice(0, key, KEYS), 1, keys, padded);
+            factors.pack(own.key_rows(k, kv_head).slice(0, key, KEYS), 0, key_columns, padded);
+            factors.pack(own.key_rows(v, kv_head).slice(0, key, KEYS), 1, values, padded);
             for (Int at = 0; at < count; at += PANEL) {
               const Int width = least(PANEL, count - at), seen = least(KEYS, own.end(first + at + width - 1) - key);
               if (seen <= 0 || key + seen <= own.begin(first + at)) continue;
-              product(seen, width, size, {keys, padded, 1}, q_panels + at * size, PANEL, weights, PANEL, false);
-              product(seen, width, size, {values, padded, 1}, grad_panels + at * size, PANEL, slopes, PANEL, false);
+              factors.product(seen, width, size, {keys, padded, 1}, q_panels + at * size, PANEL, weights, PANEL, false);
+              factors.product(seen, width, size, {values, padded, 1}, grad_panels + at * size, PANEL, slopes, PANEL, false);
               own.hide(weights, first + at, key, seen);
               for (Int lane = 0; lane < width; lane += LANES)
                 for (Int cell = lane; cell < seen * PANEL; cell += PANEL) {
@@ -147,9 +151,14 @@ KERNEL(attention_backward, Array grad, q, k, v, offsets, key_offsets, out, log_t
                   store(weights + cell, weight);
                   store(slopes + cell, weight * (load(slopes + cell) - load(means + at + lane)) * float(scale));
                 }
-              product(seen, size, width, {weights, PANEL, 1}, grad_rows + at * padded, padded, value_sums + key * padded, padded, true);
-              product(seen, size, width, {slopes, PANEL, 1}, q_rows + at * padded, padded, key_sums + key * padded, padded, true);
-              product(size, width, seen, {keys, 1, padded}, slopes, PANEL, query_sums + at * size, PANEL, true);
+              auto add_over_queries = [&, spare = weights](float* cells, const float* rows, float* sums) {
+                factors.product(seen, size, width, {factors.repacked(cells, seen, width, 1, spare), PANEL, 1},
+                                rows + factors.room(at) * padded, padded, sums + key * padded, padded, true);
+              };
+              add_over_queries(weights, grad_rows, value_sums);
+              add_over_queries(slopes, q_rows, key_sums);
+              factors.product(size, width, seen, {key_columns, 1, padded}, factors.repacked(slopes, seen, width, 0, slopes),
+                              PANEL, query_sums + at * size, PANEL, true);
             }
           }
           narrow_from_panels(query_sums, rows_of(grad_q));

@@ -18,7 +18,7 @@ void dots(const float* x, Int x_stride, const Array& weight, float* sums, Int su
     const Stored* lines[WEIGHT_ROWS];
     UNROLL for (int n = 0; n < WEIGHT_ROWS; n++) lines[n] = weight.as<Stored>() + least(first + n * apart, outputs - 1) * stride;
     Vector partial[WEIGHT_ROWS][Rows] = {};
-    auto add = [&](Int at, Int count) __attribute__((always_inline)) {
+    auto add = [&](Int at, Int count) ALWAYS {
       UNROLL for (int n = 0; n < WEIGHT_ROWS; n++) {
         Vector values = load(lines[n] + at, count);
         UNROLL for (int row = 0; row < Rows; row++) partial[n][row] += values * load(x + row * x_stride + at);
@@ -75,23 +75,25 @@ struct Product {
   }
 
   static float* block(Array a, Array b, Int width) {
+    const Factors factors = Factors::like(a);
     const Int rows = a.size[0], columns = b.size[1], depth = most(a.size[1], 1);
-    const Int deepest = round_up(parts(depth, parts(depth, least(BLOCK_FLOATS / width, 1024))), 16);
+    const Int deepest = round_up(parts(depth, parts(factors.room(depth), least(BLOCK_FLOATS / width, 1024))), 32);
     const bool in_rows = a.stride[1] == 1;
-    const Int group = in_rows ? TILE_ROWS : GROUP_ROWS, stride = deepest + 16;  // not a power of two
-    auto [sums, panels, lines] = scratch(rows * width, deepest * width, group * stride);
+    const Int held = factors.room(deepest), stride = held + 16;  // not a power of two
+    const Int group = in_rows ? TILE_ROWS : GROUP_ROWS;
+    auto [sums, panels, lines] = scratch(rows * width, held * width, group * stride);
     for (Int done = 0; done < depth; done += deepest) {
       const Array a_part = a.slice(1, done, deepest), b_part = b.slice(0, done, deepest);
       const Int deep = a_part.size[1], run = b.stride[1] == 1 ? 8 : deepest;
       for (Int top = 0; top < deep; top += run)
         for (Int left = 0; left < columns; left += PANEL)
-          widen(b_part.slice(0, top, run).slice(1, left, PANEL), panels + left * deepest + top * PANEL, PANEL);
+          factors.pack(b_part.slice(0, top, run).slice(1, left, PANEL), 0, panels + left * held + factors.room(top) * PANEL, PANEL);
       for (Int row = 0; row < rows; row += TILE_ROWS) {
-        if (row % group == 0) widen(a_part.slice(0, row, group), lines, stride);
+        if (row % group == 0) factors.pack(a_part.slice(0, row, group), 1, lines, stride);
         Array next = in_rows ? a_part.slice(0, row + TILE_ROWS, TILE_ROWS) : Array{};
         for (Int left = 0; left < columns; left += PANEL, next = {})
-          product(least(TILE_ROWS, rows - row), least(PANEL, columns - left), deep, {lines + row % group * stride, stride, 1},
-                  panels + left * deepest, PANEL, sums + row * width + left, width, done > 0, next);
+          factors.product(least(TILE_ROWS, rows - row), least(PANEL, columns - left), deep, {lines + row % group * stride, stride, 1},
+                          panels + left * held, PANEL, sums + row * width + left, width, done > 0, next);
       }
     }
     return sums;

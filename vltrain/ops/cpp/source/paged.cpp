@@ -77,7 +77,7 @@ KERNEL(decode_attention, Array q, keys, values, table, lengths, out; Int page, w
       }
       for_runs(own_keys, start + TOKENS, prefetch);
       for_runs(own_values, start, [&, rows = rows](const Array& run, Int at) { widen(run, rows + at * padded, padded); });
-      product(together, size, count, {scores, TOKENS, 1}, rows, padded, sums, padded, true);
+      Factors{}.product(together, size, count, {scores, TOKENS, 1}, rows, padded, sums, padded, true);
     }
     for (Int head = 0; head < together; head++)
       for (Int at = 0; at < size; at += LANES)

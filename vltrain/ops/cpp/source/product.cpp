@@ -2,7 +2,15 @@
 
 namespace {
 
-template <int Rows, int Vectors>
+template <bool Paired>
+INLINE Vector multiply_add(float factor, Vector line, Vector sum) {
+#if HAS_PAIRS
+  if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(_mm512_set1_ps(factor)), __m512bh(line));
+#endif
+  return sum + factor * line;
+}
+
+template <bool Paired, int Rows, int Vectors>
 void tile(Int depth, const Strided& a, const float* b, Int b_stride, float* c, Int c_stride, bool adds, const Array& next) {
   Vector sums[Rows][Vectors] = {};
   const float* column = a.data;
@@ -10,16 +18,16 @@ void tile(Int depth, const Strided& a, const float* b, Int b_stride, float* c, I
   UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(c + row * c_stride, 1);
   for (Int done = 0; done < depth; done += 32) {
     for (Int row = 0; row < next.size[0]; row++) {
-      const char* line = next.data + (row * next.stride[0] + done) * next.bytes;
+      const char* line = next.data + (row * next.stride[0] + (done << Paired)) * next.bytes;
       __builtin_prefetch(line, 0, 2);
-      __builtin_prefetch(line + 16 * next.bytes, 0, 2);
+      __builtin_prefetch(line + (16 << Paired) * next.bytes, 0, 2);
     }
     _Pragma("GCC unroll 2") for (Int left = least(32, depth - done); left; left--, column += across, b += b_stride) {
       Vector line[Vectors];
       UNROLL for (int v = 0; v < Vectors; v++) line[v] = load(b + v * LANES);
       UNROLL for (int row = 0; row < Rows; row++) {
-        Vector factor = all(column[row * down]);
-        UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] += factor * line[v];
+        const float factor = column[row * down];
+        UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = multiply_add<Paired>(factor, line[v], sums[row][v]);
       }
     }
   }
@@ -29,20 +37,34 @@ void tile(Int depth, const Strided& a, const float* b, Int b_stride, float* c, I
   }
 }
 
-template <int... Shape>
+template <bool Paired, int... Shape>
 auto tile_of(Int rows, Int vectors, std::integer_sequence<int, Shape...>) {
-  static constexpr decltype(&tile<1, 1>) tiles[] = {tile<Shape / TILE_VECTORS + 1, Shape % TILE_VECTORS + 1>...};
+  static constexpr decltype(&tile<Paired, 1, 1>) tiles[] = {tile<Paired, Shape / TILE_VECTORS + 1, Shape % TILE_VECTORS + 1>...};
   return tiles[(rows - 1) * TILE_VECTORS + vectors - 1];
 }
 
 }  // namespace
 
-void product(Int rows, Int columns, Int depth, Strided a, const float* b, Int b_stride, float* c, Int c_stride,
-             bool adds, const Array& next) {
+void Factors::pack(const Array& from, int summed, float* to, Int to_stride) const {
+#if HAS_PAIRS
+  if (paired) return pair_up(from, summed, to, to_stride);
+#endif
+  widen(from, to, to_stride);
+}
+
+const float* Factors::repacked(float* result, Int rows, Int columns, int summed, float* spare) const {
+  if (!paired) return result;
+  pack({reinterpret_cast<char*>(result), sizeof(float), {rows, columns, 1}, {PANEL, 1, 1}}, summed, spare, PANEL);
+  return spare;
+}
+
+void Factors::product(Int rows, Int columns, Int depth, Strided a, const float* b, Int b_stride, float* c, Int c_stride,
+                      bool adds, const Array& next) const {
   constexpr auto shapes = std::make_integer_sequence<int, TILE_ROWS * TILE_VECTORS>{};
   for (Int row = 0; row < rows; row += TILE_ROWS, a.data += TILE_ROWS * a.row)
     for (Int column = 0; column < columns; column += PANEL) {
-      auto run = tile_of(least(TILE_ROWS, rows - row), parts(least(PANEL, columns - column), LANES), shapes);
-      run(depth, a, b + column, b_stride, c + row * c_stride + column, c_stride, adds, next);
+      const Int high = least(TILE_ROWS, rows - row), wide = parts(least(PANEL, columns - column), LANES);
+      auto run = paired ? tile_of<HAS_PAIRS>(high, wide, shapes) : tile_of<false>(high, wide, shapes);
+      run(room(depth), a, b + column, b_stride, c + row * c_stride + column, c_stride, adds, next);
     }
 }

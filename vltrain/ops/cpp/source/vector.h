@@ -20,7 +20,15 @@
 #endif
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+// Instructions that multiply bfloat16, two values to a lane.
+#if defined(__AVX512BF16__) && LANES == 16
+#define HAS_PAIRS 1
+#else
+#define HAS_PAIRS 0
+#endif
+
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 16")
 
 using Int = int64_t;
@@ -68,8 +76,10 @@ INLINE Vector load(const uint16_t* from) {
 INLINE void store(float* to, Vector value) { memcpy(to, &value, sizeof value); }
 
 INLINE void store(uint16_t* to, Vector value) {
-  Words bits = Words(rounded(value)) >> 16;
-#if defined(__AVX2__) && LANES == 8
+  [[maybe_unused]] Words bits = Words(rounded(value)) >> 16;
+#if HAS_PAIRS
+  __m256bh halves = _mm512_cvtneps_pbh(value);
+#elif defined(__AVX2__) && LANES == 8
   __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1));
 #else
   Halves halves = __builtin_convertvector(bits, Halves);
@@ -81,9 +91,14 @@ INLINE void store(uint16_t* to, Vector value) {
 template <class Stored>
 INLINE Vector load(const Stored* from, Int count) {
   if (__builtin_expect(count >= LANES, 1)) return load(from);
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && LANES == 16
+  if constexpr (sizeof(Stored) == 2) return widened(Halves(_mm256_maskz_loadu_epi16((1u << count) - 1, from)));
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#else
   Stored padded[LANES] = {};
   memcpy(padded, from, count * sizeof(Stored));
   return load(padded);
+#endif
 }
 
 template <class Stored>
