@@ -63,6 +63,7 @@ class NoWaiting(TorchDispatchMode):
 
 
 def pinned(tensor):
+    assert all(stride or size < 2 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     tensor.was_pinned = True
     return tensor
 
@@ -159,7 +160,7 @@ def test_the_backward_pass_reads_no_value(request, name):
 
 def _without_waiting(tensor, *arguments, to=torch.Tensor.to, **settings):
     """`send` pins only for CUDA."""
-    return to(pinned(tensor), *arguments, **{**settings, "non_blocking": True})
+    return to(pinned(tensor.contiguous()), *arguments, **{**settings, "non_blocking": True})
 
 
 def test_sampling_never_waits():

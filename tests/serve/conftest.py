@@ -2,7 +2,6 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from tests.support.server import running
 
@@ -28,7 +27,7 @@ def saying(server):
         tokens = server.service.catalog.base.pipeline.vocabulary.ids_of(f"{text}<|im_end|>")
         with patch(
             "vltrain.engine.core.sample",
-            lambda _, requests: torch.tensor([tokens[len(each.output)] for each in requests]),
+            lambda logits, requests: logits.new_tensor([tokens[len(each.output)] for each in requests]).long(),
         ):
             yield
 

@@ -3,9 +3,10 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,14 +14,14 @@ from vltrain.data.packing import Segment
 from vltrain.engine.graphs import Carried
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer, ToolCall
+from vltrain.engine.outputs import Answer, Logprob, ToolCall
 from vltrain.engine.request import Request
 from vltrain.engine.runner import NO_ADAPTER, Adapter, Pending, Work
-from vltrain.engine.sampler import logprobs_of, sample
+from vltrain.engine.sampler import Logprobs, sample
 from vltrain.engine.scheduler import Scheduler, Stretch
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
-from vltrain.platform.transfer import fetch
+from vltrain.platform.transfer import fetch, send
 
 
 class _Rows(NamedTuple):
@@ -35,8 +36,8 @@ class _Drawn(NamedTuple):
     """One pass's tokens, on their way to the host."""
 
     requests: Sequence[Request]
-    logits: Tensor
     tokens: Callable[[], Tensor]
+    logprobs: Logprobs | None  # a row for each request that wants them
 
 
 class Core:
@@ -139,9 +140,10 @@ class Core:
         # A request may have been abandoned meanwhile, or preempted and begun again.
         for (request, scored, length), logits in zip(rows, output.split(sizes), strict=True):
             if not request.is_over and (wanted := request.scored_in(scored.start, scored.stop)):
-                following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1].tolist()
+                following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1]
                 own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
-                request.prompt_logprobs += logprobs_of(own, following, top, request.vocabulary)
+                logprobs = Logprobs(own, send(following, own.device), top)
+                request.prompt_logprobs += [logprobs.of(row, top, request.vocabulary) for row in range(len(own))]
             if not request.is_over and length == request.length:
                 ready.append((request, logits[-1]))
         if ready:
@@ -150,7 +152,11 @@ class Core:
 
     def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
         tokens = sample(logits, requests)
-        self._drawn.append(_Drawn(requests, logits, fetch(tokens)))
+        logprobs = None
+        if wanting := [row for row, request in enumerate(requests) if request.sampling.logprobs]:
+            rows, top = send(np.array(wanting), logits.device), max(each.sampling.top_logprobs for each in requests)
+            logprobs = Logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), top)
+        self._drawn.append(_Drawn(requests, fetch(tokens), logprobs))
         if not self.overlaps:
             self._deliver()
             return
@@ -160,9 +166,11 @@ class Core:
 
     def _deliver(self) -> None:
         while self._drawn:
-            requests, logits, tokens = self._drawn.popleft()
-            for request, own, token in zip(requests, logits, tokens().tolist(), strict=True):
-                request.awaited = None
+            (requests, tokens, logprobs), rows = self._drawn.popleft(), count()
+            for request, token in zip(requests, tokens().tolist(), strict=True):
+                request.awaited, own = None, []
+                if logprobs and request.sampling.logprobs:
+                    own = [logprobs.of(next(rows), request.sampling.top_logprobs, request.vocabulary)]
                 if request.is_over:
                     continue
                 try:
@@ -174,7 +182,7 @@ class Core:
                 request.listener(piece)
 
 
-def _extend(request: Request, token: int, logits: Tensor) -> Answer:
+def _extend(request: Request, token: int, logprobs: list[Logprob]) -> Answer:
     sampling, tokens = request.sampling, [token] if request.max_tokens else []
     prompt_logprobs = () if request.output else request.prompt_logprobs
     request.output += tokens
@@ -188,9 +196,5 @@ def _extend(request: Request, token: int, logits: Tensor) -> Answer:
         reason = "tool_calls" if request.calls.is_done or (request.calls.count and reason == "stop") else reason
     if request.constraint and not reason:
         request.constraint.advance(token)
-    logprobs = (
-        logprobs_of(logits[None], tokens, sampling.top_logprobs, request.vocabulary)
-        if sampling.logprobs and tokens
-        else ()
-    )
+    logprobs = logprobs[: len(tokens)]
     return Answer(text, tokens, logprobs, reason, len(request.prompt), request.hit_tokens, calls, prompt_logprobs)

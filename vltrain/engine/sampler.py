@@ -11,7 +11,7 @@ from vltrain.engine.outputs import Logprob
 from vltrain.engine.request import Request
 from vltrain.engine.sampling import Sampling
 from vltrain.inputs.tokenizer import Vocabulary
-from vltrain.platform.transfer import send
+from vltrain.platform.transfer import fetch, send
 
 
 def sample(logits: Tensor, requests: Sequence[Request]) -> Tensor:
@@ -84,15 +84,16 @@ def distribution(scores: Tensor, sampling: Sampling) -> Tensor:
     return probabilities
 
 
-def logprobs_of(logits: Tensor, tokens: Sequence[int], alternatives: int, vocabulary: Vocabulary) -> list[Logprob]:
-    """logits: [len(tokens), vocabulary]. A token and its alternatives come from one tensor, so they compare exactly."""
-    logprobs = logits.log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(tokens, dtype=torch.int64, device=logits.device)[:, None])[:, 0]
-    values, ids = logprobs.topk(alternatives)
-    entries = []
-    for token, value, top_ids, top_values in zip(tokens, own.tolist(), ids.tolist(), values.tolist(), strict=True):
-        top = [
-            Logprob(other, vocabulary.bytes_of(other), each) for other, each in zip(top_ids, top_values, strict=True)
-        ]
-        entries.append(Logprob(token, vocabulary.bytes_of(token), value, top))
-    return entries
+class Logprobs:
+    """Of a token for each row of logits. They travel to the host behind the work that is queued so far."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int) -> None:
+        # A token and its alternatives come from one tensor, so they compare exactly.
+        logprobs = logits.log_softmax(1)
+        ids = torch.cat([tokens[:, None], logprobs.topk(alternatives).indices], 1)
+        self._ids, self._values = fetch(ids), fetch(logprobs.gather(1, ids))
+
+    def of(self, row: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
+        ids, values = (each()[row, : 1 + alternatives].tolist() for each in (self._ids, self._values))
+        own, *top = ((token, vocabulary.bytes_of(token), value) for token, value in zip(ids, values, strict=True))
+        return Logprob(*own, [Logprob(*each) for each in top])

@@ -1,5 +1,6 @@
 """Recording a pass once, to run it again without its Python: a CUDA graph, or a tape of the CPU's kernels."""
 
+import gc
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -47,9 +48,15 @@ class _Graph:
     def __init__(self, run: Callable[[], Tensor], pool: Any) -> None:
         run()  # Triton compiles, and libraries set themselves up, outside the graph
         self._graph = torch.cuda.CUDAGraph()
-        # Other threads go on making requests meanwhile.
-        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
-            self.output = run()
+        collects = gc.isenabled()
+        gc.disable()  # freeing an earlier engine's graph would abort the capture
+        try:
+            # Other threads go on making requests meanwhile.
+            with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+                self.output = run()
+        finally:
+            if collects:
+                gc.enable()
         self.replay()
 
     def replay(self) -> None:

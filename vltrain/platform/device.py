@@ -47,7 +47,8 @@ def cpu_facts() -> CpuFacts:
 def device_type() -> str:
     """Of this host's accelerator, if it has one. torch calls a ROCm GPU `cuda` too."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator.type if accelerator else "cpu"
+    # Pools are sized by free memory, which Apple's doesn't report.
+    return accelerator.type if accelerator and hasattr(torch.get_device_module(accelerator), "mem_get_info") else "cpu"
 
 
 def claim_device(local_rank: int = 0) -> torch.device:

@@ -15,12 +15,13 @@ def send(values: Tensor | np.ndarray, device: torch.device, dtype: torch.dtype |
     tensor = torch.as_tensor(values)
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device, dtype)
+    pinned = tensor.contiguous().pin_memory()  # torch can't pin an expanded tensor
     if tensor.nbytes < _WORTH_A_STREAM:
-        return tensor.pin_memory().to(device, non_blocking=True).to(dtype or tensor.dtype)
+        return pinned.to(device, non_blocking=True).to(dtype or tensor.dtype)
     # The host runs ahead, so on a stream of its own the copy overlaps the kernels that were queued before it.
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copying):
-        sent = tensor.pin_memory().to(device, non_blocking=True)
+        sent = pinned.to(device, non_blocking=True)
     computing.wait_stream(copying)
     sent.record_stream(computing)
     return sent.to(dtype or tensor.dtype)
