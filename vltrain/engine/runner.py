@@ -24,6 +24,7 @@ from vltrain.models.model import Model
 from vltrain.ops.kernels import Kernels, kernels_for, using
 from vltrain.parallel.collectives import broadcast
 from vltrain.parallel.relay import Relay
+from vltrain.platform.host import on_huge_pages
 from vltrain.platform.transfer import send
 
 
@@ -90,7 +91,7 @@ class Runner:
         attention = self.model.config.decoder.blocks[0].attention
         token_shape = (attention.local_kv_heads(self.model.mesh.tensor.size), attention.head_size)
         shape = (len(self.model.decoder.stage), 2, blocks * BLOCK_TOKENS, *token_shape)
-        self.blocks, self.pool = blocks, torch.empty(shape, dtype=self.dtype, device=self.device)
+        self.blocks, self.pool = blocks, on_huge_pages(self._empty(*shape))
         self.graphs: DecodeGraphs | None = None
 
     def replay_decoding(self, max_length: int) -> None:

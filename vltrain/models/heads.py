@@ -53,7 +53,8 @@ class LanguageHead(nn.Module):
     def forward(self, hidden: Tensor, targets: Tensor | None = None, each: bool = False) -> Tensor:
         """The summed loss on `targets`, or `each` one's log-probability. Without them, all logits in float32."""
         if targets is None:
-            return self.vocabulary.gather(linear(hidden, self.weight), -1).float() * self.scale
+            logits = self.vocabulary.gather(linear(hidden, self.weight), -1).float()
+            return logits if self.scale == 1 else logits * self.scale
         hidden = sum_gradients(hidden, self.vocabulary.group)
         return (target_logprobs if each else linear_cross_entropy)(
             hidden, self.weight, targets, self.vocabulary, self.scale

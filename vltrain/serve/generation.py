@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,14 +12,18 @@ from vltrain.engine.request import Listener, Request
 from vltrain.serve.gate import Ticket
 from vltrain.serve.site import Site
 
+_SECONDS_UNHEARD = 0.5
+
 
 class Generation:
-    def __init__(self, site: Site, ticket: Ticket, count: int, per_prompt: int) -> None:
+    def __init__(self, site: Site, ticket: Ticket, count: int, per_prompt: int, streams: bool) -> None:
         self._site, self._ticket, self._per_prompt, self._loop = site, ticket, per_prompt, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
         self._arrived, self._count = time.monotonic(), count
         self._last_token: dict[int, float] = {}
         self._requests: Sequence[Request] = ()
+        self._unheard: deque[tuple[int, Answer | BaseException, float]] = deque()
+        self._patience, self._next_call = 0.0 if streams else _SECONDS_UNHEARD, 0.0
 
     def listeners(self, prompt: int = 0) -> list[Listener]:
         return [partial(self._deliver, prompt * self._per_prompt + choice) for choice in range(self._per_prompt)]
@@ -33,12 +38,18 @@ class Generation:
         self._requests = ()  # they refer back to this, and a cycle would keep their media until the collector runs
 
     def _deliver(self, index: int, event: Answer | BaseException) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and nobody is listening
-            self._loop.call_soon_threadsafe(self._receive, index, event, time.monotonic())
+        """Waking the loop takes a core from the engine, so tokens that nobody streams go in runs."""
+        self._unheard.append((index, event, now := time.monotonic()))
+        if now >= self._next_call or not isinstance(event, Answer) or event.finish_reason:
+            self._next_call = now + self._patience
+            with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+                self._loop.call_soon_threadsafe(self._catch_up)
+
+    def _catch_up(self) -> None:
+        while self._unheard and self._requests:
+            self._receive(*self._unheard.popleft())
 
     def _receive(self, index: int, event: Answer | BaseException, now: float) -> None:
-        if not self._requests:
-            return
         self._events.put_nowait((index, event))
         self._ticket.pixels.close()
         if isinstance(event, Answer):

@@ -24,7 +24,7 @@ MAX_PROMPT_LOGPROBS = 1_000_000  # tokens times choices, with their alternatives
 
 async def chat(site: Site, ticket: Ticket, body: ChatBody) -> Response:
     """Answer a conversation."""
-    generation = Generation(site, ticket, body.n, body.n)
+    generation = Generation(site, ticket, body.n, body.n, body.stream)
     await ticket.enter(body.n)
     name, served = site.model(body.model)
     sampling = await _sampling(site, served, body.sampling(), is_chat=True)
@@ -41,7 +41,7 @@ async def chat(site: Site, ticket: Ticket, body: ChatBody) -> Response:
 async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response:
     """Continue text or token ids, without the chat template."""
     given = several(body.prompt, body.n)
-    generation = Generation(site, ticket, len(given) * body.n, body.n)
+    generation = Generation(site, ticket, len(given) * body.n, body.n, body.stream)
     await ticket.enter(len(given) * body.n)
     name, served = site.model(body.model)
     sampling = await _sampling(site, served, body.sampling(), is_chat=False)

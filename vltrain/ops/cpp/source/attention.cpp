@@ -43,12 +43,21 @@ void multiply_rows(float* rows, Int count, Vector factor) {
   for (Int row = 0; row < count; row++) store(rows + row * PANEL, load(rows + row * PANEL) * factor);
 }
 
+template <bool Roughly>
+INLINE Vector weight_of(Vector score, float scale, Vector highest) {
+#if HAS_PAIRS
+  if constexpr (Roughly) return rough_power_of_two(score * (scale * float(M_LOG2E)) - highest * float(M_LOG2E));
+#endif
+  return exponential(score * scale - highest);
+}
+
 // Turns a vector of queries' scores into weights, and brings what they have summed so far to the same scale.
+template <bool Roughly>
 void soften(float* scores, Int keys, float scale, float* highest, float* total, float* sums, Int size) {
   Vector before = load(highest), high = before, added{};
-  for (Int key = 0; key < keys; key++) high = larger(load(scores + key * PANEL) * scale, high);
+  _Pragma("GCC unroll 4") for (Int key = 0; key < keys; key++) high = larger(load(scores + key * PANEL) * scale, high);
   for (Int key = 0; key < keys; key++) {
-    Vector weight = exponential(load(scores + key * PANEL) * scale - high);
+    Vector weight = weight_of<Roughly>(load(scores + key * PANEL), scale, high);
     store(scores + key * PANEL, weight);
     added += weight;
   }
@@ -94,7 +103,8 @@ KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int caus
           factors.product(seen, width, size, {keys, padded, 1}, queries + at * size, PANEL, scores, PANEL, false);
           own.hide(scores, first + at, key, seen);
           for (Int lane = 0; lane < width; lane += LANES)
-            soften(scores + lane, seen, scale, highest + at + lane, total + at + lane, sums + at * size + lane, size);
+            (factors.paired ? soften<true> : soften<false>)(scores + lane, seen, scale, highest + at + lane, total + at + lane,
+                                                            sums + at * size + lane, size);
           const float* weights = factors.repacked(scores, seen, width, 0, scores);
           factors.product(size, width, seen, {values, 1, padded}, weights, PANEL, sums + at * size, PANEL, true);
         }

@@ -89,11 +89,13 @@ struct Product {
         for (Int left = 0; left < columns; left += PANEL)
           factors.pack(b_part.slice(0, top, run).slice(1, left, PANEL), 0, panels + left * held + factors.room(top) * PANEL, PANEL);
       for (Int row = 0; row < rows; row += TILE_ROWS) {
-        if (row % group == 0) factors.pack(a_part.slice(0, row, group), 1, lines, stride);
+        Strided own = {lines + row % group * stride, stride, 1};
+        if (factors.takes_as_it_is(a_part)) own = {a_part[row].as<float>(), factors.room(a.stride[0]), 1};
+        else if (row % group == 0) factors.pack(a_part.slice(0, row, group), 1, lines, stride);
         Array next = in_rows ? a_part.slice(0, row + TILE_ROWS, TILE_ROWS) : Array{};
         for (Int left = 0; left < columns; left += PANEL, next = {})
-          factors.product(least(TILE_ROWS, rows - row), least(PANEL, columns - left), deep, {lines + row % group * stride, stride, 1},
-                          panels + left * held, PANEL, sums + row * width + left, width, done > 0, next);
+          factors.product(least(TILE_ROWS, rows - row), least(PANEL, columns - left), deep, own, panels + left * held, PANEL,
+                          sums + row * width + left, width, done > 0, next);
       }
     }
     return sums;

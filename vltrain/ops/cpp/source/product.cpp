@@ -12,9 +12,20 @@ INLINE Vector multiply_add(float factor, Vector line, Vector sum) {
 
 template <bool Paired, int Rows, int Vectors>
 void tile(Int depth, const Strided& a, const float* b, Int b_stride, float* c, Int c_stride, bool adds, const Array& next) {
-  Vector sums[Rows][Vectors] = {};
+  // A narrow tile has too few sums to hide an instruction's latency, so it takes turns between two sets of them.
+  constexpr int SETS = Vectors == 1 ? 2 : 1;
+  Vector sums[SETS][Rows][Vectors] = {};
   const float* column = a.data;
   const Int down = a.row, across = a.column;
+  auto step = [&](int set) ALWAYS {
+    Vector line[Vectors];
+    UNROLL for (int v = 0; v < Vectors; v++) line[v] = load(b + v * LANES);
+    UNROLL for (int row = 0; row < Rows; row++) {
+      const float factor = column[row * down];
+      UNROLL for (int v = 0; v < Vectors; v++) sums[set][row][v] = multiply_add<Paired>(factor, line[v], sums[set][row][v]);
+    }
+    column += across, b += b_stride;
+  };
   UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(c + row * c_stride, 1);
   for (Int done = 0; done < depth; done += 32) {
     for (Int row = 0; row < next.size[0]; row++) {
@@ -22,18 +33,14 @@ void tile(Int depth, const Strided& a, const float* b, Int b_stride, float* c, I
       __builtin_prefetch(line, 0, 2);
       __builtin_prefetch(line + (16 << Paired) * next.bytes, 0, 2);
     }
-    _Pragma("GCC unroll 2") for (Int left = least(32, depth - done); left; left--, column += across, b += b_stride) {
-      Vector line[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) line[v] = load(b + v * LANES);
-      UNROLL for (int row = 0; row < Rows; row++) {
-        const float factor = column[row * down];
-        UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = multiply_add<Paired>(factor, line[v], sums[row][v]);
-      }
-    }
+    Int left = least(32, depth - done);
+    for (; left > 1; left -= 2) step(0), step(SETS - 1);
+    if (left) step(0);
   }
   UNROLL for (int row = 0; row < Rows; row++) UNROLL for (int v = 0; v < Vectors; v++) {
     float* to = c + row * c_stride + v * LANES;
-    store(to, adds ? sums[row][v] + load(to) : sums[row][v]);
+    const Vector total = SETS == 1 ? sums[0][row][v] : sums[0][row][v] + sums[SETS - 1][row][v];
+    store(to, adds ? total + load(to) : total);
   }
 }
 

@@ -21,6 +21,11 @@ struct Factors {
   // The room that so many terms of a sum take, in floats.
   Int room(Int depth) const { return paired ? parts(depth, 2) : depth; }
 
+  // Whether the rows of a left factor are whole, aligned pairs already.
+  bool takes_as_it_is(const Array& a) const {
+    return paired && a.stride[1] == 1 && a.size[1] % 2 == 0 && a.stride[0] % 2 == 0 && uintptr_t(a.data) % 4 == 0;
+  }
+
   // Copy a matrix whose `summed` dimension the product sums over.
   void pack(const Array& from, int summed, float* to, Int to_stride) const;
 

@@ -14,8 +14,7 @@ KERNEL(log_totals, Array logits, out; Int held; double scale) {
     const Array line = logits[row];
     Vector highs = all(-1e30f), total{};
     for (Int at = 0; at < held; at += LANES) highs = larger(scaled_logits(line, at, held, scale), highs);
-    float highest = highs[0];
-    for (int lane = 1; lane < LANES; lane++) highest = std::max(highest, float(highs[lane]));
+    const float highest = largest(highs);
     double added = 0;  // float32 would lose the small terms of a large vocabulary
     for (Int start = 0; start < held; start += 32 * LANES, added += sum(total), total = Vector{})
       for (Int at = start; at < least(held, start + 32 * LANES); at += LANES)

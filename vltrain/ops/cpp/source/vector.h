@@ -133,6 +133,12 @@ INLINE float sum(Vector value, std::integer_sequence<uint32_t, Lane...> lanes) {
 
 INLINE float sum(Vector value) { return sum(value, EachLane{}); }
 
+INLINE float largest(Vector value) {
+  float high = value[0];
+  UNROLL for (int lane = 1; lane < LANES; lane++) high = std::max(high, float(value[lane]));
+  return high;
+}
+
 // Each round swaps the off-diagonal blocks of side `Run`.
 template <uint32_t Run = LANES / 2, uint32_t... Lane>
 INLINE void transpose(Vector (&rows)[LANES], std::integer_sequence<uint32_t, Lane...> lanes) {
@@ -144,6 +150,15 @@ INLINE void transpose(Vector (&rows)[LANES], std::integer_sequence<uint32_t, Lan
   }
   if constexpr (Run > 1) transpose<Run / 2>(rows, lanes);
 }
+
+#if HAS_PAIRS
+// 2^x to within 1e-4, which is enough for what is then rounded to bfloat16.
+INLINE Vector rough_power_of_two(Vector x) {
+  x = _mm512_max_ps(all(-200.f), x);  // keeps a NaN
+  Vector r = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF);
+  return _mm512_scalef_ps(1.f + r * (0.69511664f + r * (0.22764560f + r * 0.07706704f)), x);
+}
+#endif
 
 // 2^n e^r, with r so small that six terms of its series reach float32's precision. A NaN stays one.
 INLINE Vector exponential(Vector x) {
