@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +13,9 @@ from tests.support import tiny as tiny_models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["VLTRAIN_DATA_CACHE"] = tempfile.mkdtemp(prefix="vltrain-tests-")
+atexit.register(shutil.rmtree, os.environ["VLTRAIN_DATA_CACHE"], ignore_errors=True)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
 THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny models lose more to waking threads than they gain
 
@@ -43,3 +49,13 @@ def reference():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         stop(f"no reference data at {path}; set VLTRAIN_REFERENCE_DIR")
     return path
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no Chromium on PATH")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+        yield browser

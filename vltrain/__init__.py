@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vltrain.cli import run_server, run_training
     from vltrain.engine.api import Engine
+    from vltrain.engine.boxes import Boxes
     from vltrain.engine.outputs import Answer
     from vltrain.engine.scoring import Score
     from vltrain.errors import UserError
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
     from vltrain.training.run_folder import Run
 
 __version__ = "0.1.0"
-__all__ = ["Answer", "Engine", "Recipe", "Run", "Score", "UserError", "run_server", "run_training", "train"]
+__all__ = ["Answer", "Boxes", "Engine", "Recipe", "Run", "Score", "UserError", "run_server", "run_training", "train"]
 
 # Resolved on first use, so that serving never imports DeepSpeed and `--help` never imports torch.
 _HOMES = {
     "Answer": "vltrain.engine.outputs",
+    "Boxes": "vltrain.engine.boxes",
     "Engine": "vltrain.engine.api",
     "Recipe": "vltrain.training.recipe",
     "Run": "vltrain.training.run_folder",

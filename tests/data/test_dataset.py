@@ -1,14 +1,16 @@
 import json
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.data import dataset_of
 from tests.support.ours import example, pipeline_of
 from tests.support.samples import chat, noise, turn, write_records
 from vltrain import UserError
-from vltrain.data.dataset import Dataset
-from vltrain.data.files import find_files, read_lines
+from vltrain.data.fields import NAMES
 from vltrain.data.items import ItemReader
 from vltrain.data.records import Record
 
@@ -23,9 +25,7 @@ def pipeline(tiny):
 @pytest.fixture
 def load(pipeline, tmp_path):
     def load(*records, max_length=2048, truncate=False, skip=False):
-        return Dataset(
-            [write_records(tmp_path / "data.jsonl", records)], ItemReader("sft", pipeline, max_length, truncate), skip
-        )
+        return dataset_of(pipeline, write_records(tmp_path / "data.jsonl", records), "sft", max_length, truncate, skip)
 
     return load
 
@@ -38,19 +38,28 @@ def tagged(question, **fields):
     ("record", "message"),
     [
         ("{'messages': []}", "not valid JSON"),
-        ('{"text": "hi"}', 'no "messages"'),
+        ('{"words": "hi"}', 'no "messages"'),
         (chat(["No answer"]), "nothing to learn from. Add an assistant"),
         ([{"role": "usr", "content": "Hi"}], r"unknown role 'usr'. Did you mean 'user'\?"),
-        ([{"role": "user", "content": 7}], "is 7. Give a string"),
+        ([{"role": "user"}], "is None. Give a string"),
         (tagged("<image>", images=["gone.png"]), "gone.png does not exist. Correct its path"),
         (tagged("<image>", images=["data.jsonl"]), "damaged, or is not an image. Replace it"),
         (tagged("<image><image>", images=[noise(8, 8)]), "more <image> tags .* than the 1 image"),
         (tagged("<image>", images=[noise(8, 8)] * 2), "fewer <image> tags .* than the 2 image"),
         (tagged("<image>", images=["~nobody0/a.png"]), "a.png does not exist"),
         (tagged("<video>", videos=["A" * 9000]), "does not exist"),
-        (tagged("<image>", scan="a.jpg"), '"scan" is not read. Rename it to "images"'),
-        (tagged("Hi", tools=[{"name": "f"}]), '"tools" is not supported'),
-        ([*chat(["Hi"]), turn("tool", "9:00"), turn("assistant", "ok")], "tool call or reply"),
+        (tagged("<image>", scan="a.jpg"), '"scan" looks like media, but is not read'),
+        (tagged("Hi", tools=[{"title": "f"}]), "tools must be a list"),
+        (tagged("Hi", audios=["a.wav"]), "has audio"),
+        ({"question": "Hi", "prompt": "Ho", "answer": "x"}, 'both "question" and "prompt". Keep one'),
+        ({"question": "Hi", "answer": "x", "scan": "a.jpg"}, '"scan" looks like media'),
+        ({"question": "Hi", "answer": "x", "choices": ["x", "y"]}, '"choices" is not read'),
+        (tagged("What?", file_name="a.jpg"), '"file_name" looks like media'),
+        ({"question": "Hi", "answer": "x", "image": "a.jpg", "image_2": "b.jpg"}, '"image_2" looks like media'),
+        ({"user": "bob", "text": "A good pump", "label": 1}, '"text" is not read'),
+        ({"image": noise(8, 8), "text": "What?", "answer": None}, "nothing to learn from"),
+        ({"ask": "Hi", "reply": "x"}, "its fields are ask, reply. Name its columns"),
+        (tagged("<image_01>", image={"<image_00>": "a.png"}), "<image_01> names no image"),
         (
             chat(["long " * 500], "ok"),
             r"more than data.max_length \(2048\). Raise data.max_length, or set data.too_long",
@@ -113,28 +122,6 @@ def test_truncation_that_removes_the_answer_is_reported(load):
         load()
 
 
-def test_files_folders_and_globs(tmp_path):
-    paths = [write_records(tmp_path / name, [GOOD]) for name in ("a.jsonl", "b [1].jsonl")]
-    assert (
-        find_files([str(tmp_path)]) == find_files([f"{tmp_path}/*.jsonl"]) == find_files(list(map(str, paths))) == paths
-    )
-    with pytest.raises(UserError, match=r"no JSON Lines file at .*c\.jsonl"):
-        find_files([str(tmp_path / "c.jsonl")])
-
-
-@given(
-    st.lists(st.none() | st.text(st.characters(codec="utf-8")), max_size=6),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.sampled_from(["\n", "\r\n"]),
-)
-def test_lines_come_back_with_their_numbers(tmp_path_factory, values, encoding, newline):
-    path = tmp_path_factory.getbasetemp() / "lines.jsonl"
-    lines = ["" if value is None else json.dumps([value], ensure_ascii=False) for value in values]
-    path.write_bytes(newline.join(lines).encode(encoding))
-    expected = [(number, [value]) for number, value in enumerate(values, 1) if value is not None]
-    assert [(number, json.loads(text)) for number, text in read_lines(path)] == expected
-
-
 WORDS = st.sampled_from(["role", "content", "type", "text", "image", "image_url", "url", "user", "assistant", "weight"])
 JSON = st.recursive(
     st.none() | st.integers(0, 2) | WORDS | st.just("<image>"),
@@ -146,6 +133,26 @@ JSON = st.recursive(
 def test_any_record_gives_turns_or_a_message(tmp_path_factory, messages, images):
     record = Record(tmp_path_factory.getbasetemp() / "x.jsonl", 1, json.dumps({"messages": messages, "images": images}))
     try:
-        assert len(record.conversation()) == len(messages)
+        assert record.conversation()
     except UserError as error:
         assert str(error).endswith((".", "?"))
+
+
+FIELDS = st.sampled_from([*NAMES, "from", "value", "role", "content", "path", "bbox", "ref", "name", "<image_00>"])
+ANYTHING = st.recursive(
+    st.none() | st.integers(0, 2) | st.floats() | WORDS | st.sampled_from(["<image>", "[]", "function_call", "<bbox>"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(FIELDS, inner, max_size=3),
+)
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from([{}, tagged("Hi"), {"question": "Hi"}]),
+    st.dictionaries(FIELDS, ANYTHING, max_size=3),
+    st.booleans(),
+)
+def test_any_fields_give_an_item_or_a_message(pipeline, base, fields, is_pair):
+    record = Record(Path("x.jsonl"), 1, json.dumps({**base, **fields}))
+    with suppress(UserError):
+        item = ItemReader("dpo" if is_pair else "sft", pipeline, 2048, False).read(record)
+        assert all(len(rows) for rows in item.rows)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltrain.data.plan import Plan, fill_bins, share_out
+from vltrain.data.plan import Plan, Portion, fill_bins, share_out
 from vltrain.ops.runs import fill_in_order
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=30)
@@ -42,3 +42,16 @@ def test_runs_keep_the_order_and_fit(lengths, capacity):
     runs = [lengths[run] for run in fill_in_order(lengths, capacity)]
     assert [length for run in runs for length in run] == lengths
     assert all(sum(run) <= capacity or len(run) == 1 for run in runs)
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 10)), min_size=2, max_size=4), st.integers(0, 2**40))
+def test_a_mixture_keeps_its_shares_and_repeats_evenly(parts, seed):
+    total = sum(records for records, _ in parts)
+    plan = Plan(total, total, seed, tuple(Portion(*part) for part in parts))
+    epochs, first = [plan.records_of(step) for step in (1, 2, 3)], 0
+    assert all(len(epoch) == total for epoch in epochs)
+    for records, weight in parts:
+        counts = [sum(epoch.count(index) for epoch in epochs) for index in range(first, first + records)]
+        assert max(counts) - min(counts) <= 1 and sum(counts)
+        assert abs(sum(counts) / 3 - total * weight / sum(each for _, each in parts)) <= len(parts)
+        first += records

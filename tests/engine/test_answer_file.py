@@ -7,7 +7,8 @@ import pytest
 from tests.support.commands import call
 from tests.support.samples import conversations, read_rows, write_records
 from vltrain import Engine, UserError
-from vltrain.engine.answer_file import answer_file
+from vltrain.data.reading import Reading
+from vltrain.engine.answer_file import answer_file, read_records
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.row_file import RowFile
 
@@ -20,7 +21,7 @@ def generate(tiny, tmp_path):
     source, target = write_records(tmp_path / "in.jsonl", RECORDS), tmp_path / "out.jsonl"
 
     def run(name="idefics3", source=source, **changes):
-        answer_file(str(tiny(name)), EngineOptions(), source, target, SETTINGS | changes)
+        answer_file(str(tiny(name)), EngineOptions(), read_records(source, Reading()), target, SETTINGS | changes)
         return target
 
     return run

@@ -161,7 +161,7 @@ def test_limits_refuse_before_any_decoding(tiny, tmp_path):
         assert client.chat(chat([image_part(IMAGE)] * 2)).status_code == 200
         with (
             patch.object(ImageFile.ImageFile, "load") as load,
-            patch("vltrain.inputs.conversation.MAX_FILE_FRAMES", 11),
+            patch("vltrain.inputs.videos.MAX_FILE_FRAMES", 11),
         ):
             for parts, message in [
                 ([image_part(IMAGE)] * 3, "--limit-mm-per-prompt"),

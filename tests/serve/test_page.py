@@ -1,18 +1,15 @@
 """The chat page, in Chromium."""
 
-import os
-import shutil
 import threading
 from unittest.mock import patch
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.samples import noise
 from tests.support.server import eventually, png, running
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; 🙂'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
 DROP = """bytes => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([new Uint8Array(bytes)], "a.png", {type: "image/png"}));
@@ -25,14 +22,6 @@ def server(tiny):
     with running(tiny("qwen2_5_vl"), api_key="secret") as client:
         client.http.headers["Authorization"] = "Bearer secret"
         yield client
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no Chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
-        yield browser
 
 
 @pytest.fixture

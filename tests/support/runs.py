@@ -22,6 +22,7 @@ def recipe_for(model, data, output, /, **sections):
     plain = {"task": sections.pop("task")} if "task" in sections else {}
     defaults = {
         "data": {"train": data},
+        "log": {"report": False},  # drawing one takes longer than these runs
         "train": {
             **ADAM,
             **{"steps": 2, "batch_size": 64, "schedule": "constant", "warmup_steps": 0},

@@ -144,3 +144,11 @@ def on_the_wire(messages):
         return list(map(part_of, content)) if isinstance(content, list) else content
 
     return [{**message, "content": content_of(message["content"])} for message in messages]
+
+
+def answers(url):
+    """Whether a server that was started as a process is up."""
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False

@@ -1,113 +1,100 @@
-"""A checked, indexed set of training examples."""
+"""A checked, indexed set of examples."""
 
-import hashlib
 import logging
 import os
-import tempfile
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from vltrain.data.files import read_lines, stamp
+from vltrain.data.cache import cached
+from vltrain.data.files import DataFile
+from vltrain.data.index import ROW, Facts, Scope, is_current, skippable, write_index
 from vltrain.data.items import Item, ItemReader
+from vltrain.data.plan import Plan, Portion
 from vltrain.data.records import Record
 from vltrain.errors import UserError, located
-from vltrain.inputs.conversation import Conversation, media_files, sources
 
 logger = logging.getLogger(__name__)
 
+_ROWS_AT_ONCE = 1 << 16
+
 
 class Dataset:
-    """Opening one checks every record, from its text and its media's headers.
+    """The first time, opening one checks every record. The good ones are copied into the cache, with an index.
 
-    The good lines are copied to a temporary file: memory then holds only a few numbers per record, and an edit to
-    the data during a run changes nothing.
+    Memory then holds three numbers per record, and an edit to the data during a run changes nothing.
     """
 
     def __init__(
         self,
-        files: Sequence[Path],
+        files: Sequence[DataFile],
         reader: ItemReader,
         skip_faults: bool = False,
-        max_records: int | None = None,
-        decode: bool = False,
-        only: Collection[str] | None = None,
+        scope: Scope = Scope(),  # noqa: B008 (frozen)
+        on_fault: Callable[[str], None] | None = None,
+        weights: Sequence[tuple[int, float]] = (),
     ) -> None:
-        """`only` names the records to take, as `Record.where` does."""
-        self.reader, self.pipeline, self._skips = reader, reader.pipeline, skip_faults
-        self.label_sum: np.ndarray | float = 0.0
-        self.lengths, self.targets, self.patches = array("q"), array("q"), array("q")
+        """`on_fault` hears of each bad record. `weights` has the file count and weight of each part of a mixture."""
+        self.files, self.reader, self.pipeline, self._skips = files, reader, reader.pipeline, skip_faults
+        only = None if scope.only is None else sorted(scope.only)
+        key = ([(file, Path.cwd() / file.path, file.state()) for file in files], reader.fingerprint)
+        write = partial(write_index, files=files, reader=reader, scope=scope, stops=not skip_faults)
+        with cached((key, scope.max_records, scope.decode, only), write, is_current) as folder:
+            self.facts = facts = Facts.model_validate_json((folder / "facts.json").read_bytes())
+            self._index, self._copy = ((folder / name).open("rb") for name in ("index", "records"))
         self.skipped: dict[str, None] = {}  # the faults, in order, each once
-        self.has_video = False
-        self.files = files
-        self._file_numbers, self._lines, self._offsets = array("q"), array("q"), array("q", [0])
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the dataset)
-        digest, truncated, bare_tags = hashlib.sha256(), [], []
-        media_digests = [hashlib.sha256() for _ in files]
-        lines = ((number, *line) for number, path in enumerate(self.files) for line in read_lines(path))
-        for number, line, text in lines:
-            record = Record(self.files[number], line, text)
-            if only is not None and record.where not in only:
-                continue
-            try:
-                with located(record.where):
-                    item = reader.read(record)
-                    conversation = item.turns
-                    for source in sources(conversation):
-                        source.check()
-                    for layout in item.layouts if decode else ():
-                        self.pipeline.processor.decode(layout)
-            except UserError as fault:
-                self.report(str(fault))
-                continue
-            truncated += [record.where] * item.was_cut
-            bare_tags += [record.where] * _has_bare_tag(conversation)
-            self.has_video |= any(source.kind == "video" for source in sources(conversation))
-            for path in media_files(conversation):
-                media_digests[number].update(stamp(path))
-            digest.update(content := text.encode() + b"\n")
-            self._offsets.append(self._offsets[-1] + self._copy.write(content))
-            self._file_numbers.append(number)
-            self._lines.append(line)
-            self.lengths.append(item.tokens)
-            self.targets.append(sum(map(len, item.rows)))
-            self.label_sum += item.label
-            self.patches.append(sum(rows * columns for layout in item.layouts for rows, columns in layout.grids))
-            if len(self) == max_records:
-                break
-        self._copy.flush()
-        self.fingerprint = digest.hexdigest()
-        self.media_fingerprints = [each.hexdigest() for each in media_digests]  # one for each file
-        if not self.lengths:
-            reason = (
-                f"All {len(self.skipped)} records were skipped; the first: {next(iter(self.skipped))}"
-                if self.skipped
-                else "Add records."
-            )
-            raise UserError(f"{', '.join(map(str, files))} has nothing to learn from. {reason}")
-        if truncated:
-            logger.warning(
-                "%d record(s) were cut to %d tokens, the first at %s.", len(truncated), reader.max_length, truncated[0]
-            )
-        if bare_tags:
-            logger.warning(
-                "%d record(s) have a media tag that stands for no media, so it stays text; the first at %s.",
-                len(bare_tags),
-                bare_tags[0],
-            )
+        try:
+            for fault in facts.faults:
+                self.report(fault)
+                if on_fault:
+                    on_fault(fault)
+            self._portions = self._weighed(weights or [(len(files), 1.0)])
+        except UserError:
+            self.close()
+            raise
+        self.lengths, self.targets, self.patches = (
+            array("i", self.column(name).tobytes()) for name in ("tokens", "targets", "patches")
+        )
+        for note, (count, first) in facts.notes.items():
+            logger.warning("%d record(s), the first at %s, %s.", count, first, note)
+
+    def _weighed(self, weights: Sequence[tuple[int, float]]) -> tuple[Portion, ...]:
+        portions = []
+        for ends, (_, weight) in zip(pairwise(accumulate((n for n, _ in weights), initial=0)), weights, strict=True):
+            if not (records := sum(self.facts.counts[slice(*ends)])):
+                names = [str(file.path) for file in self.files[slice(*ends)]]
+                own = [fault for fault in self.skipped if fault.startswith(tuple(names))]
+                reason = f"All {len(own)} records were skipped; the first: {own[0]}" if own else "Add records."
+                raise UserError(f"{', '.join(names)} has nothing to learn from. {reason}")
+            portions.append(Portion(records, weight))
+        return tuple(portions)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def close(self) -> None:
+        self._index.close()
         self._copy.close()
 
+    def plan(self, batch_size: int, seed: int) -> Plan:
+        return Plan(len(self), batch_size, seed, self._portions if len(self._portions) > 1 else ())
+
+    def _rows(self, start: int, count: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._index.fileno(), count * ROW.itemsize, start * ROW.itemsize), ROW)
+
+    def column(self, name: str) -> np.ndarray:
+        starts = range(0, sum(self.facts.counts), _ROWS_AT_ONCE)
+        return np.concatenate([self._rows(start, _ROWS_AT_ONCE)[name].copy() for start in starts])
+
     def record(self, index: int) -> Record:
-        start, end = self._offsets[index], self._offsets[index + 1]
-        text = os.pread(self._copy.fileno(), end - start, start).decode()
-        return Record(self.files[self._file_numbers[index]], self._lines[index], text)
+        (row,) = self._rows(index, 1)
+        content, file = os.pread(self._copy.fileno(), row["size"] - 1, row["offset"]), self.files[row["file"]]
+        text = content.decode(errors="surrogatepass")
+        return Record(file.path, int(row["line"]), text, int(row["entry"]), reading=file.reading)
 
     def item(self, index: int) -> Item:
         with located((record := self.record(index)).where):
@@ -116,10 +103,5 @@ class Dataset:
     def report(self, fault: str) -> None:
         """Stop at a bad record, or note that it is skipped."""
         if not self._skips:
-            raise UserError(f"{fault} To leave out such records, set data.on_error to skip.") from None
+            raise skippable(fault) from None
         self.skipped[fault] = None
-
-
-def _has_bare_tag(conversation: Conversation) -> bool:
-    questions = "".join(turn.text for turn in conversation if turn.role == "user")
-    return "<image>" in questions or "<video>" in questions

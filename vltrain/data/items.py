@@ -1,8 +1,9 @@
 """What a task takes from a record: one sequence or a pair, the rows that it learns from, and a label."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,22 @@ from vltrain.data.labels import Labels, encode_label
 from vltrain.data.packing import shared_tokens
 from vltrain.data.records import Record
 from vltrain.errors import UserError
-from vltrain.inputs.conversation import Conversation, sources
+from vltrain.inputs.conversation import Conversation, Source, sources
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaLayout
+from vltrain.inputs.processors.base import MediaLayout, Processor
 
 TaskName = Literal["sft", "reward", "classify", "dpo"]
 SCORING_TASKS, PAIR_TASKS = ("reward", "classify"), ("reward", "dpo")
+_NO_LABEL = np.zeros(0, np.float32)
+
+
+class Parsed(NamedTuple):
+    """A record before it is tokenised."""
+
+    conversations: Sequence[Conversation]
+    shared_turns: int
+    label: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -54,19 +64,46 @@ class ItemReader:
     labels: Labels | None = None
     margin: float = 0.0  # for a pair that has none of its own
 
+    @cached_property
+    def fingerprint(self) -> Any:
+        return self.task, self.pipeline.fingerprint, self.max_length, self.truncates, self.labels, self.margin
+
     def read(self, record: Record) -> Item:
-        if self.task in PAIR_TASKS:
-            return self._pair(record)
-        item = self._item([record.conversation()])
-        return replace(item, label=encode_label(record.label(), self.labels)) if self.labels else item
+        return self.encode(self.parse(record))
 
     def conversation(self, record: Record) -> Conversation:
         """Of a pair, the chosen one."""
-        return record.pair()[0] if self.task in PAIR_TASKS else record.conversation()
+        return self._conversations(record, self.pipeline.processor)[0][0]
 
-    def _pair(self, record: Record) -> Item:
-        chosen, rejected, alike = record.pair()
-        item = self._item([chosen, rejected])
+    def _conversations(self, record: Record, processor: Processor | None) -> tuple[Sequence[Conversation], int]:
+        if self.task not in PAIR_TASKS:
+            return [record.conversation(processor, label_answers=self.task == "sft")], 0
+        chosen, rejected, alike = record.pair(processor)
+        return [chosen, rejected], alike
+
+    def parse(self, record: Record, watch: Callable[[Sequence[Source]], None] = lambda media: None) -> Parsed:
+        """`watch` sees the media before any is opened."""
+        conversations, alike = self._conversations(record, None)
+        if media := [source for own in conversations for source in sources(own)]:
+            watch(media)
+        if record.has_boxes:
+            conversations, alike = self._conversations(record, self.pipeline.processor)
+        return Parsed(conversations, alike, self._label(record))
+
+    def _label(self, record: Record) -> np.ndarray:
+        if self.task not in PAIR_TASKS:
+            return encode_label(record.label(), self.labels) if self.labels else _NO_LABEL
+        margin = record.margin()
+        if self.task == "dpo" and margin:
+            raise UserError("a margin has no use in dpo. Remove it.")
+        return np.array([self.margin if margin is None else margin] * (self.task == "reward"), np.float32)
+
+    def encode(self, parsed: Parsed) -> Item:
+        item = replace(self._item(parsed.conversations), label=parsed.label)
+        return self._pair(item, parsed.shared_turns) if self.task in PAIR_TASKS else item
+
+    def _pair(self, item: Item, alike: int) -> Item:
+        chosen, rejected = item.conversations
         first, second = item.sequences
         shared = shared_tokens(first, second, len(sources(chosen[:alike])))
         if np.array_equal(first.tokens, second.tokens) and self._same_media(item):
@@ -76,11 +113,7 @@ class ItemReader:
                     "Raise data.max_length."
                 )
             raise UserError("the chosen and rejected answers are identical, so they teach nothing. Correct one.")
-        margin = record.margin()
-        if self.task == "dpo" and margin:
-            raise UserError("a margin has no use in dpo. Remove it.")
-        label = [self.margin if margin is None else margin] * (self.task == "reward")
-        return replace(item, shared=(0, shared), shared_turns=alike, label=np.array(label, np.float32))
+        return replace(item, shared=(0, shared), shared_turns=alike)
 
     @staticmethod
     def _same_media(item: Item) -> bool:
@@ -99,7 +132,7 @@ class ItemReader:
             return self.pipeline.encode_scored(conversation)
         encoded = self.pipeline.encode_example(conversation)
         if not encoded.trained.any():
-            raise UserError("the record has nothing to learn from. Add an assistant's turn to train on.")
+            raise UserError("the record has nothing to learn from. Add an assistant's turn to train on, or an answer.")
         if (
             self.task == "dpo" and conversation[-1].role == "assistant"
         ):  # as in TRL, with the line break that may follow

@@ -3,16 +3,17 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vltrain.data.files import read_lines
-from vltrain.data.records import Record
+from vltrain.data.cache import cached
+from vltrain.data.files import DataFile
+from vltrain.data.records import is_number
 from vltrain.errors import UserError, suggestion
 from vltrain.models.heads import Problem, ScoreConfig
 
@@ -34,10 +35,6 @@ class Labels:
     takes_numbers: bool  # not when the names' order is merely the alphabet's
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e30
-
-
 def _is_index(value: Any) -> bool:
     return type(value) is int and 0 <= value < MAX_LABELS
 
@@ -57,29 +54,54 @@ def _form(value: Any) -> tuple[bool, bool]:
     return False, isinstance(value, str | bool)
 
 
-def _given_labels(files: Sequence[Path]) -> Iterator[tuple[str, Any]]:
-    for path in files:
-        for line in read_lines(path):
+class _Seen(NamedTuple):
+    value: Any
+    records: int
+    first: str
+
+
+def _alike(value: Any) -> Any:
+    """Of a real number only the type matters, and counting each would take memory for every record."""
+    if isinstance(value, list):
+        return list(map(_alike, value))
+    return 0.5 if isinstance(value, float) and value not in (0, 1) else value
+
+
+def _given_labels(files: Sequence[DataFile]) -> list[_Seen]:
+    def write(folder: Path) -> None:
+        seen: dict[str, list[Any]] = {}
+        for record in (record for file in files for record in file.records()):
             with suppress(UserError):  # the dataset reports it
-                yield (record := Record(path, *line)).where, record.label()
+                seen.setdefault(json.dumps(value := _alike(record.label())), [value, 0, record.where])[1] += 1
+        (folder / "labels.json").write_text(json.dumps(list(seen.values())))
+
+    def read(folder: Path) -> list[_Seen]:
+        return [_Seen(*each) for each in json.loads((folder / "labels.json").read_text())]
+
+    with cached([(file, file.state()) for file in files], write, lambda folder: bool(read(folder))) as folder:
+        return read(folder)
 
 
-def infer_labels(files: Sequence[Path], problem: Problem | None, names: Sequence[str] | None) -> Labels:
+def _commonest(counted: Iterable[tuple[Any, int]]) -> Any:
+    counts: Counter[Any] = Counter()
+    for key, count in counted:
+        counts[key] += count
+    return counts.most_common(1)[0][0]
+
+
+def infer_labels(files: Sequence[DataFile], problem: Problem | None, names: Sequence[str] | None) -> Labels:
     """The commonest form of label decides, so that the odd one is the one reported."""
-    given = dict(_given_labels(files))
-    values = list(given.values())
-    forms = Counter(_form(value) for value in values if value != [])
-    if not forms:
-        raise UserError(f'no record in {", ".join(map(str, files))} has a "label". Give each record one.')
-    is_list, is_named = form = forms.most_common(1)[0][0]
-    rows = [value if is_list else [value] for value in values if value != [] and _form(value) == form]
-    items = [_as_name(item) for row in rows for item in row]
-    width = Counter(map(len, rows)).most_common(1)[0][0]
+    if not (given := [each for each in _given_labels(files) if each.value != []]):
+        paths = ", ".join(str(file.path) for file in files)
+        raise UserError(f'no record in {paths} has a "label". Give each record one, or name it under data.columns.')
+    is_list, is_named = form = _commonest((_form(value), count) for value, count, _ in given)
+    rows = [(value if is_list else [value], count) for value, count, _ in given if _form(value) == form]
+    items = [_as_name(item) for row, _ in rows for item in row]
+    width, records = _commonest((len(row), count) for row, count in rows), sum(count for _, count in rows)
+    reals = sum(count for row, count in rows for item in row if type(item) is float or (type(item) is int and item < 0))
     # A lone 2.5 among class numbers is more likely a slip than a sign of regression.
-    is_real = not is_named and sum(
-        type(item) is float or (type(item) is int and item < 0) for item in items
-    ) > 0.2 * len(items)
-    are_flags = width > 1 and sum(_is_flags(row) and len(row) == width for row in rows) > 0.7 * len(rows)
+    is_real = not is_named and reals > 0.2 * sum(len(row) * count for row, count in rows)
+    are_flags = width > 1 and sum(count for row, count in rows if _is_flags(row) and len(row) == width) > 0.7 * records
     problem = problem or ("regression" if is_real and not are_flags else "multi_label" if is_list else "single_label")
     takes_numbers = names is not None or not is_named
     if names is None:
@@ -99,14 +121,13 @@ def infer_labels(files: Sequence[Path], problem: Problem | None, names: Sequence
     return Labels(ScoreConfig(tuple(names), problem, drops_answer=True), are_flags, takes_numbers)
 
 
-def _warn_of_lone_classes(given: dict[str, Any]) -> None:
-    counts = Counter(map(str, given.values()))
-    lone = [where for where, value in given.items() if counts[str(value)] == 1]
-    if lone and len(given) > _RECORDS_PER_CLASS * len(counts):
+def _warn_of_lone_classes(given: Sequence[_Seen]) -> None:
+    lone = [each for each in given if each.records == 1 and not isinstance(each.value, float)]
+    if lone and sum(each.records for each in given) > _RECORDS_PER_CLASS * len(given):
         logger.warning(
             "%s: no other record has the label %s, so it becomes a class of its own. If it is a slip, correct it or "
             "set classify.labels. Labels that occur once: %d.",
-            *(lone[0], json.dumps(given[lone[0]])[:80], len(lone)),
+            *(lone[0].first, json.dumps(lone[0].value)[:80], len(lone)),
         )
 
 
@@ -119,7 +140,7 @@ def encode_label(value: Any, labels: Labels) -> np.ndarray:
     )
     if head.problem == "regression":
         numbers = value if isinstance(value, list) else [value]
-        if len(numbers) != count or not all(_is_number(item) for item in numbers):
+        if len(numbers) != count or not all(is_number(item) for item in numbers):
             raise wrong_type
         return np.array(numbers, np.float32)
     if isinstance(value, list) != (head.problem == "multi_label"):
@@ -131,7 +152,8 @@ def encode_label(value: Any, labels: Labels) -> np.ndarray:
     encoded = np.zeros(count, np.float32)
     are_numerals = all(name.removeprefix("-").isdecimal() for name in head.labels)
     for item in map(_as_name, value if isinstance(value, list) else [value]):
-        item = str(item) if are_numerals and type(item) is int else item  # the class of that name, wherever it stands
+        is_named = are_numerals or (not labels.takes_numbers and str(item) in head.labels)
+        item = str(item) if is_named and type(item) is int else item  # the class of that name, wherever it stands
         if isinstance(item, str) and item in head.labels:
             encoded[head.labels.index(item)] = 1
         elif isinstance(item, str):

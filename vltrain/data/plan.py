@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Portion(NamedTuple):
+    """A mixture's part: so many records in a row."""
+
+    records: int
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -14,6 +22,7 @@ class Plan:
     records: int
     batch_size: int
     seed: int
+    mixture: tuple[Portion, ...] = ()  # each part fills its weight's share of an epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -22,13 +31,29 @@ class Plan:
     def records_of(self, step: int) -> list[int]:
         """Steps count from 1. An epoch's last batch is short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        return _order(self.records, self.seed, epoch)[batch * self.batch_size :][: self.batch_size].tolist()
+        order = _mixed(self.mixture, self.seed, epoch) if self.mixture else _order(self.records, self.seed, epoch)
+        return order[batch * self.batch_size :][: self.batch_size].tolist()
 
 
 @lru_cache(maxsize=2)
-def _order(records: int, seed: int, epoch: int) -> np.ndarray:
+def _order(records: int, seed: int, *rounds: int) -> np.ndarray:
     # RandomState's stream is frozen across NumPy versions, unlike Generator's.
-    return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(records)
+    return np.random.RandomState([seed % 2**32, seed >> 32, *rounds]).permutation(records)
+
+
+@lru_cache(maxsize=2)
+def _mixed(mixture: tuple[Portion, ...], seed: int, epoch: int) -> np.ndarray:
+    """A part repeats no record before it has given all, and goes on where the last epoch left it."""
+    total, drawn, first = sum(each.records for each in mixture), [], 0
+    shares = np.array([each.weight for each in mixture]) / sum(each.weight for each in mixture)
+    ends = np.rint(np.cumsum(shares) * (total - len(mixture))).astype(int)
+    for part, (quota, (records, _)) in enumerate(zip((np.diff(ends, prepend=0) + 1).tolist(), mixture, strict=True)):
+        start = epoch * quota
+        rounds = range(start // records, -(-(start + quota) // records))
+        stream = np.concatenate([_order(records, seed, each, part, 1) for each in rounds])
+        drawn.append(first + stream[start % records :][:quota])
+        first += records
+    return np.concatenate(drawn)[_order(total, seed, epoch)]
 
 
 def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:

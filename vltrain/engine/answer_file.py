@@ -2,20 +2,22 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.data.files import find_files, read_lines
+from vltrain.data.reading import Reading
 from vltrain.data.records import Record
+from vltrain.data.sources import find_files
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.row_file import RowFile
 from vltrain.engine.service import Service
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.tools import written_call
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,8 @@ logger = logging.getLogger(__name__)
 def question_and_reference(conversation: Conversation) -> tuple[Conversation, str | None]:
     """The turns before a closing assistant's turn, and that turn's text."""
     if conversation[-1].role == "assistant" and len(conversation) > 1:
-        return conversation[:-1], conversation[-1].text
+        calls = map(written_call, conversation[-1].fields.get("tool_calls", ()))
+        return conversation[:-1], "\n".join(filter(None, [conversation[-1].text, *calls]))
     return conversation, None
 
 
@@ -36,29 +39,36 @@ def question_row(record: Record, question: Conversation) -> dict[str, Any]:
         for turn in question
     ]
     media = [str(part) for turn in question for part in turn.parts if not isinstance(part, str)]
-    return {"file": str(record.file), "line": record.line, "prompt": prompt, "media": media}
+    entry = {"record": record.entry} if record.entry else {}
+    return {"file": str(record.file), "line": record.line, **entry, "prompt": prompt, "media": media}
 
 
 def answer_row(record: Record, question: Conversation, reference: str | None, answer: str) -> dict[str, Any]:
     return {**question_row(record, question), "reference": reference, "answer": answer}
 
 
-def read_records(source: Path) -> list[Record]:
-    return [Record(path, *line) for path in find_files([str(source)]) for line in read_lines(path)]
+def read_records(source: Path, reading: Reading) -> list[Record]:
+    return [record for file in find_files(str(source), "validation", reading) for record in file.records()]
 
 
-def answer_file(model: str, options: EngineOptions, source: Path, target: Path, settings: dict[str, Any]) -> None:
+def answer_file(
+    model: str, options: EngineOptions, records: Sequence[Record], target: Path, settings: dict[str, Any]
+) -> None:
     """Goes on after the lines that `target` already has, if the same command wrote them."""
-    records = read_records(source)
     made_by = {**_identity(model), **settings, **options.model_dump(include={"dtype", "max_image_tokens"})}
 
     def stamp(record: Record) -> dict[str, Any]:
         """The file is part of it, since a record names its media from there."""
-        return {**made_by, "record": _digest(f"{record.file.resolve()}\n{record.text.strip()}")}
+        return {
+            **made_by,
+            "record": _digest(
+                f"{record.file.resolve()}\n{record.text.strip()}{record.reading if record.reading != Reading() else ''}"
+            ),
+        }
 
     def asked(record: Record) -> tuple[Conversation, str | None]:
         with located(record.where):
-            return question_and_reference(record.conversation())
+            return question_and_reference(record.conversation(served.pipeline.processor, label_answers=True))
 
     def is_ours(row: dict[str, Any], index: int) -> bool:
         return index < len(records) and row.get("settings") == stamp(records[index]) and "answer" in row

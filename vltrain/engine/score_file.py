@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vltrain.data.records import Record
-from vltrain.engine.answer_file import question_and_reference, question_row, read_records
+from vltrain.engine.answer_file import question_and_reference, question_row
 from vltrain.engine.row_file import RowFile
 from vltrain.engine.scoring import Pooled, Score
 from vltrain.engine.service import Service
@@ -29,9 +29,10 @@ def _fields(score: Score) -> dict[str, Any]:
     return {"logits": score.logits, **({"score": float(score)} if len(score) == 1 else named)}
 
 
-def score_file(service: Service, source: Path, target: Path) -> None:
+def score_file(service: Service, records: Sequence[Record], target: Path) -> None:
     def conversations(record: Record) -> Sequence[Conversation]:
-        return record.pair()[:2] if record.is_pair else [record.conversation()]
+        processor = served.pipeline.processor
+        return record.pair(processor)[:2] if record.is_pair else [record.conversation(processor)]
 
     def prepared(record: Record) -> list[Pooled]:
         with located(record.where):
@@ -49,7 +50,6 @@ def score_file(service: Service, source: Path, target: Path) -> None:
 
     served = service.catalog.base
     served.score_head()
-    records = read_records(source)
     for record in records:  # find a bad record before any work is done
         prepared(record)
     with RowFile(target) as file:

@@ -17,11 +17,10 @@ from urllib.parse import unquote
 import httpx
 
 from vltrain.errors import UserError
+from vltrain.inputs.images import MAX_PIXELS
 
 MAX_LISTED_FRAMES = 1024
-MAX_FILE_FRAMES = 216_000  # two hours at 30 a second
 DEFAULT_COUNTS = {"image": 256, "video": 16}
-DEFAULT_PIXELS = 80_000_000
 MAX_REDIRECTS = 5
 SECONDS_TO_FETCH = 30
 _LONGEST_PATH = 4096
@@ -38,7 +37,7 @@ class MediaAccess:
     folders: Sequence[Path] = ()
     hosts: Sequence[str] = ()  # each a name or an address, with or without a port
     counts: Mapping[str, int] = field(default_factory=dict)
-    max_pixels: int = DEFAULT_PIXELS
+    max_pixels: int = MAX_PIXELS
     max_bytes: int = 128 << 20  # of all that a request names
     taken: int = 0
     abandoned: threading.Event | None = None  # ends a fetch; without one, none begins

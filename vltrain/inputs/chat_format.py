@@ -90,11 +90,11 @@ class ChatFormat:
     def render(self, conversation: Conversation, media_texts: Sequence[str], framing: Framing) -> str:
         """Sealed text (see `MarkedTokenizer`), with each image or video written out as `media_texts` says."""
         self.template.check_variables(framing.variables)
-        variables = dict(framing.variables)
+        variables, tools = dict(framing.variables), framing.tools or conversation[0].tools
         if not self._writes_tools:
-            conversation = _with_tools_as_text(conversation, framing.tools)
-        elif framing.tools:
-            variables["tools"] = framing.tools
+            conversation = _with_tools_as_text(conversation, tools)
+        elif tools:
+            variables["tools"] = tools
         messages = [self._message(turn, self.tokenizer.escape_all) for turn in conversation]
         variables = {**self.tokenizer.escape_all(variables), "continue_final_message": framing.continues}
         try:

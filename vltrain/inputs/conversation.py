@@ -6,20 +6,22 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from PIL import Image
 
 from vltrain.errors import UserError, located, suggestion
-from vltrain.inputs.access import MAX_FILE_FRAMES, MAX_LISTED_FRAMES, MediaAccess
+from vltrain.inputs.access import MAX_LISTED_FRAMES, MediaAccess
 from vltrain.inputs.embeddings import ImageEmbeddings
-from vltrain.inputs.images import ImageSource
+from vltrain.inputs.images import MAX_PIXELS, ImageSource
 from vltrain.inputs.tokenizer import check_text
 from vltrain.inputs.tools import read_calls
 from vltrain.inputs.videos import FrameList, VideoFile
-from vltrain.platform.paths import typed_path
+from vltrain.platform.paths import find_path
 
 Source = ImageSource | ImageEmbeddings | VideoFile | FrameList
 Part = str | Source
@@ -42,8 +44,9 @@ class Turn:
     parts: tuple[Part, ...]
     trained: bool = True  # only ever applies to an assistant's turn
     fields: Mapping[str, Any] = field(default_factory=dict)  # more for the template, such as tool_calls
+    tools: Sequence[Mapping[str, Any]] = ()  # on a record's first turn: those that the whole conversation has
 
-    @property
+    @cached_property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
@@ -55,10 +58,10 @@ def sources(conversation: Conversation) -> list[Source]:
     return [part for turn in conversation for part in turn.parts if not isinstance(part, str)]
 
 
-def media_files(conversation: Conversation) -> list[Path]:
-    """Media that aren't in a file are part of the conversation's own text."""
-    members = (each for source in sources(conversation) for each in getattr(source, "images", [source]))
-    return [member.data for member in members if isinstance(getattr(member, "data", None), Path)]
+def media_contents(media: Sequence[Source]) -> list[Path | bytes]:
+    """Each file that they are made of, on the disk or inline."""
+    members = (each for source in media for each in getattr(source, "images", [source]))
+    return [member.data for member in members if isinstance(getattr(member, "data", None), Path | bytes)]
 
 
 def parse_conversation(
@@ -141,8 +144,9 @@ class _Reader:
         if any(flag not in (0, 1) for flag in flags):
             raise UserError(f"the weight or loss of message {number} must be 0, 1, false or true.")
         turn = Turn(role, tuple(parts), all(flags), fields)
-        with located(f"message {number}"):
-            check_text(turn.text)
+        if not turn.text.isascii():
+            with located(f"message {number}"):
+                check_text(turn.text)
         return turn
 
     def _split_at_tags(self, text: str) -> list[Part]:
@@ -175,7 +179,7 @@ class _Reader:
         settings = {key: part[key] for key in _PART_SETTINGS if part.get(key) is not None}
         if isinstance(source, FrameList) and "fps" in settings:
             source.fps = settings.pop("fps")
-            if type(source.fps) not in (int, float) or not 1e-3 <= source.fps <= 1e3:
+            if isinstance(source.fps, bool) or not isinstance(source.fps, int | float) or not 1e-3 <= source.fps <= 1e3:
                 raise UserError(f"the fps in message {number} must be a number from 0.001 to 1000.")
         if settings:
             raise UserError(
@@ -206,7 +210,7 @@ class _Reader:
         if isinstance(value, list | tuple) and value:
             self._check_frames(len(value))
             return FrameList([self._image(frame) for frame in value])
-        return VideoFile(self._file(kind, value), MAX_FILE_FRAMES if self.access else None)
+        return VideoFile(self._file(kind, value))
 
     def _check_frames(self, count: int) -> None:
         if self.access and count > MAX_LISTED_FRAMES:
@@ -214,7 +218,7 @@ class _Reader:
 
     def _image(self, value: Any) -> ImageSource:
         data = value if isinstance(value, Image.Image) else self._file("image", value)
-        return ImageSource(data, self.access.max_pixels if self.access else None)
+        return ImageSource(data, self.access.max_pixels if self.access else MAX_PIXELS)
 
     def _file(self, kind: str, value: Any) -> Path | bytes:
         if isinstance(value, bytes):
@@ -231,4 +235,4 @@ class _Reader:
             return self.origin.read(text)
         if re.match(r"https?://", text, re.IGNORECASE):
             raise UserError(f"the {kind} {text[:80]} is not fetched. Download it and give its path.")
-        return self.origin / typed_path(text.removeprefix("file://"))
+        return find_path(self.origin, unquote(text[7:]) if text.startswith("file://") else text)

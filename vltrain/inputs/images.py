@@ -18,6 +18,8 @@ pillow_heif.register_heif_opener()
 
 # Named one by one, since some of Pillow's other readers start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+MAX_PIXELS = 80_000_000
+_PNG_ORIENTATIONS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -27,7 +29,7 @@ class ImageSource:
     kind = "image"
 
     def __init__(
-        self, data: Path | bytes | Image.Image, max_pixels: int | None = None, max_side: int | None = None
+        self, data: Path | bytes | Image.Image, max_pixels: int = MAX_PIXELS, max_side: int | None = None
     ) -> None:
         """An image of over `max_pixels` is refused by its header, and one wider or taller than `max_side` is shrunk."""
         self.data, self.max_pixels, self.max_side = data, max_pixels, max_side
@@ -35,22 +37,26 @@ class ImageSource:
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, Path) else "<inline image>"
 
-    @cached_property
+    @property
     def size(self) -> tuple[int, int]:
+        return self._shrunk(*self.full_size)
+
+    @cached_property
+    def full_size(self) -> tuple[int, int]:
         """Upright width and height, from the header."""
         with self._open() as image:
             # Pillow's TIFF reader reports the upright size by itself.
             turned = image.format != "TIFF" and self._orientation(image) in (5, 6, 7, 8)
             if not image.width or not image.height:
                 raise ValueError("it has no pixels")
-            return self._shrunk(*(image.size[::-1] if turned else image.size))
+            return image.size[::-1] if turned else image.size
 
     def _orientation(self, image: Image.Image) -> int | None:
         # Pillow decodes a whole PNG to look for metadata behind its pixels.
         if image.format == "PNG" and not isinstance(self.data, Image.Image):
             content = self.data.read_bytes() if isinstance(self.data, Path) else self.data
-            if not any(chunk in content for chunk in (b"eXIf", b"tEXt", b"zTXt", b"iTXt")):
-                return None
+            if not any(content.rfind(mark) > content.find(b"IDAT") for mark in _PNG_ORIENTATIONS):
+                return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         return image.getexif().get(ExifTags.Base.Orientation)
 
     def _shrunk(self, width: int, height: int) -> tuple[int, int]:
@@ -91,7 +97,7 @@ class ImageSource:
                 with Image.open(
                     self.data if isinstance(self.data, Path) else io.BytesIO(self.data), formats=formats
                 ) as image:
-                    if image.width * image.height > (self.max_pixels or math.inf):
+                    if image.width * image.height > self.max_pixels:
                         raise Image.DecompressionBombError(
                             f"{image.width} x {image.height} pixels, where the limit is {self.max_pixels:,}"
                         )

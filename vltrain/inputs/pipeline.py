@@ -1,7 +1,9 @@
 """The input pipeline that training, evaluation and serving share."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,14 @@ class Pipeline:
                 raise UserError(f"the tokenizer of {folder.name} lacks {token}. Use the one that belongs to the model.")
         self.format = ChatFormat(folder, self.vocabulary, self.processor, chat_template)
         self._feature_ids = [self.vocabulary.id_of(token) for token in self.processor.feature_tokens]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers all that decides a conversation's tokens."""
+        folder, vocabulary = self.folder, self.vocabulary
+        settings = (folder.raw_config, folder.config.decoder.score, self.format.stop_ids, vocabulary.named)
+        described = (settings, self.processor.export_files(), self.processor.sampling, self.format.template.source)
+        return hashlib.sha256((ascii(described) + vocabulary.backend.to_str()).encode()).hexdigest()
 
     def encode_prompt(self, conversation: Conversation, framing: Framing = PROMPT, limit: int | None = None) -> Encoded:
         """By default up to where the model's answer begins. Reads only the media's headers.

@@ -62,6 +62,9 @@ class Vocabulary:
     def ids_of(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids  # frees the GIL
 
+    def counts(self, texts: list[str]) -> list[int]:
+        return list(map(len, self.backend.encode_batch_fast(texts, add_special_tokens=False)))
+
     def id_of(self, token: str) -> int:
         return int(self.backend.token_to_id(token))
 

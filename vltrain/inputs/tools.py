@@ -46,3 +46,14 @@ def read_calls(calls: Any) -> list[dict[str, Any]]:
             "arguments."
         ) from None
     return read
+
+
+def read_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
+    """A record's tools, with the keys that the server keeps, in its order, so that both write the same prompt."""
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
+        raise UserError('tools must be a list of {"type": "function", "function": {"name": ..., "parameters": ...}}.')
+    keys = ("name", "description", "parameters", "strict")
+    return [
+        {"type": "function", "function": {key: each[key] for key in keys if key in each}} for each in functions if each
+    ]

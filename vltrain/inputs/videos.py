@@ -23,6 +23,7 @@ from vltrain.inputs.images import ImageSource
 _CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "ogg", "asf", "gif")
 _EXACT_SEEKING = {"mp4", "matroska"}
 MAX_FRAME_PIXELS = 8192 * 4608
+MAX_FILE_FRAMES = 216_000  # two hours at 30 a second
 SECONDS_TO_READ = 300
 
 
@@ -64,8 +65,8 @@ class VideoFile:
 
     kind = "video"
 
-    def __init__(self, data: Path | bytes, max_frames: int | None = None) -> None:
-        self.data, self.max_frames = data, max_frames
+    def __init__(self, data: Path | bytes) -> None:
+        self.data = data
 
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, Path) else "<inline video>"
@@ -113,9 +114,9 @@ class VideoFile:
                 raise ValueError("it has no frames")
         with self._open() as (container, stream):
             every = ((p.pts, p.is_keyframe, p.is_discard) for p in _in_time(container.demux(stream)) if p.size)
-            packets = list(islice(every, self.max_frames and self.max_frames + 1))
-            if self.max_frames and len(packets) > self.max_frames:
-                raise UserError(f"the video {self} has over {self.max_frames:,} frames. Send a part of it.")
+            packets = list(islice(every, MAX_FILE_FRAMES + 1)) if stream.frames <= MAX_FILE_FRAMES else []
+            if max(len(packets), stream.frames) > MAX_FILE_FRAMES:
+                raise UserError(f"the video {self} has over {MAX_FILE_FRAMES:,} frames. Send a part of it.")
             rate, tick = float(stream.average_rate or stream.guessed_rate or 0), float(stream.time_base)
             seeks = bool(_EXACT_SEEKING & set(container.format.name.split(",")))
             if seeks and _is_cut_off(container, stream):

@@ -9,6 +9,12 @@ def typed_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def find_path(folder: Path, text: str) -> Path:
+    """As typed if that exists, and otherwise as if typed on Windows or with stray spaces around it."""
+    typed, tidy = folder / typed_path(text), text.strip().replace("\\", "/")
+    return typed if tidy == text or os.path.lexists(typed) else folder / typed_path(tidy)
+
+
 def cache_folder() -> Path:
     return typed_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vltrain"
 

@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError
+from vltrain.inputs.boxes import THOUSANDTHS, BoxStyle, Frame
 from vltrain.inputs.conversation import Conversation, Part, Source, sources
 from vltrain.inputs.embeddings import ImageEmbeddings
 from vltrain.inputs.images import ImageSource
@@ -68,6 +69,7 @@ class Processor:
     feature_tokens: tuple[str, ...] = ()  # the tokens that features replace
     markers: tuple[str, ...] = ()  # all tokens that `Arrangement.text` may hold
     stop_tokens: tuple[str, ...] = ()  # beside those of the generation config
+    box_style = BoxStyle()
 
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         self.folder, self.vocabulary, self.settings = folder, vocabulary, settings
@@ -85,6 +87,10 @@ class Processor:
     def arrange_grid(self, grid: Grid) -> Arrangement:
         """For embeddings that come with their grid of patches."""
         raise UserError(f"{self.folder.name} takes no image_grid_thw. Give image_sizes, the image's width and height.")
+
+    def box_range(self, grids: Sequence[Grid]) -> tuple[int, int]:
+        """An image's width and height in the coordinates of boxes."""
+        return THOUSANDTHS
 
     def image_patches(self, image: Image.Image, grids: Sequence[Grid]) -> np.ndarray:
         raise NotImplementedError
@@ -109,6 +115,9 @@ class Processor:
         """The caller's setting, or else what the model's files state, or else the default."""
         default = FrameSampling()
         return self.settings.video or FrameSampling(stated_fps or default.fps, stated_max_frames or default.max_frames)
+
+    def frame(self, image: ImageSource) -> Frame:
+        return Frame(image.full_size, self.box_range(self.arrange_image(*image.size).grids))
 
     def layouts(self, media: Sequence[Source]) -> list[MediaLayout]:
         """For all media of a conversation, in order."""

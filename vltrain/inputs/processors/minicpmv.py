@@ -11,6 +11,7 @@ from PIL import Image
 
 from vltrain.checkpoint.folder import SETTINGS_FILE, Files, ModelFolder
 from vltrain.errors import UserError, located
+from vltrain.inputs.boxes import MINICPM_STYLE
 from vltrain.inputs.conversation import Part, Source
 from vltrain.inputs.processors.base import Arrangement, MediaLayout, MediaSettings, Processor, Run
 from vltrain.inputs.processors.files import ProcessorFiles
@@ -81,6 +82,7 @@ class MiniCPMVProcessor(Processor):
     placeholders = feature_tokens = (FEATURES,)
     markers = tuple(_TOKENS.values())
     stop_tokens = ("<|endoftext|>",)
+    box_style = MINICPM_STYLE
 
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         super().__init__(folder, vocabulary, settings)

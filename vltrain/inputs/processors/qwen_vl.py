@@ -16,6 +16,7 @@ from transformers.image_utils import SizeDict
 
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError, located
+from vltrain.inputs.boxes import QWEN2_STYLE, BoxStyle
 from vltrain.inputs.conversation import Part
 from vltrain.inputs.processors.base import Arrangement, MediaSettings, Processor, Run, metadata_of, typed_content
 from vltrain.inputs.processors.files import ProcessorFiles
@@ -33,6 +34,7 @@ class Qwen2VLProcessor(Processor):
     feature_tokens = (IMAGE, VIDEO)
     markers = (IMAGE, VIDEO, START, END)
     video_class: Any = Qwen2VLVideoProcessor
+    box_style = QWEN2_STYLE
 
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         super().__init__(folder, vocabulary, settings)
@@ -154,11 +156,16 @@ class Qwen2VLProcessor(Processor):
 
 
 class Qwen25VLProcessor(Qwen2VLProcessor):
-    """Time positions count real time."""
+    """Time positions count real time, and boxes the pixels of the resized image."""
+
+    box_style = BoxStyle()
 
     def __init__(self, folder: ModelFolder, vocabulary: Vocabulary, settings: MediaSettings) -> None:
         super().__init__(folder, vocabulary, settings)
         self.positions_per_second = with_defaults(folder.raw_config).vision_config.tokens_per_second
+
+    def box_range(self, grids: Sequence[Grid]) -> tuple[int, int]:
+        return grids[0][1] * self.patch, grids[0][0] * self.patch
 
     def _time_positions(self, clip: Clip, groups: int) -> Sequence[int]:
         if not clip.timeline.is_steady:
@@ -173,6 +180,7 @@ class Qwen3VLProcessor(Qwen2VLProcessor):
 
     placeholders = (IMAGE, START + VIDEO + END)
     video_class = Qwen3VLVideoProcessor
+    box_style = BoxStyle()
 
     def _limit_frames(self, tokens: int) -> None:
         size = dict(self.video_class.from_dict(self.files.video).size)

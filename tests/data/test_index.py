@@ -1,0 +1,85 @@
+"""What the start of a run reads, what it keeps, and what it estimates (T10)."""
+
+import json
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from PIL import Image, ImageFile, PngImagePlugin
+
+from tests.support.data import dataset_of, said
+from tests.support.ours import pipeline_of
+from tests.support.samples import noise, write_records
+from vltrain import UserError
+
+
+@pytest.fixture(scope="module")
+def pipeline(tiny):
+    return pipeline_of(tiny("qwen2_5_vl"))
+
+
+def test_no_image_is_decoded_at_the_first_start_nor_opened_at_the_second(pipeline, tmp_path):
+    (note := PngImagePlugin.PngInfo()).add_text("Software", "a scanner")
+    names = [f"{number}.{'jpg' if number else 'png'}" for number in range(30)]
+    for number, name in enumerate(names):
+        noise(60 + 9 * number, 40).save(tmp_path / name, pnginfo=note)
+    path = write_records(tmp_path / "x.jsonl", [said("What?", "x", image=name) for name in names])
+    with patch.object(ImageFile.ImageFile, "load", side_effect=AssertionError):
+        first = dataset_of(pipeline, path)
+    with patch.object(Image, "open", side_effect=AssertionError):
+        second = dataset_of(pipeline, path)
+    assert list(first.lengths) == list(second.lengths) == [second.item(index).tokens for index in range(30)]
+
+
+def test_whatever_changes_a_length_renews_the_index(pipeline, tiny, tmp_path):
+    def lengths(pipeline=pipeline, **settings):
+        dataset = dataset_of(pipeline, path, skip=True, **settings)
+        assert list(dataset.lengths) == [dataset.item(index).tokens for index in range(len(dataset))]
+        return tuple(dataset.lengths)
+
+    path = write_records(tmp_path / "x.jsonl", [said("Hi", "x" * 90), said("What?", "x", image="a.png")])
+    seen = [lengths()]
+    for side in (30, 90):
+        noise(side, side).save(tmp_path / "a.png")
+        seen.append(lengths())
+    seen += [
+        lengths(pipeline_of(tiny("qwen2_5_vl"), max_image_tokens=4)),
+        lengths(max_length=seen[0][0] - 1, truncate=True),
+    ]
+    write_records(path, [said("Hi", "x y" * 20)])
+    assert len({*seen, lengths()}) == 6
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLTRAIN_DATA_CACHE", str(tmp_path / "cache"))
+    path = write_records(tmp_path / "x.jsonl", [said("Hi", "Hello")])
+    for name in ("index", "records", "facts.json"):
+        assert dataset_of(pipeline, path).record(0).given == said("Hi", "Hello")
+        next(tmp_path.glob(f"cache/*/{name}")).write_bytes(b"{")
+    os.utime(old := next(tmp_path.glob("cache/*.entry")), (0, 0))
+    assert len(dataset_of(pipeline, path, max_length=999)) == 1 and not old.exists()
+    monkeypatch.setenv("VLTRAIN_DATA_CACHE", str(path / "cache"))
+    assert dataset_of(pipeline, path).record(0).given == said("Hi", "Hello")
+
+
+def test_a_skipped_record_still_stops_a_run_that_asks_for_it(pipeline, tmp_path):
+    path = write_records(tmp_path / "x.jsonl", [said("Hi", "Hello"), "{"])
+    assert len(dataset_of(pipeline, path, skip=True).skipped) == 1
+    with pytest.raises(UserError, match=r"x.jsonl:2: not valid JSON"):
+        dataset_of(pipeline, path)
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_estimates_are_near_and_let_no_bad_record_through(pipeline, reference, tmp_path, task):
+    lines = (reference / "data/hh-helpful/validation.jsonl").read_text().splitlines()
+    same = {**json.loads(lines[0]), "rejected": json.loads(lines[0])["chosen"]}
+    exact, guessed = (
+        Path(write_records(tmp_path / name, [*lines, same, said("No answer")])) for name in ("a.jsonl", "b.jsonl")
+    )
+    exact = dataset_of(pipeline, exact, task, max_length=900, skip=True)
+    with patch("vltrain.data.estimates.EXACT_RECORDS", 40):
+        guessed = dataset_of(pipeline, guessed, task, max_length=900, skip=True)
+    assert guessed.facts.estimated > 100 and len(exact.skipped) > 10 and not exact.facts.estimated
+    assert [fault.replace("b.jsonl", "a.jsonl") for fault in guessed.skipped] == list(exact.skipped)
+    assert list(guessed.lengths) == pytest.approx(list(exact.lengths), rel=0.2)

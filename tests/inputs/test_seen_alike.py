@@ -1,0 +1,117 @@
+"""Training and serving see an image as a person does (T5, T6, S7, S8), and refuse one that is too large."""
+
+import base64
+import resource
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from tests.support.data import dataset_of, said, taught
+from tests.support.ours import pipeline_of
+from tests.support.ranks import run_ranks
+from tests.support.samples import noise, write_records
+from tests.support.server import running
+from vltrain import UserError
+from vltrain.inputs.images import ImageSource
+from vltrain.inputs.videos import VideoFile
+
+
+def cases(folder):
+    """Files, each with the picture that it shows, made without a loader."""
+    photo, exif = noise(24, 16), Image.Exif()
+    exif[0x0112] = 6
+    photo.save(folder / "turned.jpg", exif=exif)
+    yield "turned.jpg", np.rot90(np.asarray(Image.open(folder / "turned.jpg")), -1)
+    mark = np.kron(np.eye(2, dtype=np.uint8), np.ones((8, 8), np.uint8))
+    Image.fromarray(np.dstack([0 * mark] * 3 + [255 * mark])).save(folder / "alpha.png")
+    (palette := Image.fromarray(mark).convert("P")).putpalette([9, 9, 9, 0, 0, 0])
+    palette.save(folder / "palette.png", transparency=0)
+    yield from ((name, 255 - 255 * mark) for name in ("alpha.png", "palette.png"))
+    Image.fromarray(mark.astype(np.uint16) * 257 * 200 + 257 * 4).save(folder / "deep.png")
+    yield "deep.png", mark * 200 + 4
+    Image.fromarray(mark * 255).save(folder / "moving.gif", save_all=True, append_images=[photo])
+    yield "moving.gif", mark * 255
+    for size in ((1, 1), (3000, 1), (1, 900)):
+        noise(*size).save(folder / f"{size}.bmp")
+        yield f"{size}.bmp", np.asarray(noise(*size))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
+def test_in_training_and_over_http(tiny, tmp_path, name):
+    def trained(image):
+        return taught(dataset_of(pipeline, write_records(tmp_path / "x.jsonl", [said("What?", "x", image=image)])))
+
+    def served(image):
+        url = f"data:image/png;base64,{base64.b64encode((tmp_path / image).read_bytes()).decode()}"
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        reply = server.openai.chat.completions.create(
+            model="tiny", messages=messages, max_tokens=1, temperature=0, logprobs=True
+        )
+        return reply.usage.prompt_tokens, reply.choices[0].logprobs.content[0].logprob
+
+    pipeline = pipeline_of(tiny(name))
+    with running(tiny(name)) as server:
+        for file, shown in cases(tmp_path):
+            Image.fromarray(shown).convert("RGB").save(tmp_path / "shown.png")
+            assert trained(file) == trained("shown.png"), file
+            assert served(file) == pytest.approx(served("shown.png"), abs=1e-5), file
+
+
+def test_real_files_agree_with_a_browser(reference, browser):
+    """Chromium draws each on white. It has no TIFF or HEIC."""
+    page = browser.new_page()
+    for path in sorted((reference / "data/image-formats").rglob("*.*")):
+        if path.suffix not in (".tif", ".tiff", ".heic"):
+            ours = ImageSource(path).load()
+            drawn = page.evaluate(DRAW, base64.b64encode(path.read_bytes()).decode())
+            theirs = ImageSource(base64.b64decode(drawn.partition(",")[2])).load()
+            assert ours.size == theirs.size, path
+            assert np.abs(np.asarray(ours, float) - np.asarray(theirs)).mean() < 4, path
+
+
+DRAW = """async text => {
+    const blob = new Blob([Uint8Array.from(atob(text), each => each.charCodeAt(0))]);
+    const image = await createImageBitmap(blob, {colorSpaceConversion: "none"});
+    const canvas = Object.assign(document.createElement("canvas"), {width: image.width, height: image.height});
+    const pen = canvas.getContext("2d");
+    pen.fillStyle = "white";
+    pen.fillRect(0, 0, image.width, image.height);
+    pen.drawImage(image, 0, 0);
+    return canvas.toDataURL();
+}"""
+
+
+def huge_png(side):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header, pixels = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), zlib.compress(bytes(side * (side // 8 + 1)))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+def refusals_in_little_memory(paths):
+    cap = psutil.Process().memory_info().vms + (60 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
+    messages = []
+    for path in map(Path, paths):
+        with pytest.raises(UserError) as caught:
+            ImageSource(path).load() if path.suffix == ".png" else VideoFile(path).check()
+        messages.append(str(caught.value))
+    resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    return messages
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA reserves more address space than the cap")
+def test_media_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
+    for side in (9000, 20000):
+        (tmp_path / f"{side}.png").write_bytes(huge_png(side))
+    Image.new("P", (8, 8)).save(wide := tmp_path / "wide.gif")
+    wide.write_bytes(wide.read_bytes()[:6] + struct.pack("<HH", 15000, 15000) + wide.read_bytes()[10:])
+    (messages,) = run_ranks(1, refusals_in_little_memory, [tmp_path / "9000.png", tmp_path / "20000.png", wide])
+    assert "is too large" in messages[0] and "is too large" in messages[1] and "frames have over" in messages[2]
