@@ -6,11 +6,13 @@ import shutil
 import pytest
 
 from tests.support.commands import call, write_recipe
+from tests.support.data import said
 from tests.support.runs import FULL, LORA, recipe_for
-from tests.support.samples import chat, write_records
+from tests.support.samples import chat, noise, write_records
 from tests.support.tiny import conversations_for
 from vltrain import Recipe
 from vltrain.cli.check import check
+from vltrain.cli.init import init
 
 
 @pytest.fixture
@@ -119,3 +121,61 @@ def test_verify_notices_an_installation_that_sums_wrongly(verified, tmp_path):
     )
     result = verified("llama", {}, {}, PYTHONPATH=str(tmp_path))
     assert result.returncode == 2 and "does not give one process's update" in result.stderr
+
+
+def test_every_bad_record_is_listed(checked, tiny, tmp_path):
+    noise(99, 99).save(damaged := tmp_path / "damaged.png")
+    damaged.write_bytes(damaged.read_bytes()[:200] + bytes(99) + damaged.read_bytes()[-12:])
+    records = [
+        "{",
+        said("Hi", "Hello"),
+        said("Hi"),
+        said("Hi", "x", image="gone.png"),
+        said("Hi", "x", image=damaged.name),
+    ]
+    held_out = write_records(tmp_path / "held.jsonl", [said("Ho", "Hello"), said("Ho")])
+    arguments = (tiny("idefics3"), f"data.validation={held_out}", "eval.max_records=1")
+    for decode, lines in ((False, "134"), (True, "1345")):
+        code, text = checked(*arguments, records=records, decode=decode)
+        assert code == 2 and re.findall(r"^\S*/(\w+)\.jsonl:(\d): ", text, re.MULTILINE) == [
+            *(("train", n) for n in lines),
+            ("held", "2"),
+        ]
+    code, text = checked(*arguments, "data.on_error=skip", records=records)
+    assert code == 0 and "4 bad record(s)" in text
+
+
+def test_the_data_is_described(checked, tiny, tmp_path):
+    answers = ["tin", "tin", "[bold]\x1b"]
+    records = [
+        {"question": "What?", "answer": each, "label": each, "image": noise(20, 20, n)}
+        for n, each in enumerate(answers)
+    ]
+    held_out = write_records(tmp_path / "held.jsonl", [{**records[1], "image": noise(20, 20, 9)}, records[1]])
+    arguments = (tiny("idefics3"), f"data.validation={held_out}", "train.batch_size=2", "train.epochs=3")
+    code, text = checked(*arguments, records=records)
+    assert code == 0 and "JSON Lines (table)" in text and "Steps: 6 " in text and "Image tokens, in 3 records" in text
+    assert "1 validation record(s) also occur" in text and re.search(r"held.jsonl:2 is \S*train.jsonl:2", text)
+    assert "⟦ tin<end_of_utterance>⟧" in text
+    text = checked(*arguments, "task=classify", records=records)[1]
+    assert re.search(r"tin +2 +66.7%\n +\[bold\]\\x1b +1 +33.3%", text)
+
+
+@pytest.mark.parametrize(
+    ("record", "task", "metric"),
+    [
+        (said("Total?", '{"total": 3}'), "sft", "json_field_accuracy"),
+        ({"prompt": "Hi", "chosen": "a", "rejected": "b"}, "dpo", None),
+        ({"text": "Hi", "label": "a"}, "classify", None),
+    ],
+)
+def test_init_writes_a_recipe_that_passes(tiny, tmp_path, monkeypatch, record, task, metric):
+    monkeypatch.chdir(tmp_path)
+    for name in ("my: train.jsonl", "my: val.jsonl"):
+        write_records(tmp_path / name, [record, {**record, "label": "b"}])
+    init(str(tiny("idefics3")), "my: train.jsonl")
+    recipe = Recipe.from_file("recipe.yaml")
+    assert (recipe.task, recipe.data.validation, (recipe.eval.metrics or [None])[-1]) == (task, "my: val.jsonl", metric)
+    check(tmp_path / "recipe.yaml")
+    with pytest.raises(SystemExit):
+        init(str(tiny("idefics3")), "my: train.jsonl")

@@ -17,7 +17,7 @@ from tests.support.tiny import edited_copy
 from vltrain import Recipe, UserError
 from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.models.model import Model
-from vltrain.training.recipe import Train
+from vltrain.training.recipe_sections import Train
 from vltrain.training.tuning import rate_factor
 
 PREFIXES = {"vision": "model.vision_model", "connector": "model.connector", "language": "model.text_model"}

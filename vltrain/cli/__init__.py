@@ -7,8 +7,10 @@ import typer
 
 from vltrain.cli.check import check
 from vltrain.cli.doctor import doctor
+from vltrain.cli.evaluate import evaluate
 from vltrain.cli.export import export
 from vltrain.cli.generate import generate
+from vltrain.cli.init import init
 from vltrain.cli.score import score
 from vltrain.cli.serve import ServeCommand, serve
 from vltrain.cli.train import train, train_rank
@@ -23,8 +25,9 @@ def main() -> None:
     """The `vltrain` command."""
     application = _application(no_args_is_help=True)
     application.info.help = "Fine-tune and serve vision-language and mixture-of-experts models."
-    for command in (train, check, export, generate, score, doctor):
+    for command in (init, check, train, export, generate, score, doctor):
         application.command()(command)
+    application.command("eval")(evaluate)
     application.command(cls=ServeCommand)(serve)
     application()
 

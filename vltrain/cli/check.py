@@ -19,6 +19,7 @@ def check(
     verify: Annotated[
         bool, typer.Option("--verify", help="Also train a shrunken model in this layout, and compare with one process.")
     ] = False,
+    decode: Annotated[bool, typer.Option("--decode", help="Open all media fully, and tokenise every record.")] = False,
 ) -> None:
     """Validate a recipe and its data, and plan its memory. It needs neither weights nor a GPU."""
     with command_line():
@@ -28,7 +29,7 @@ def check(
 
         from vltrain.training.check import check
 
-        check(parsed, gpus, capacity, verify)
+        check(parsed, gpus, capacity, verify, decode)
 
 
 def _bytes(text: str) -> float:

@@ -16,6 +16,7 @@ def export(
     adapter: Annotated[Path | None, typer.Option(help="A new folder for the LoRA adapter as well.")] = None,
     dtype: Annotated[str, typer.Option(help="auto (as the recipe says), float32, bfloat16 or float16.")] = "auto",
     model: Annotated[str | None, typer.Option(help="Where the run's base model is, if it has moved.")] = None,
+    check: Annotated[bool, typer.Option(help="Read it back, and compare a few records with the trainer.")] = True,
 ) -> None:
     """Make a Hugging Face folder, with LoRA merged, from any checkpoint."""
     with command_line():
@@ -28,7 +29,7 @@ def export(
                 "the adapter needs a folder of its own, without the export in it. Name another with --adapter."
             )
 
-        from vltrain.platform.device import DTYPES
+        from vltrain.platform.device import DTYPES, claim_device
         from vltrain.training.checkpoints import find_checkpoint
         from vltrain.training.exporting import Exporter
 
@@ -37,7 +38,7 @@ def export(
         exporter = Exporter(found := find_checkpoint(checkpoint), model)
         if adapter and not exporter.has_adapter:
             raise UserError(f"{found.path} was not trained by LoRA, so it has no adapter. Drop --adapter.")
-        exporter.write_export(targets[0], dtype)
+        exporter.write_export(targets[0], claim_device(), dtype, check)
         if adapter:
             exporter.write_adapter(targets[1])
         print(f"Exported step {found.manifest.progress.step}. Serve it with: python {folder / 'server.py'}")

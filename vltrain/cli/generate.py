@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from vltrain.cli.options import Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import (
+    BoxesInText,
+    Columns,
+    Dtype,
+    Kernels,
+    MaxImageTokens,
+    Model,
+    Question,
+    TensorParallelSize,
+    reading_of,
+)
 from vltrain.errors import UserError, command_line
 
 
@@ -16,9 +26,7 @@ def generate(
     image: Annotated[list[Path] | None, typer.Option(help="Shown before the prompt; may be repeated.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="Shown after the images; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for the prompt.")] = None,
-    records: Annotated[
-        Path | None, typer.Option("--input", help="Records in JSON Lines, in place of a prompt.")
-    ] = None,
+    records: Annotated[Path | None, typer.Option("--input", help="A dataset, in place of a prompt.")] = None,
     output: Annotated[
         Path | None, typer.Option(help="Their answers, a line each, in order. An unfinished file is resumed.")
     ] = None,
@@ -29,6 +37,9 @@ def generate(
     kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
+    columns: Columns = None,
+    question: Question = None,
+    boxes: BoxesInText = None,
 ) -> None:
     """Answer one prompt, or every record of a dataset."""
     with command_line():
@@ -36,8 +47,10 @@ def generate(
             raise UserError("give either --prompt, or --input with --output.")
         if records and (image or video or system):
             raise UserError("media and system messages belong in the records of --input. Drop those flags.")
+        if not records and (columns or question or boxes):
+            raise UserError("--column, --question and --boxes are for the records of --input. Drop them.")
 
-        from vltrain.engine.answer_file import answer_file
+        from vltrain.engine.answer_file import answer_file, read_records
         from vltrain.engine.options import EngineOptions
         from vltrain.engine.service import Service
         from vltrain.inputs.conversation import parse_conversation
@@ -52,7 +65,7 @@ def generate(
         )
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:
-            answer_file(model, options, records, output, settings)
+            answer_file(model, options, read_records(records, reading_of(columns, question, boxes)), output, settings)
             return
         with closing(Service(model, options)) as service:
             sampling = (served := service.catalog.base).sampling(settings)

@@ -1,8 +1,13 @@
 """Flags that several commands share."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+from vltrain.errors import UserError, suggestion
+
+if TYPE_CHECKING:
+    from vltrain.data.reading import Reading
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or a hub id.", show_default=False)]
 Dtype = Annotated[
@@ -16,3 +21,23 @@ Kernels = Annotated[
 ]
 Collectives = Annotated[Literal["auto", "nccl", "gloo"], typer.Option(help="The library that connects the ranks.")]
 MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]
+Columns = Annotated[
+    list[str] | None, typer.Option("--column", help="Names a column, as in question=ask; may be repeated.")
+]
+Question = Annotated[str | None, typer.Option(help="Asked in the records of a table or image folder that have none.")]
+BoxesInText = Annotated[
+    Literal["pixels", "as_written"] | None,
+    typer.Option("--boxes", help="pixels converts the boxes in the records' text."),
+]
+
+
+def reading_of(columns: list[str] | None, question: str | None, boxes: str | None = None) -> "Reading":
+    from vltrain.data.fields import COLUMNS
+    from vltrain.data.reading import Reading
+
+    named = [each.partition("=")[::2] for each in columns or ()]
+    for ours, theirs in named:
+        if ours not in COLUMNS or not theirs:
+            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
+            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
+    return Reading(tuple((ours, theirs) for ours, theirs in named), (), question, boxes)

@@ -6,24 +6,38 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli.options import Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import (
+    BoxesInText,
+    Columns,
+    Dtype,
+    Kernels,
+    MaxImageTokens,
+    Model,
+    Question,
+    TensorParallelSize,
+    reading_of,
+)
 from vltrain.errors import UserError, command_line
 
 
 def score(
     model: Model,
-    records: Annotated[Path, typer.Option("--input", help="Conversations or pairs, in JSON Lines.")],
+    records: Annotated[Path, typer.Option("--input", help="A dataset of conversations or pairs.")],
     output: Annotated[Path, typer.Option(help="A new file for their scores, a line each, in order.")],
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
+    columns: Columns = None,
+    question: Question = None,
+    boxes: BoxesInText = None,
 ) -> None:
     """Give every record of a dataset its reward or its class scores."""
     with command_line():
         if output.exists():
             raise UserError(f"{output} already exists. Remove it, or name another --output.")
 
+        from vltrain.engine.answer_file import read_records
         from vltrain.engine.options import EngineOptions
         from vltrain.engine.score_file import score_file
         from vltrain.engine.service import Service
@@ -34,5 +48,6 @@ def score(
             "tensor_parallel_size": tensor_parallel_size,
             "max_image_tokens": max_image_tokens,
         }
+        read = read_records(records, reading_of(columns, question, boxes))
         with closing(Service(model, EngineOptions.of(options))) as service:
-            score_file(service, records, output)
+            score_file(service, read, output)

@@ -103,7 +103,8 @@ def serve(
         flags["lora_modules"], counts = _adapters(lora_modules or []), _counts(limit_mm_per_prompt)
 
         from vltrain.engine.options import EngineOptions
-        from vltrain.inputs.access import DEFAULT_PIXELS, MediaAccess
+        from vltrain.inputs.access import MediaAccess
+        from vltrain.inputs.images import MAX_PIXELS
         from vltrain.platform.paths import typed_path
         from vltrain.serve import server
         from vltrain.serve.site import Settings
@@ -113,7 +114,7 @@ def serve(
         settings = Settings(
             names=served_model_name or [model, Path(model).name],
             api_key=api_key,
-            access=MediaAccess(folders, hosts, counts, max_image_pixels or DEFAULT_PIXELS),
+            access=MediaAccess(folders, hosts, counts, max_image_pixels or MAX_PIXELS),
             max_body_bytes=max_body_mb << 20,
             max_queued_requests=max_queued_requests,
             allows_updates=enable_runtime_updates,

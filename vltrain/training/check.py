@@ -5,12 +5,15 @@ from contextlib import closing, nullcontext, suppress
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.index import Scope
 from vltrain.errors import UserError, located
 from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.device import DTYPES, choose_dtype, dtype_name, memory
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, DamagedError
+from vltrain.training.data_check import Faults, report_data, shown
 from vltrain.training.identity import refuse_other_recipe
+from vltrain.training.monitors import usable_monitors
 from vltrain.training.preparation import Materials, check_ranks, data_files, open_model, prepare
 from vltrain.training.recipe import Recipe
 from vltrain.training.run_folder import RunFolder
@@ -23,30 +26,39 @@ from vltrain.training.verify import verify
 from vltrain.training.world import ONE_PROCESS
 
 
-def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify: bool) -> None:
+def check(recipe: Recipe, gpus: int | None, gpu_bytes: float | None, also_verify: bool, decode: bool) -> None:
     """Print the findings. A fault, or a layout that doesn't fit, is an error."""
     folder, layout = open_model(recipe), recipe.parallel
     ranks = gpus or max(torch.cuda.device_count(), layout.tensor * layout.expert)
     check_ranks(recipe, ranks)
-    materials, fault = None, None
+    materials, fault, faults = None, None, Faults()
+    usable_monitors(recipe)
     try:
         _check_output(recipe)
         if has_tokenizer(folder) or also_verify:
-            materials = prepare(recipe, folder)
+            materials = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults)
             make_task(recipe, materials.train)
+            report_data(recipe, materials, faults, decode)
         else:
-            data_files(recipe)
+            for key in ("train", "validation"):
+                data_files(recipe, key)
             print(f"The records were not checked: {folder.name} has no tokenizer, which training will need.")
     except UserError as error:
         fault = error  # the plan needs only the config, and is worth having all the same
     with closing(materials) if materials else nullcontext():
         if materials:
             folder = materials.pipeline.folder
-            _report_data(materials)
         setting, capacity = _hardware(recipe, folder, materials, ranks, bool(gpus or gpu_bytes), gpu_bytes)
         _report_plan(setting)
         if fault:
             raise fault
+        if faults.seen and recipe.data.on_error == "stop":
+            raise UserError(
+                f"{len(faults.seen):,} bad record(s) are listed above. Correct them, or set data.on_error to skip. "
+                f"The first: {shown(next(iter(faults.seen)))}"
+            )
+        if faults.seen:
+            print(f"{len(faults.seen):,} bad record(s), listed above, would be skipped.")
         if also_verify and materials:
             verify(recipe, materials.train, ranks)
         if not capacity:
@@ -78,16 +90,6 @@ def _hardware(
         dtype = DTYPES[choose_dtype(recipe.train.dtype, torch.bfloat16, device).name]
         capacity = memory(device)[1] / (ranks if device.type == "cpu" else 1)
     return Setting(recipe, folder, ranks, device, dtype, materials.train if materials else None), capacity
-
-
-def _report_data(materials: Materials) -> None:
-    for name, dataset in zip(("Training", "Validation"), materials.datasets, strict=False):
-        print(
-            f"{name} data: {len(dataset):,} records and {sum(dataset.lengths):,} tokens; the longest record has "
-            f"{max(dataset.lengths):,}."
-        )
-        if dataset.skipped:
-            print(f"  {len(dataset.skipped):,} more would be skipped. The first: {next(iter(dataset.skipped))}")
 
 
 def _gigabytes(count: float) -> str:

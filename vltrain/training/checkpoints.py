@@ -17,6 +17,7 @@ from vltrain.errors import UserError
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import sync, write_whole
 from vltrain.training.identity import Sources, file_digest
+from vltrain.training.probes import Probe
 from vltrain.training.state import SavedState
 from vltrain.training.world import ONE_PROCESS, World
 
@@ -52,6 +53,7 @@ class Progress(BaseModel):
     awaiting_gradient: list[str] = []
     skipped: list[str] = []
     evaluation: dict[str, float] = {}  # at this step, if there was one
+    probes: list[Probe] = []
 
 
 class Manifest(BaseModel, ser_json_inf_nan="constants"):

@@ -1,6 +1,9 @@
 """Evaluation during training: the task's loss and metrics, and answers from the serving engine, on the live weights."""
 
-from collections import ChainMap
+import math
+import re
+from collections import ChainMap, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -20,11 +23,12 @@ from vltrain.engine.runner import Runner
 from vltrain.engine.score_file import score_row
 from vltrain.engine.scoring import Score
 from vltrain.engine.served import Served, warn_of_unapplied_settings
-from vltrain.errors import located
+from vltrain.errors import UserError, located, suggestion
 from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
 from vltrain.ops.runs import fill_in_order
 from vltrain.platform.device import choose_collectives, memory
+from vltrain.training.answer_metrics import AnswerMetric
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
 from vltrain.training.metrics import Result, measure
@@ -36,6 +40,8 @@ from vltrain.training.tuning import frozen_stages
 from vltrain.training.world import World
 
 Row = dict[str, Any]
+
+MAX_GROUPS = 100
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,14 @@ class Evaluator:
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
         self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world))
         self.head, self.judge = dataset.pipeline.folder.config.decoder.score, None
+        self._groups = groups_of(dataset, recipe)
+        self._metrics = [AnswerMetric(each) for each in recipe.answer_metrics() if each != "reward"]
         if not recipe.answer_metrics():
             return
         warn_of_unapplied_settings(dataset.pipeline)
+        added, markers = dataset.pipeline.vocabulary.added, dataset.pipeline.format.tokenizer.aliases
+        special = [token for token, entry in added.items() if entry.special and token not in markers]  # those are text
+        self._special = re.compile("|".join(map(re.escape, special)))
         self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
         longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
         self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
@@ -74,18 +85,36 @@ class Evaluator:
             rewards = self.judge([(self._question(index)[0], row["answer"]) for index, row in rows.items()])
             for row, reward in zip(rows.values(), rewards, strict=True):
                 row["reward"] = reward
+        for index, row in rows.items() if self._metrics else ():
+            row["metrics"] = self._scored(index, row)
         losses, weights, all_results, all_rows = zip(
             *self.world.gather_shares((loss, weight, results, rows)), strict=True
         )
-        ordered = [row for _, row in sorted(ChainMap(*all_rows).items())]
-        metrics = {"loss": sum(losses) / sum(weights), **measure(self.head, ChainMap(*all_results), with_matrix=True)}
-        for name in self.recipe.answer_metrics():
-            metrics[name] = fmean(row["reward"] if name == "reward" else self._matches(row) for row in ordered)
+        by_record: tuple[Any, Any] = ChainMap(*all_results), ChainMap(*all_rows)
+        metrics = {"loss": sum(losses) / sum(weights), **self._measure(range(len(self.dataset)), *by_record, True)}
+        for value, indices in self._groups.items():
+            metrics |= {f"{name}/{value}": each for name, each in self._measure(indices, *by_record, False).items()}
+        ordered = [row for _, row in sorted(by_record[1].items())]
+        for row in ordered if self._metrics else ():
+            row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}  # JSON has no NaN
         return Evaluation(metrics, ordered)
 
-    def _matches(self, row: Row) -> bool:
-        opening = self.dataset.pipeline.format.answer_opening
-        return len({row[key].strip().removeprefix(opening).strip() for key in ("answer", "reference")}) == 1
+    def _measure(
+        self, indices: Sequence[int], results: Mapping[int, Result], rows: Mapping[int, Row], with_matrix: bool
+    ) -> dict[str, Any]:
+        metrics = measure(self.head, {index: results[index] for index in indices if index in results}, with_matrix)
+        for name in (metric.name for metric in self._metrics):
+            metrics[name] = _mean([rows[index]["metrics"][name] for index in indices])
+        return metrics | ({"reward": _mean([rows[index]["reward"] for index in indices])} if self.judge else {})
+
+    def _scored(self, index: int, row: Row) -> dict[str, float | None]:
+        record = self.dataset.record(index)
+        answer, references = self._bare(row["answer"]), set(map(self._bare, [row["reference"], *record.references()]))
+        return {each.name: each(answer, sorted(references), record.given, record.where) for each in self._metrics}
+
+    def _bare(self, text: str) -> str:
+        """Without what no answer shows: special tokens, and a thought that the template opens with."""
+        return self._special.sub("", text).strip().removeprefix(self.dataset.pipeline.format.answer_opening).strip()
 
     def _loss(self, twin: Model, task: Task, cache: FeatureCache) -> tuple[float, float, dict[int, Result]]:
         encoder = MediaEncoder(twin, cache)
@@ -142,6 +171,29 @@ class Evaluator:
         return question_and_reference(
             self.dataset.reader.conversation(self.dataset.record(index))[: self._turns_asked[index]]
         )
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    """Over the records to which a metric applies."""
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given and all(map(math.isfinite, given)) else None
+
+
+def groups_of(dataset: Dataset, recipe: Recipe) -> dict[str, list[int]]:
+    """The records by their value of `eval.split_by`."""
+    if not (column := recipe.eval.split_by):
+        return {}
+    groups, where = defaultdict(list), recipe.where("eval.split_by")
+    for index in range(len(dataset)):
+        groups[(dataset.record(index).column(column) or "").strip()].append(index)
+    if groups.keys() == {""}:
+        cure = suggestion(column, dataset.record(0).given)
+        raise UserError(f"{where}: no record to evaluate has a column '{column}'. {cure}")
+    if len(groups) > MAX_GROUPS:
+        raise UserError(
+            f"{where}: '{column}' has {len(groups)} values, and the limit is {MAX_GROUPS}. Use another column."
+        )
+    return {value or "(none)": indices for value, indices in sorted(groups.items())}
 
 
 def _turns_to_ask(dataset: Dataset, index: int) -> int:

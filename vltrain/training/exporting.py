@@ -1,11 +1,11 @@
 """From a checkpoint to an export and an adapter, in one process and a tensor at a time."""
 
+import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,22 +14,25 @@ from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
-from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
-from vltrain.inputs.pipeline import Pipeline
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES
 from vltrain.platform.paths import sync
 from vltrain.training.checkpoints import Checkpoint
 from vltrain.training.identity import model_sources, source_changes
+from vltrain.training.model_card import model_card
+from vltrain.training.proof import prove
 from vltrain.training.recipe import Recipe
 from vltrain.training.tuning import lora_settings, trainable_skeleton
 from vltrain.training.world import ONE_PROCESS
+
+logger = logging.getLogger(__name__)
 
 
 class Exporter:
     def __init__(self, checkpoint: Checkpoint, model: str | None = None) -> None:
         """`model` is where the run's base model is now, if it has moved."""
+        self.manifest = checkpoint.manifest
         self.origin = origin = checkpoint.manifest.origin
         self.recipe = Recipe.model_validate(origin.recipe)
         folder = ModelFolder(model) if model else ModelFolder(self.recipe.model, origin.model_path)
@@ -55,23 +58,19 @@ class Exporter:
             adapter = make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model)
             adapter.write(partial, self.origin.export_files)
 
-    def write_export(self, target: Path, dtype: str = "auto", check: Callable[[Path], None] | None = None) -> None:
-        """`auto` is the recipe's export.dtype."""
+    def write_export(self, target: Path, device: torch.device, dtype: str = "auto", check: bool = True) -> None:
+        """`auto` is the recipe's export.dtype. The `device` runs the check."""
         chosen = next(DTYPES[name] for name in (dtype, self.recipe.export.dtype, self.origin.dtype) if name != "auto")
         with _appearing(target) as partial:
             tensors = merged_tensors(self.skeleton, self.weights, self._read)
             write_export(partial, tensors, self.weights.folder, chosen, self.origin.export_files)
             Weights(ModelFolder(partial))  # all names and shapes, as a server would check them
-            if check:
-                check(partial)
-
-
-def check_inputs(export: Path, data: Dataset) -> None:
-    """A server would give a training record the same tokens."""
-    conversation, served_pipeline = data.reader.conversation(data.record(0)), Pipeline(ModelFolder(export))
-    trained, served = (pipeline.encode_scored(conversation) for pipeline in (data.pipeline, served_pipeline))
-    if not (np.array_equal(trained.tokens, served.tokens) and np.array_equal(trained.positions, served.positions)):
-        raise RuntimeError(f"{export} prepares {data.record(0).where} differently from training")
+            probes = self.manifest.progress.probes if check else ()
+            if proof := prove(partial, probes, self.recipe, self.origin.dtype, device) if probes else None:
+                logger.info("%s", proof)
+            elif check:
+                logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")
+            (partial / "README.md").write_text(model_card(self.manifest, proof), "utf-8", errors="replace")
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """What makes a run the same run: its recipe, but for how it is carried out, and the content of its files."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe import Recipe
@@ -15,7 +16,7 @@ Sources = dict[str, dict[str, str]]
 """Digests, by what they are for and by file."""
 
 _FREE_KEYS = {
-    *("output", "parallel", "eval", "log", "media.feature_cache_mb"),
+    *("output", "parallel", "eval", "log", "media.feature_cache_mb", "export.check"),
     *(
         f"train.{key}"
         for key in ("micro_batch_tokens", "activation_checkpointing", "kernels", "save_every", "keep_last")
@@ -50,13 +51,15 @@ def model_sources(folder: ModelFolder, world: World) -> dict[str, str]:
     return dict(zip((path.name for path in paths), world.in_shares(paths, file_digest), strict=True))
 
 
-def data_sources(recipe: Recipe, files: Mapping[str, list[Path]], media: list[str]) -> Sources:
-    """`media` has a fingerprint for each training file."""
+def data_sources(recipe: Recipe, train: Dataset, validation: Dataset | None) -> Sources:
     template = [typed_path(recipe.chat_template)] if recipe.chat_template else []
-    named = {"chat_template": template, **{f"data.{key}": paths for key, paths in files.items()}}
+    named = {"data.train": train.files, "data.validation": validation.files if validation else ()}
     return {
-        **{key: {str(path): file_digest(path) for path in paths} for key, paths in named.items()},
-        "the media of": dict(zip(map(str, files["train"]), media, strict=True)),
+        "chat_template": {str(path): file_digest(path) for path in template},
+        **{key: {str(file.path): file.digest() for file in files} for key, files in named.items()},
+        "the media of": dict(
+            zip((str(file.path) for file in train.files), train.facts.media_fingerprints, strict=True)
+        ),
     }
 
 

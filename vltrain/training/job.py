@@ -9,14 +9,15 @@ from datetime import datetime
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.index import Scope
 from vltrain.errors import UserError, located
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
-from vltrain.training.exporting import Exporter, check_inputs
+from vltrain.training.exporting import Exporter
 from vltrain.training.identity import data_sources, model_sources, refuse_changes, refuse_other_recipe, source_changes
-from vltrain.training.preparation import Materials, check_ranks, data_files, open_model, prepare
+from vltrain.training.preparation import Materials, check_ranks, open_model, prepare
 from vltrain.training.recipe import Recipe
 from vltrain.training.run_folder import Finished, Run, RunFolder
 from vltrain.training.trainer import Trainer
@@ -76,7 +77,9 @@ class Job:
             )
         started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
         folder = world.together(lambda: open_model(recipe, model, earlier.model_path if earlier else None))
-        self.materials = world.together(lambda: prepare(recipe, folder, datetime.fromisoformat(started), only))
+        self.materials = world.together(
+            lambda: prepare(recipe, folder, datetime.fromisoformat(started), Scope(only=only))
+        )
         stack.callback(self.materials.close)
         self.origin = self._origin(self.materials, started)
         with located(recipe.where("output")):
@@ -102,7 +105,7 @@ class Job:
         for rank, fingerprint in enumerate(fingerprints := world.gather(materials.fingerprint)):
             if fingerprint != fingerprints[0]:
                 raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
-        data = world.on_first(lambda: data_sources(recipe, data_files(recipe), materials.train.media_fingerprints))
+        data = world.on_first(lambda: data_sources(recipe, materials.train, materials.validation))
         with located(recipe.where("model")):
             sources = {"model": model_sources(folder, world), **data}
         return Origin(
@@ -160,7 +163,7 @@ class Job:
         def write() -> None:
             exporter, adapter = Exporter(checkpoint), self.run.folder / "adapter"
             exporter.write_adapter(adapter) if exporter.has_adapter else shutil.rmtree(adapter, ignore_errors=True)
-            exporter.write_export(self.run.export, check=lambda path: check_inputs(path, self.materials.train))
+            exporter.write_export(self.run.export, self.world.device, check=self.recipe.export.check)
             self.folder.mark(finished=True)
 
         self.world.on_first(write)

@@ -12,6 +12,7 @@ from vltrain.data.items import SCORING_TASKS, Item
 from vltrain.data.packing import NOTHING, Segment, branches, pack
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.errors import located
+from vltrain.inputs.processors.base import Processor
 from vltrain.models.batch import Batch
 from vltrain.platform.transfer import send
 
@@ -30,17 +31,21 @@ class Example:
 
 
 def load_example(dataset: Dataset, index: int, cache: FeatureCache) -> Example:
-    item, processor = dataset.item(index), dataset.pipeline.processor
+    item = dataset.item(index)
     with located(dataset.record(index).where):
-        own = [processor.media(layout) for layout in item.layouts]
-        cache.preload(own)
+        example = example_of(index, item, dataset.pipeline.processor, cache)
+    return replace(example, targets=NOTHING.rows) if dataset.reader.task in SCORING_TASKS else example
+
+
+def example_of(index: int, item: Item, processor: Processor, cache: FeatureCache) -> Example:
+    own = [processor.media(layout) for layout in item.layouts]
+    cache.preload(own)
     first = own[: len(item.sequences[0].layouts)]
     media = [
         first,
         *([*first[: len(each.layouts) - len(own[len(first) :])], *own[len(first) :]] for each in item.sequences[1:]),
     ]
-    pools = dataset.reader.task in SCORING_TASKS
-    targets = [NOTHING.rows] if pools else [encoded.tokens[encoded.trained] for encoded in item.sequences]
+    targets = [encoded.tokens[encoded.trained] for encoded in item.sequences]
     return Example(index, item, branches(item.sequences, media, item.shared, item.rows), np.concatenate(targets))
 
 

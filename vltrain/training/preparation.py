@@ -1,22 +1,26 @@
 """Everything about a run that can be checked before any weight is read."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.data.dataset import Dataset
-from vltrain.data.files import find_files
+from vltrain.data.files import DataFile
+from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 from vltrain.data.labels import Labels, infer_labels
+from vltrain.data.reading import Reading
+from vltrain.data.sources import find_files
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
+from vltrain.training.answer_metrics import ANSWER_METRICS, AnswerMetric, metric_name
+from vltrain.training.evaluation import groups_of
 from vltrain.training.judge import open_judge
 from vltrain.training.metrics import metric_names
 from vltrain.training.recipe import Recipe
@@ -37,7 +41,7 @@ class Materials:
 
     @property
     def fingerprint(self) -> str:
-        return "+".join(dataset.fingerprint for dataset in self.datasets)
+        return "+".join(dataset.facts.fingerprint for dataset in self.datasets)
 
     def close(self) -> None:
         for dataset in self.datasets:
@@ -62,7 +66,7 @@ def open_model(recipe: Recipe, stand_in: ModelFolder | None = None, earlier_path
     return _with_head(recipe, folder, ScoreConfig(("LABEL_0",), "reward")) if recipe.task == "reward" else folder
 
 
-def _labels(recipe: Recipe, folder: ModelFolder, files: list[Path]) -> Labels:
+def _labels(recipe: Recipe, folder: ModelFolder, files: list[DataFile]) -> Labels:
     """A classifier that is trained further keeps its classes, if the data's are among them."""
     settings, stored = recipe.classify, folder.config.decoder.score
     problem = None if settings.problem == "auto" else settings.problem
@@ -84,20 +88,24 @@ def _with_head(recipe: Recipe, folder: ModelFolder, head: ScoreConfig) -> ModelF
     return changed
 
 
-def _check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
+def check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
     own = [] if recipe.task == "sft" else metric_names(folder.config.decoder.score)
-    measured = ["loss", *own, *recipe.answer_metrics()]
+    measured = ["loss", *own, *map(metric_name, recipe.answer_metrics())]
+    for spelling in (each for each in recipe.answer_metrics() if ":" in each):
+        with located(recipe.where("eval.metrics")):
+            if measured.count(AnswerMetric(spelling).name) > 1:
+                raise UserError(f"two metrics are named {metric_name(spelling)}. Rename the function.")
     if "reward" in measured and recipe.eval.reward_model:
         with located(recipe.where("eval.reward_model")):
             open_judge(recipe.eval.reward_model)
     for name in recipe.eval.metrics or ():
-        if name == "exact_match" and recipe.scores:
-            logger.warning(
-                "%s: exact_match has no effect: a score head writes no answers.", recipe.where("eval.metrics")
-            )
-        elif name not in measured:
+        if (name in ANSWER_METRICS or ":" in name) and recipe.scores:
+            logger.warning("%s: %s has no effect: a score head writes no answers.", recipe.where("eval.metrics"), name)
+        elif metric_name(name) not in measured:
             cure = (
-                "Name one under eval.reward_model." if name == "reward" else f"Choose from: {', '.join(measured[1:])}."
+                "Name one under eval.reward_model."
+                if name == "reward"
+                else f"Choose from: {', '.join(own if recipe.scores else [*own, *ANSWER_METRICS])}."
             )
             raise UserError(f"{recipe.where('eval.metrics')}: this run can't measure {name}. {cure}")
     if (best := recipe.eval.best) and (
@@ -109,23 +117,41 @@ def _check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
         )
 
 
-def data_files(recipe: Recipe) -> dict[str, list[Path]]:
-    files = {}
-    for key in ("train", "validation"):
-        entries = getattr(recipe.data, key) or []
-        with located(recipe.where(f"data.{key}")):
-            files[key] = find_files([entries] if isinstance(entries, str) else entries)
-    return files
+def _files_of(recipe: Recipe, key: str) -> list[list[DataFile]]:
+    """For each of the key's sources."""
+    data, found = recipe.data, []
+    with located(recipe.where(f"data.{key}")):
+        for source in data.sources(key):
+            if source.weight and key == "validation":
+                raise UserError("validation records are each evaluated once. Remove the weight.")
+            columns = tuple((data.columns if source.columns is None else source.columns).items())
+            reading = Reading(columns, (), source.question or data.question, data.boxes)
+            found.append(find_files(source.path, key, reading, source.split, source.config))
+    return found
+
+
+def data_files(recipe: Recipe, key: str) -> list[DataFile]:
+    return [file for own in _files_of(recipe, key) for file in own]
 
 
 def prepare(
-    recipe: Recipe, folder: ModelFolder, started: datetime | None = None, only: Collection[str] | None = None
+    recipe: Recipe,
+    folder: ModelFolder,
+    started: datetime | None = None,
+    scope: Scope = Scope(),  # noqa: B008 (frozen)
+    on_fault: Callable[[str], None] | None = None,
 ) -> Materials:
-    """`started` is the date that the template shows. `only` narrows the training records, as in `Dataset`."""
-    files = data_files(recipe)
+    """`started` is the date that the template shows, and `scope` is for the training records.
+
+    With `on_fault`, no bad record is an error, and it hears of each.
+    """
+    parts, given = _files_of(recipe, "train"), [source.weight for source in recipe.data.sources("train")]
+    files = {"train": [file for own in parts for file in own], "validation": data_files(recipe, "validation")}
+    is_mixture = any(given) and scope.only is None
+    weights = [(len(own), weight or 1.0) for own, weight in zip(parts, given, strict=True)] if is_mixture else []
     labels = _labels(recipe, folder, files["train"]) if recipe.task == "classify" else None
     folder = _with_head(recipe, folder, labels.head) if labels else folder
-    _check_metrics(recipe, folder)
+    check_metrics(recipe, folder)
     template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
     with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
         video = FrameSampling(recipe.media.video.fps, recipe.media.video.max_frames)
@@ -134,15 +160,17 @@ def prepare(
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
-    truncates, skips = recipe.data.too_long == "truncate", recipe.data.on_error == "skip"
+    truncates, skips = recipe.data.too_long == "truncate", recipe.data.on_error == "skip" or bool(on_fault)
     reader = ItemReader(recipe.task, pipeline, max_length, truncates, labels, recipe.reward.margin)
-    train = Dataset(files["train"], reader, skips, only=only)
+    train = Dataset(files["train"], reader, skips, scope, on_fault, weights)
     # Validation images are decoded now: damage found at the last evaluation would cost the whole run.
     validation = (
-        Dataset(files["validation"], reader, skips, recipe.eval.max_records, decode=True)
+        Dataset(files["validation"], reader, skips, Scope(recipe.eval.max_records, decode=True), on_fault)
         if files["validation"]
         else None
     )
+    if validation:
+        groups_of(validation, recipe)
     for component in recipe.tune.trained():
         if component != "language" and not any(train.patches):
             raise UserError(
@@ -152,7 +180,7 @@ def prepare(
     _warn_of_idle_settings(recipe, folder)
     # A run that has nothing to do with video leaves the model's own frame sampling alone.
     samples_frames = "video" in recipe.media.model_fields_set or any(
-        data and data.has_video for data in (train, validation)
+        data and data.facts.has_video for data in (train, validation)
     )
     return Materials(pipeline, train, validation, pipeline.export_files(samples_frames))
 

@@ -1,30 +1,34 @@
 """The recipe: every setting of a run."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    ValidationError,
-    model_validator,
-)
+from pydantic import PrivateAttr, ValidationError
 from pydantic_core import ErrorDetails
 
 from vltrain.data.plan import Plan
 from vltrain.errors import UserError, suggestion
-from vltrain.ops.backends import Wishes
-from vltrain.platform.device import Collectives
 from vltrain.platform.paths import typed_path
+from vltrain.training.answer_metrics import ANSWER_METRICS
 from vltrain.training.recipe_file import Origins, read_recipe
+from vltrain.training.recipe_sections import (
+    COMPONENTS,
+    Classify,
+    Data,
+    Dpo,
+    Eval,
+    Export,
+    Log,
+    Media,
+    Parallel,
+    Reward,
+    Source,
+    Train,
+    Tune,
+)
+from vltrain.training.recipe_values import Place, Section
 
-COMPONENTS = ("vision", "connector", "language")
 DEFAULT_RATES = {
     "sft": {"lora": 2e-4, "full": 2e-5},
     "classify": {"lora": 2e-4, "full": 2e-5},
@@ -34,169 +38,17 @@ DEFAULT_RATES = {
 _HEAD_ALONE_RATE = 1e-3
 
 
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_as_text(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-def _distinct(names: list[str]) -> list[str]:
-    if len(set(names)) < len(names):
-        raise ValueError("Input should name each class once")
-    return names
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _as_name(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, int) else value
-
-
-_NUMBER = BeforeValidator(_not_a_switch)
-Count = Annotated[int, _NUMBER, Field(ge=0)]
-PositiveCount = Annotated[int, _NUMBER, Field(gt=0)]
-Amount = Annotated[float, _NUMBER, Field(ge=0)]
-PositiveAmount = Annotated[float, _NUMBER, Field(gt=0)]
-Beta = Annotated[float, _NUMBER, Field(ge=0, lt=1)]
-Place = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Places = Place | Annotated[list[Place], Field(min_length=1)]
-Component = Literal["vision", "connector", "language", "head"]
-Metric = Literal["exact_match", "reward", "accuracy", "margin", "macro_f1", "confusion_matrix", "mse", "correlation"]
-Name = Annotated[str, BeforeValidator(_as_name)]
-Mode = Literal["frozen", "lora", "full"]
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_defaults(cls, value: Any) -> Any:
-        return {} if value is None else value
-
-
-class Data(Section):
-    train: Places
-    validation: Places | None = None
-    max_length: PositiveCount = 2048
-    too_long: Literal["error", "truncate"] = "error"
-    on_error: Literal["stop", "skip"] = "stop"
-
-
-class Video(Section):
-    fps: PositiveAmount = 2.0
-    max_frames: PositiveCount = 32
-
-
-class Media(Section):
-    max_image_tokens: PositiveCount | None = None
-    video: Video = Video()
-    feature_cache_mb: Amount = 1024
-
-
-class Lora(Section):
-    rank: PositiveCount = 16
-    alpha: PositiveAmount = 32
-    targets: Annotated[list[Literal["attention", "mlp", "experts"]], BeforeValidator(_as_list)] = [
-        "attention",
-        "mlp",
-        "experts",
-    ]
-
-
-class Tune(Section):
-    vision: Mode = "frozen"
-    connector: Mode = "frozen"
-    language: Mode = "lora"
-    lora: Lora = Lora()
-
-    def trained(self) -> dict[str, str]:
-        """The mode of each component that isn't frozen."""
-        return {name: getattr(self, name) for name in COMPONENTS if getattr(self, name) != "frozen"}
-
-
-class Train(Section):
-    epochs: PositiveCount = 1
-    steps: PositiveCount | None = None
-    batch_size: PositiveCount = 8
-    micro_batch_tokens: PositiveCount = 4096
-    lr: Amount | dict[Component, Amount] | None = None
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup_steps: Count = 3
-    max_grad_norm: Amount = 1.0
-    weight_decay: Amount = 0.0
-    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
-    adam_eps: PositiveAmount = 1e-8
-    router_aux_loss: Amount | Literal["auto"] = "auto"
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    dtype: Dtype = "auto"
-    kernels: Wishes = "auto"
-    seed: Annotated[Count, Field(lt=2**63)] = 0
-    save_every: PositiveCount = 100
-    keep_last: PositiveCount | None = None
-
-
-class Reward(Section):
-    margin: Annotated[float, _NUMBER] = 0.0
-    center: Amount = 0.0
-
-
-class Classify(Section):
-    problem: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
-    labels: Annotated[list[Name], Field(min_length=1), AfterValidator(_distinct)] | None = None
-    class_weights: Literal["balanced"] | list[PositiveAmount] | dict[Name, PositiveAmount] | None = None
-
-
-class Dpo(Section):
-    beta: PositiveAmount = 0.1
-
-
-class Parallel(Section):
-    tensor: PositiveCount = 1
-    expert: PositiveCount = 1
-    zero: Literal[1, 2, 3] = 2
-    offload: bool = False
-    collectives: Collectives = "auto"
-    timeout: Annotated[float, _NUMBER, Field(ge=5)] = 120
-
-
-class Eval(Section):
-    every: PositiveCount = 50
-    at_start: bool = False
-    max_records: PositiveCount = 200
-    max_new_tokens: PositiveCount = 64
-    metrics: Annotated[list[Metric], BeforeValidator(_as_list)] | None = None
-    reward_model: Place | None = None
-    best: Literal["loss", Metric] | None = None
-
-
-class Export(Section):
-    dtype: Dtype = "auto"
-
-
-class Log(Section):
-    """Metrics go to metrics.jsonl; these keys only take the values that ask for nothing more."""
-
-    wandb: None = None
-    tensorboard: Literal[False] = False
-
-
 class Recipe(Section):
     """Make one with `Recipe.from_file`, or from the same keys as keyword arguments. See docs/recipes.md."""
 
     model: Place
+    """A folder or a hub id, of a [supported family](families.md)"""
     task: Literal["sft", "reward", "classify", "dpo"] = "sft"
+    """See [tasks](scoring.md)"""
     output: Place
+    """The run folder"""
     chat_template: Place | None = None
+    """A Jinja file in place of the model's. It must end each answer with a special token"""
     data: Data
     media: Media = Media()
     tune: Tune = Tune()
@@ -214,7 +66,10 @@ class Recipe(Section):
     @classmethod
     def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
         """Each override is `key.path=value`, with the value in YAML."""
-        values, origins = read_recipe(typed_path(path), overrides, _is_place)
+        return cls.from_values(*read_recipe(typed_path(path), overrides, _is_text))
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any], origins: Origins) -> Self:
         try:
             recipe = cls.model_validate(values)
         except ValidationError as invalid:
@@ -241,12 +96,12 @@ class Recipe(Section):
         return self.task in ("reward", "classify")
 
     def answer_metrics(self) -> list[str]:
-        """Those that need generated answers."""
+        """Those that need generated answers, as the recipe spells them."""
         listed: list[str] = (
             ["exact_match"] * (self.task == "sft") if self.eval.metrics is None else list(self.eval.metrics)
         )
-        wanted = ["exact_match"] * ("exact_match" in listed) + ["reward"] * bool(self.eval.reward_model)
-        return [] if self.scores else wanted
+        wanted = [name for name in dict.fromkeys(listed) if name in ANSWER_METRICS or ":" in name]
+        return [] if self.scores else wanted + ["reward"] * bool(self.eval.reward_model)
 
     def total_steps(self, records: int) -> int:
         settings = self.train
@@ -260,35 +115,37 @@ class Recipe(Section):
         return values
 
 
-def _is_place(key: str) -> bool:
-    return key in (
-        "model",
-        "output",
-        "chat_template",
-        "data.train",
-        "data.validation",
-        "eval.reward_model",
-        "classify.labels",
-    )
+def _is_text(key: str) -> bool:
+    if key.startswith(("data.train.", "data.validation.", "data.columns.", "log.wandb.")):
+        return not key.endswith(".weight")
+    places = ("model", "output", "chat_template", "data.train", "data.validation", "eval.reward_model")
+    return key in (*places, "classify.labels", "data.question", "eval.split_by")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a key holds, or may hold."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
 
 
 def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
     # A misspelt key also makes the right one go missing, and the misspelling is the cause.
     error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
     section: Any = Recipe
-    path = []
-    for name in error["loc"]:
-        if not (isinstance(section, type) and issubclass(section, Section)):
-            break  # the rest names the members of a union
-        path.append(str(name))
+    path, steps = [], list(error["loc"])
+    while steps and section:
+        path.append(name := str(steps.pop(0)))
         known = section.model_fields
-        section = known[name].annotation if name in known else None
+        section = section_in(known[name].annotation) if name in known else None
+        if section is Source:  # these steps name its form, and its place in a list
+            steps = steps[steps.index("keys") + 1 :] if "keys" in steps else []
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
         homes = [other for other in _all_keys(Recipe) if other.rpartition(".")[2] == path[-1]]
         cure = f"Did you mean '{homes[0]}'?" if homes else suggestion(path[-1], known)
         return UserError(f"{origins.of(key)}: unknown key '{key}'. {cure}")
-    if error["type"] == "missing" and len(path) == len(error["loc"]):
+    if error["type"] == "missing" and not steps:
         return UserError(f"{origins.of(key)}: '{'data.train' if key == 'data' else key}' is required. Add it.")
     if error["type"] == "model_type":
         return UserError(
@@ -296,7 +153,8 @@ def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
         )
     # Of a union's complaints, the deepest is about the form that the user meant.
     error = max(
-        (other for other in errors if other["loc"][: len(path)] == tuple(path)), key=lambda other: len(other["loc"])
+        (other for other in errors if other is error or other["loc"][: len(path)] == tuple(path)),
+        key=lambda other: len(other["loc"]),
     )
     expected = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
     return UserError(f"{origins.of(key)}: {error['input']!r} is not supported for '{key}'. {expected}.")

@@ -16,7 +16,7 @@ from vltrain.errors import UserError
 from vltrain.platform.paths import sync, write_whole
 
 RUN_FORMAT = 1
-_RESULTS = ("metrics.jsonl", "skipped.txt", "generations", "export", "adapter")
+_RESULTS = ("metrics.jsonl", "skipped.txt", "generations", "report.html", "export", "adapter")
 
 
 @dataclass(frozen=True)

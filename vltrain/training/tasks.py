@@ -127,7 +127,7 @@ def class_weights(recipe: Recipe, head: ScoreConfig, train: Dataset) -> np.ndarr
     if head.problem == "regression":
         raise UserError(f"{where}: a regression has no classes to weigh. Remove classify.class_weights.")
     if given == "balanced":
-        members = np.maximum(train.label_sum, 1)
+        members = np.maximum(train.facts.label_sum, 1)
         others = len(train) / count if head.problem == "single_label" else np.maximum(len(train) - members, 1)
         return np.asarray(others / members, np.float32)
     if isinstance(given, list) and len(given) != count:

@@ -13,7 +13,6 @@ from torch import Tensor
 import vltrain
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import initial_value
-from vltrain.data.plan import Plan
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.errors import UserError, located
 from vltrain.parallel.mesh import SINGLE
@@ -23,8 +22,11 @@ from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin, Progre
 from vltrain.training.evaluation import Evaluator
 from vltrain.training.loader import Loader, Step
 from vltrain.training.metrics import measure
+from vltrain.training.micro_batch import MicroBatch
+from vltrain.training.monitors import Monitors
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.preparation import Materials
+from vltrain.training.probes import Probe, Probing, probe_examples, probe_of, probed_records
 from vltrain.training.progress import ProgressDisplay
 from vltrain.training.recipe import Recipe
 from vltrain.training.references import REFERENCES_FILE, fill_references, store_references, stored_references
@@ -59,7 +61,7 @@ class Trainer:
         self.recipe, self.origin, self.materials = recipe, origin, materials
         self.folder, self.checkpoints, self.world = folder, checkpoints, world
         settings, source = recipe.train, materials.pipeline.folder
-        self.plan = Plan(len(materials.train), settings.batch_size, settings.seed)
+        self.plan = materials.train.plan(settings.batch_size, settings.seed)
         self.dtype = DTYPES[origin.dtype]
         self.cache = FeatureCache(recipe.media.feature_cache_mb)
         shared_cache = self.cache if frozen_stages(recipe) == 2 else None
@@ -69,6 +71,7 @@ class Trainer:
         self.progress = Progress(awaiting_gradient=list(recipe.tune.trained()))
         self._reported_faults = 0
         self._references: list[np.ndarray] = []
+        self.monitors = Monitors()
 
         self.skeleton = trainable_skeleton(source, recipe, world.mesh)
         with located(recipe.where("model")):
@@ -86,6 +89,7 @@ class Trainer:
         return initial_value(self.skeleton, self.weights, name, self.recipe.train.seed, self.dtype, self.world.device)
 
     def close(self) -> None:
+        self.monitors.close()
         self.zero.close()
 
     def run(self, resumed: Checkpoint | None) -> Checkpoint:
@@ -171,6 +175,7 @@ class Trainer:
         self._record({"step": step, **{f"eval/{name}": value for name, value in evaluation.metrics.items()}})
         if self.world.rank == 0 and evaluation.rows:
             self.folder.write_generations(step, evaluation.rows)
+            self.monitors.answers(step, evaluation.rows)
         display.evaluation(step, numbers := _numbers(evaluation.metrics))
         return numbers
 
@@ -191,6 +196,7 @@ class Trainer:
     def _save(self) -> Checkpoint:
         self.world.on_first(self.folder.sync_metrics)
         self.progress.skipped = list(self.materials.train.skipped)
+        self.progress.probes = self._probes()
         checkpoint = self.checkpoints.save(
             self.origin,
             self.progress.model_copy(),
@@ -199,12 +205,26 @@ class Trainer:
         self.world.on_first(self._prune)
         return checkpoint
 
+    @torch.no_grad()
+    def _probes(self) -> list[Probe]:
+        """All ranks run the same records, past the feature cache, so that saving changes no later step."""
+        data, objective, probes = self.materials.train, self.objective, []
+        examples = probe_examples(data, probed_records(data))
+        readable = set(examples).intersection(*self.world.gather(list(examples)))
+        task, objective.task, objective.encoder.cache = objective.task, Probing(), FeatureCache(0)
+        for index in sorted(readable):
+            self.zero(MicroBatch.of([examples[index]]), Step(0, [index], (), 1, 0, 1.0, False), tally := Tally())
+            probes.append(probe_of(data.record(index), examples[index], tally.outputs[0][1]))
+        objective.task, objective.encoder.cache = task, self.cache
+        return probes
+
     def _prune(self) -> None:
         self.checkpoints.prune(self.recipe.train.keep_last, self.recipe.eval.best)
 
     def _take_references(self, done: int) -> None:
         """Before a checkpoint is restored, while the weights are still the starting model's."""
-        ahead = range(done + 1, min(self.origin.steps, done + 2 * self.plan.steps_per_epoch) + 1)
+        covering = self.origin.steps if self.plan.mixture else done + 2 * self.plan.steps_per_epoch
+        ahead = range(done + 1, min(self.origin.steps, covering) + 1)
         needed = sorted({index for step in ahead for index in self.plan.records_of(step)})
         datasets, path = self.materials.datasets, self.folder.path / REFERENCES_FILE
         self._references = self.world.on_first(lambda: stored_references(path if done else None, datasets))
@@ -235,6 +255,8 @@ class Trainer:
             world.on_first(lambda: self.folder.start(self.origin.recipe, self._facts(), self.progress.step))
         if self._references and world.rank == 0:
             store_references(self.folder.path / REFERENCES_FILE, self._references)
+        if world.rank == 0:
+            self.monitors = Monitors.of(recipe, self.origin, self.materials, self.folder.path, self.progress.step)
         world.on_first(self.checkpoints.tidy)
         world.on_first(self._prune)
         whole = trainable_skeleton(self.weights.folder, recipe, SINGLE)
@@ -251,6 +273,7 @@ class Trainer:
     def _record(self, metrics: dict[str, Any]) -> None:
         if self.world.rank == 0:
             self.folder.append_metrics(metrics)
+            self.monitors.metrics(metrics)
 
     def _report_skipped(self) -> None:
         faults = [fault for dataset in self.materials.datasets for fault in dataset.skipped]

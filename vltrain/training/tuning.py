@@ -14,7 +14,8 @@ from vltrain.checkpoint.names import SCORE_HEAD
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
-from vltrain.training.recipe import Recipe, Train
+from vltrain.training.recipe import Recipe
+from vltrain.training.recipe_sections import Train
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from vltrain.errors import UserError, located
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.device import choose_collectives, claim_device
 from vltrain.platform.host import choose_interface, reuse_freed_memory, share_cores
-from vltrain.training.recipe import Parallel
+from vltrain.training.recipe_sections import Parallel
 from vltrain.training.watch import Watch
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from vltrain.training.recipe import Parallel
+from vltrain.training.recipe_sections import Parallel
 from vltrain.training.sizing.memory import plan_memory
 from vltrain.training.sizing.setting import Setting
 from vltrain.training.sizing.traffic import plan_traffic

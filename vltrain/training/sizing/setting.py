@@ -9,11 +9,12 @@ import torch
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset
 from vltrain.data.items import PAIR_TASKS
-from vltrain.data.plan import Plan, fill_bins
+from vltrain.data.plan import fill_bins
 from vltrain.models.connectors import ResamplerConfig
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
-from vltrain.training.recipe import Parallel, Recipe, Train
+from vltrain.training.recipe import Recipe
+from vltrain.training.recipe_sections import Parallel, Train
 from vltrain.training.tuning import recomputes, trainable_skeleton, under_zero
 from vltrain.training.work import shares_of
 
@@ -96,7 +97,7 @@ class Setting:
 
     def _measured_load(self, data: Dataset) -> Load:
         settings = self.recipe.train
-        plan, steps = Plan(len(data), settings.batch_size, settings.seed), self.recipe.total_steps(len(data))
+        plan, steps = data.plan(settings.batch_size, settings.seed), self.recipe.total_steps(len(data))
         batches, most = [], 1
         for step in range(1, min(steps, _STEPS_LOOKED_AT) + 1):
             for share in shares_of(data, plan.records_of(step), self.recipe, self.mesh.data.size):

@@ -1,0 +1,130 @@
+"""The report in Chromium, and the loggers' real clients, offline."""
+
+import json
+import struct
+import threading
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.data import said
+from tests.support.runs import column, recipe_for, run, train_before
+from tests.support.samples import noise, read_rows, write_records
+
+MARKUP = '</div><img src=x onerror="document.title=1"><b>$x^$</b> &amp; {{ 7 * 7 }}'
+
+
+@pytest.fixture
+def recipe(tiny, tmp_path, monkeypatch):
+    def recipe(name="idefics3", task="sft", **log):
+        records = [
+            said(MARKUP, answer, image=noise(40, 30, seed), label=answer) for seed, answer in enumerate((MARKUP, "tin"))
+        ]
+        data = write_records(tmp_path / "x.jsonl", records)
+        settings = {"every": 1, "max_new_tokens": 4, "split_by": "label"}
+        sections = {"data": {"validation": data}, "eval": settings, "train": {"steps": 3, "save_every": 2}, "log": log}
+        return recipe_for(tiny(name), data, tmp_path / "run", task=task, **sections)
+
+    for key in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{key}", str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    return recipe
+
+
+def opened(browser, folder):
+    page, requested = browser.new_context(offline=True).new_page(), []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto((folder / "report.html").as_uri())
+    assert [url for url in requested if not url.startswith("data:")] == [page.url]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.title() == "run: training report" and page.locator("b, script").count() == 0
+    return page
+
+
+def test_the_report_of_a_mixture(recipe, browser):
+    finished = run(recipe("qwen3_vl_moe", report=True))
+    page = opened(browser, finished.folder)
+    captions = " ".join(page.locator("figcaption").all_text_contents())
+    assert all(title in captions for title in ("Loss", "exact_match", "Throughput", "Expert load"))
+    assert page.locator(".reference").all_text_contents() == [MARKUP, "tin"]
+    assert (
+        page.locator(".prompt").first.text_content() == f"<image>{MARKUP}" and page.locator("article img").count() == 2
+    )
+    assert f"{column(finished, 'eval/loss')[-1]:.4f}" in page.locator("#results").text_content()
+    answers = [read_rows(finished.folder / f"generations/step-{step}.jsonl")[1]["answer"] for step in (1, 2, 3)]
+    assert len(set(page.locator("article").last.locator(".answer").all_text_contents())) == len(set(answers))
+
+
+def test_the_report_of_a_classifier(recipe, browser):
+    finished = run(recipe(task="classify", report=True))
+    table = opened(browser, finished.folder).locator("#confusion")
+    assert table.locator("tbody th").all_text_contents() == [MARKUP, "tin"]
+    counts = [int(cell) for cell in table.locator("tbody td").all_text_contents()]
+    assert [counts[:2], counts[2:]] == column(finished, "eval/confusion_matrix")[-1]
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(recipe):
+    settings = recipe(tensorboard=True, report=True)
+    train_before(2, settings)
+    assert "Step 1 of 3" in Path(settings.output, "report.html").read_text()
+    finished = run(settings)
+    events = EventAccumulator(str(finished.folder / "tensorboard")).Reload()
+    for key in ("loss", "eval/loss"):
+        assert [(each.step, each.value) for each in events.Scalars(key)] == [
+            (step, pytest.approx(value)) for step, value in enumerate(column(finished, key), 1)
+        ]
+
+
+def history(path):
+    """From the client's own log: blocks of 32 KiB, of records that may be in pieces."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, whole, rows = path.read_bytes(), 7, b"", []
+    while at + 7 <= len(content):
+        if 32768 - at % 32768 < 7:
+            at += 32768 - at % 32768
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, at)
+        whole, at = whole + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            items, whole = Record.FromString(whole).history.item, b""
+            rows.append({item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items})
+    return rows
+
+
+def test_weights_and_biases(recipe):
+    finished = run(recipe(wandb={"project": "trial"}))
+    (own,) = (finished.folder / "wandb").glob("offline-run-*")
+    rows = history(next(own.glob("*.wandb")))
+    for key in ("loss", "eval/loss"):
+        assert [(row["step"], row[key]) for row in rows if key in row] == list(enumerate(column(finished, key), 1))
+    tables = [json.loads(path.read_text()) for path in own.glob("files/media/table/*.json")]
+    (last,) = (table for table in tables if table["data"][0][0] == 3)
+    written = read_rows(finished.folder / "generations/step-3.jsonl")
+    assert [row[3:] for row in last["data"]] == [[row["reference"], row["answer"]] for row in written]
+    kept = [
+        path
+        for path in (finished.folder.parent / "home").rglob("*")
+        if path.is_file() and path.read_bytes()[:4] == b"\x89PNG"
+    ]
+    assert {Image.open(path).convert("RGB").tobytes() for path in kept} == {
+        noise(40, 30, seed).tobytes() for seed in (0, 1)
+    }
+
+
+def test_no_failure_or_hang_stops_training(recipe, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tensorboard").touch()
+    over = threading.Event()
+    with (
+        patch("wandb.init", side_effect=lambda **_: over.wait()) as init,
+        patch("vltrain.training.monitors.report.write_whole", side_effect=OSError("disk full")),
+        patch("vltrain.training.monitors.SECONDS_TO_FINISH", 1),
+    ):
+        finished = run(recipe(wandb=True, tensorboard=True, report=True))
+        over.set()
+    assert init.called and len(column(finished, "loss")) == 3 and finished.export.is_dir()

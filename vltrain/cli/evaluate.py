@@ -1,0 +1,50 @@
+"""`vltrain eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vltrain.cli.options import BoxesInText, Columns, Dtype, Kernels, MaxImageTokens, Model, Question, reading_of
+from vltrain.errors import UserError, command_line
+
+
+def evaluate(
+    model: Model,
+    records: Annotated[str, typer.Option("--input", help="A file, folder, glob or hub dataset.")],
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option("--metrics", "--metric", help="Such as exact_match,anls or file.py:function; may be repeated."),
+    ] = None,
+    split_by: Annotated[str | None, typer.Option(help="A column: each metric is also given for each value.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new file for each record's answer or scores.")] = None,
+    max_records: Annotated[int | None, typer.Option(min=1, help="The first so many. Default: all.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    reward_model: Annotated[str | None, typer.Option(help="A reward model's export, to score the answers.")] = None,
+    split: Annotated[str | None, typer.Option(help="Of a folder or a hub dataset. Default: validation.")] = None,
+    columns: Columns = None,
+    question: Question = None,
+    boxes: BoxesInText = None,
+    dtype: Dtype = "auto",
+    kernels: Kernels = "auto",
+    max_image_tokens: MaxImageTokens = None,
+) -> None:
+    """Measure any model as the trainer does. Prints one JSON object."""
+    with command_line():
+        if output and output.exists():
+            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+
+        from vltrain.data.sources import find_files
+        from vltrain.engine.options import EngineOptions
+        from vltrain.training.standalone import evaluate_model
+
+        options = EngineOptions.of({"dtype": dtype, "kernels": kernels, "max_image_tokens": max_image_tokens})
+        settings = {"split_by": split_by, "max_new_tokens": max_new_tokens, "reward_model": reward_model}
+        names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
+        files = find_files(records, "validation", reading_of(columns, question, boxes), split)
+        print(
+            json.dumps(
+                evaluate_model(model, files, options, {**settings, "metrics": names}, max_records, output), indent=1
+            )
+        )

@@ -1,0 +1,36 @@
+"""`vltrain init`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from vltrain.cli.options import Columns, Model, Question, reading_of
+from vltrain.errors import UserError, command_line
+
+
+def init(
+    model: Model,
+    data: Annotated[str, typer.Argument(help="A file, folder, glob or hub dataset.", show_default=False)],
+    output: Annotated[Path, typer.Option(help="A new file for the recipe.")] = Path("recipe.yaml"),
+    name: Annotated[str, typer.Option(help="The run's folder, under runs/.")] = "mine",
+    validation: Annotated[str | None, typer.Option(help="Default: a split or a file that is named so.")] = None,
+    task: Annotated[
+        Literal["sft", "reward", "classify", "dpo"] | None, typer.Option(help="Default: as the records suggest.")
+    ] = None,
+    columns: Columns = None,
+    question: Question = None,
+) -> None:
+    """Write a starter recipe for a model and a dataset."""
+    with command_line():
+        if output.exists():
+            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+
+        from vltrain.training.starter import starter_recipe
+
+        text = starter_recipe(model, data, validation, task, reading_of(columns, question), name)
+        try:
+            output.write_text(text, "utf-8")
+        except OSError as error:
+            raise UserError(f"{output} can't be written ({error.strerror}). Name another --output.") from None
+        print(f"{text}\nWrote {output}. Next: vltrain check {output}, and then vltrain train {output}")

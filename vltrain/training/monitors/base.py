@@ -1,0 +1,83 @@
+"""What every monitor is given, and how it shows a validation record."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from PIL import Image
+
+from vltrain.data.dataset import Dataset
+from vltrain.errors import UserError
+from vltrain.inputs.conversation import sources
+from vltrain.inputs.images import ImageSource
+from vltrain.inputs.videos import FrameList, VideoFile
+from vltrain.training.checkpoints import Origin
+from vltrain.training.recipe import Recipe
+
+Row = Mapping[str, Any]
+
+SHOWN_RECORDS, _SHOWN_MEDIA, _SIDE = 200, 4, 384
+
+
+class Monitor(Protocol):
+    def metrics(self, metrics: Row) -> None:
+        """An object of metrics.jsonl."""
+
+    def answers(self, step: int, rows: Sequence[Row]) -> None:
+        """The lines of a generations file."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Watched:
+    recipe: Recipe
+    origin: Origin
+    validation: Dataset | None
+    folder: Path
+    resumed_at: int
+
+    def thumbnails(self, index: int) -> list[Image.Image]:
+        """Of a validation record's images, and of its videos' first frames."""
+        if not self.validation or index >= len(self.validation):
+            return []
+        try:
+            media = sources(self.validation.reader.conversation(self.validation.record(index)))[:_SHOWN_MEDIA]
+            images = [
+                each.load() if isinstance(each, ImageSource) else next(each.frames([0]))
+                for each in media
+                if isinstance(each, ImageSource | VideoFile | FrameList)
+            ]
+        except UserError:  # they have moved since
+            return []
+        for image in images:
+            image.thumbnail((_SIDE, _SIDE))
+        return images
+
+
+def numbers_of(metrics: Row) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "step"}
+
+
+def prompt_of(row: Row) -> str:
+    turns = row["prompt"]
+    return "\n".join(turn["content"] if len(turns) == 1 else f"{turn['role']}: {turn['content']}" for turn in turns)
+
+
+def reference_of(row: Row) -> str:
+    if "chosen" in row:
+        return f"Chosen: {row['chosen']['answer']}\nRejected: {row['rejected']['answer']}"
+    reference = row.get("reference", "")
+    return ", ".join(map(str, reference)) if isinstance(reference, list) else str(reference)
+
+
+def answer_of(row: Row) -> str:
+    """What the model wrote, or how it scored."""
+    if "chosen" in row:
+        return f"{row['chosen']['score']:.3f} for the chosen, {row['rejected']['score']:.3f} for the rejected"
+    if "logits" not in row:
+        return str(row["answer"])
+    if row.get("probs"):
+        return ", ".join(row["labels"])
+    return ", ".join(f"{logit:.3f}" for logit in row["logits"])

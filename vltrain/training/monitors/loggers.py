@@ -1,0 +1,62 @@
+"""TensorBoard, and Weights & Biases. Each is imported only when a recipe asks for it."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, numbers_of, prompt_of, reference_of
+
+
+class TensorBoard:
+    def __init__(self, watched: Watched) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # It hides what an interrupted run logged after its checkpoint.
+        first = watched.resumed_at and watched.resumed_at + 1
+        self._writer = SummaryWriter(str(watched.folder / "tensorboard"), purge_step=first, flush_secs=20)
+
+    def metrics(self, metrics: Row) -> None:
+        for name, value in numbers_of(metrics).items():
+            self._writer.add_scalar(name, value, metrics["step"])
+
+    def answers(self, step: int, rows: Sequence[Row]) -> None:
+        """Left out: it would show users' text as Markdown."""
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, watched: Watched) -> None:
+        import wandb
+
+        assert watched.recipe.log.wandb
+        self._wandb: Any = wandb
+        self._images = cache(lambda index: list(map(wandb.Image, watched.thumbnails(index))))
+        folder, given = watched.folder.resolve(), watched.recipe.log.wandb.model_dump(exclude_none=True)
+        self._run = wandb.init(
+            **{"name": folder.name, **given},
+            id=hashlib.sha256(ascii((folder.name, watched.origin.started)).encode()).hexdigest()[:16],  # as on resume
+            resume="allow",
+            reinit="create_new",
+            dir=folder,
+            config=watched.origin.recipe,
+            settings=wandb.Settings(console="off", login_timeout=30),
+        )
+        # Its own step may never fall, and ours does on resume.
+        self._run.define_metric("*", step_metric="step")
+
+    def metrics(self, metrics: Row) -> None:
+        self._run.log({"step": metrics["step"], **numbers_of(metrics)})
+
+    def answers(self, step: int, rows: Sequence[Row]) -> None:
+        shown = [
+            [step, self._images(index), prompt_of(row), reference_of(row), answer_of(row)]
+            for index, row in enumerate(rows[:SHOWN_RECORDS])
+        ]
+        table = self._wandb.Table(["step", "images", "prompt", "reference", "answer"], shown, allow_mixed_types=True)
+        self._run.log({"step": step, "answers": table})
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,99 @@
+"""report.html: one file, made from the run folder's own results."""
+
+import base64
+import io
+import json
+import time
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from vltrain.platform.paths import write_whole
+from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, numbers_of, prompt_of, reference_of
+
+_SECONDS_BETWEEN_WRITES = 60
+_SHOWN_CLASSES = 40
+
+
+def _rows(path: Path) -> list[Row]:
+    """The trainer may be in the middle of the last line."""
+    with path.open("rb") as file:
+        return [json.loads(line) for line in file if line.endswith(b"\n")]
+
+
+class Report:
+    def __init__(self, watched: Watched) -> None:
+        self._watched, self._due = watched, time.monotonic() + _SECONDS_BETWEEN_WRITES
+        self._pictures = cache(self._pictures_of)
+        source = files(__package__).joinpath("report.html").read_text("utf-8")
+        self._template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+
+    def metrics(self, metrics: Row) -> None:
+        if (began := time.monotonic()) > self._due:
+            self._write()
+            # A long run's report takes longer, and may cost it no more than a hundredth of a core.
+            self._due = began + max(_SECONDS_BETWEEN_WRITES, 100 * (time.monotonic() - began))
+
+    def answers(self, step: int, rows: Sequence[Row]) -> None:
+        """They are read from their file."""
+
+    def close(self) -> None:
+        self._write()
+
+    def _write(self) -> None:
+        from vltrain.training.monitors.charts import charts  # matplotlib takes a moment
+
+        folder, origin = self._watched.folder, self._watched.origin
+        rows = _rows(folder / "metrics.jsonl")
+        evaluations = [row for row in rows if "eval/loss" in row]
+        page = self._template.render(
+            name=folder.resolve().name,
+            origin=origin,
+            step=rows[-1]["step"] if rows else 0,
+            ends=[{"step": row["step"], "values": numbers_of(row)} for row in evaluations[:-1][:1] + evaluations[-1:]],
+            charts=list(charts(rows)),
+            confusion=self._confusion(evaluations[-1]) if evaluations else None,
+            gallery=self._gallery([row["step"] for row in evaluations]),
+            recipe=yaml.safe_dump(origin.recipe, sort_keys=False, allow_unicode=True),
+        )
+        write_whole(folder / "report.html", page)
+
+    def _confusion(self, evaluation: Row) -> dict[str, Any] | None:
+        head, matrix = self._watched.origin.head, evaluation.get("eval/confusion_matrix")
+        if not head or not matrix:
+            return None
+        if head.problem == "multi_label":
+            columns = ["rightly absent", "wrongly found", "missed", "found"]
+            return {
+                "columns": columns,
+                "rows": [(name, [*own[0], *own[1]]) for name, own in zip(head.labels, matrix, strict=True)],
+            }
+        kept = sorted(sorted(range(len(matrix)), key=lambda index: -sum(matrix[index]))[:_SHOWN_CLASSES])
+        rows = [(head.labels[true], [matrix[true][found] for found in kept]) for true in kept]
+        return {"columns": [name for name, _ in rows], "rows": rows}
+
+    def _gallery(self, steps: Sequence[int]) -> list[dict[str, Any]]:
+        paths = {step: self._watched.folder / "generations" / f"step-{step}.jsonl" for step in steps}
+        by_step = {step: _rows(path)[:SHOWN_RECORDS] for step, path in paths.items() if path.is_file()}
+        cards = []
+        for index, last in enumerate(list(by_step.values())[-1] if by_step else ()):
+            own = [(step, answer_of(rows[index])) for step, rows in by_step.items() if index < len(rows)]
+            answers = [([step for step, _ in alike], text) for text, alike in groupby(own, lambda each: each[1])]
+            texts = {"prompt": prompt_of(last), "reference": reference_of(last), "answers": answers}
+            cards.append(
+                {"where": f"{Path(last['file']).name}:{last['line']}", "pictures": self._pictures(index), **texts}
+            )
+        return cards
+
+    def _pictures_of(self, index: int) -> list[str]:
+        urls = []
+        for image in self._watched.thumbnails(index):
+            image.save(content := io.BytesIO(), "JPEG", quality=75)
+            urls.append(f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}")
+        return urls
