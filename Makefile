@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-full test-gpu lint bench bench-gpu
+.PHONY: setup demo test test-full test-gpu lint docs bench bench-gpu
 
 setup: $(READY)
 
@@ -30,12 +30,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+docs: setup
+	$(BIN)/python docs/keys.py
+
 bench: setup
-	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 24 --rounds 3
-	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 16
+	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 16
+	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 8
+	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml tune.vision=full tune.connector=full tune.language=full train.lr=1e-5 --images 8 --accumulation 1 8
+	$(BIN)/python -m benchmarks.training recipes/granitemoe.yaml tune.lora.targets=attention train.router_aux_loss=0 --pairs 8 --accumulation 8 2
 	$(BIN)/python -m benchmarks.training recipes/hh-reward.yaml --pairs 24 --accumulation 1 8
-	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.evaluation recipes/receipts.yaml
 	$(BIN)/python -m benchmarks.caches
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.large_data
 
 bench-gpu: setup
 	$(BIN)/python -m benchmarks.gpu

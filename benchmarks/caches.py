@@ -13,10 +13,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.generation import prompts
 from vltrain import Engine
 
+_WORDS = "river stone market winter engine garden letter bridge music harbour and the".split()
 _QUESTIONS = ("What colours do you see in this picture?", "Is there any text in it, and if so, where?")
+
+
+def prompts(count: int) -> list[list[dict[str, str]]]:
+    chance = random.Random(0)
+    words = (" ".join(chance.choices(_WORDS, k=chance.randrange(20, 200))) for _ in range(count))
+    return [[{"role": "user", "content": f"Write a story with these words: {own}"}] for own in words]
 
 
 def photo(seed: int) -> bytes:
