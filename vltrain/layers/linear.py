@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vltrain.ops.linear import add_update, linear, lora_linear
+from vltrain.ops.linear import Weight, add_update, linear, lora_linear
+from vltrain.ops.quantised import Quantised
+from vltrain.ops.quantised_linear import rounded_inputs
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split, sum_copies
 
@@ -50,10 +52,16 @@ class Linear(nn.Module):
         width = sum(split.local for split in self.outputs.values())
         stack = [experts.local] if experts else []
         self.weight = nn.Parameter(torch.empty(*stack, width, inputs.local))
+        self.quantised: Quantised | None = None  # in place of the weight
         self.register_parameter("bias", nn.Parameter(torch.empty(width)) if bias else None)
         self.register_parameter("lora_a", None)
         self.register_parameter("lora_b", None)
         self.shards = {"weight": Shard(-2, self.outputs, inputs, experts), "bias": Shard(-1, self.outputs)}
+
+    def hold_quantised(self, weight: Quantised) -> None:
+        """It is no parameter, so neither an optimizer nor DeepSpeed ever sees it."""
+        self.register_parameter("weight", None)
+        self.quantised = weight
 
     def add_lora(self, lora: Lora) -> None:
         """Factors without values yet."""
@@ -85,7 +93,8 @@ class Linear(nn.Module):
         bias = None if self.bias is None else sum_copies(self.bias, self.output_split)
         if bias is not None and self.inputs.group.rank > 0:
             bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
-        weight = sum_copies(self.weight, self.output_split)
+        weight: Weight = self.quantised or sum_copies(self.weight, self.output_split)
+        x = rounded_inputs(x, self.quantised, self.inputs.group)
         if factors := self.lora_factors():
             return lora_linear(x, weight, bias, *factors, self.lora_widths, self.lora_scale)
         y = linear(x, weight, bias)

@@ -13,6 +13,7 @@ from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.ops.experts import ByExpert, choose_experts, grouped_linear
 from vltrain.ops.kernels import kernels_for
+from vltrain.ops.quantised_linear import rounded_inputs
 from vltrain.ops.rowwise import activate
 from vltrain.parallel.collectives import share_gradient
 from vltrain.parallel.dispatch import Dispatch, OwnShare
@@ -50,7 +51,8 @@ class ExpertLinear(Linear):
 
     def forward(self, x: Tensor, ends: Tensor, tokens: Tensor | None, adapters: Adapters) -> Tensor:  # type: ignore[override]
         """`tokens` is each row's place in the batch, which `adapters` need."""
-        y = grouped_linear(x, self.weight, ends)
+        x = rounded_inputs(x, self.quantised, self.inputs.group, ends)
+        y = grouped_linear(x, self.quantised or self.weight, ends)
         for rows, twin in self.twins_in(adapters):
             assert tokens is not None and isinstance(twin, ExpertLinear)
             y += twin.update(x, ends).where(((tokens >= rows.start) & (tokens < rows.stop))[:, None], 0)

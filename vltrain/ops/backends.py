@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
 KERNELS = {
     "matmul": Kernel(("matmul",), ("cpp",)),
     "grouped_matmul": Kernel(("grouped_matmul", "grouped_outer"), ("torch", "triton", "cpp")),
+    "quantised": Kernel(("dequantise", "quantised_matmul")),
     "attention": Kernel(("attention",), ("flash-attn", "torch", "cpp")),
     "decode_attention": Kernel(("decode_attention",)),
     "write_kv": Kernel(("write_kv",)),

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from vltrain.ops.kernels import Kernels, kernels_for
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
+from vltrain.ops.quantised_linear import product
 
 
 def choose_experts(logits: Tensor, top_k: int, renormalise: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -74,7 +77,7 @@ class _SumRows(torch.autograd.Function):
         return ctx.sum_rows(grad, *ctx.back), None, None, None
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
     """Rows `ends[e - 1]:ends[e]` of x [R, in] times `weight[e]ᵀ`, for weight [E, out, in]. Groups may be empty."""
     return _GroupedLinear.apply(x, weight, ends)
 
@@ -83,13 +86,17 @@ class _GroupedLinear(torch.autograd.Function):
     """Keeps no view of the weight, so that ZeRO-3 can free it, and no input when the weight is frozen."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, ends: Tensor) -> Tensor:
         ctx.kernels, ctx.weight = kernels_for(x), weight
-        ctx.save_for_backward(x if weight.requires_grad else None, ends)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, ends)
+        if isinstance(weight, Quantised):
+            return product(ctx.kernels, x, weight, None, ends)
         return ctx.kernels.grouped_matmul(x, weight.mT, ends)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        x, ends = ctx.saved_tensors
-        grad_x = ctx.kernels.grouped_matmul(grad, ctx.weight, ends) if ctx.needs_input_grad[0] else None
+        (x, ends), weight = ctx.saved_tensors, ctx.weight
+        if isinstance(weight, Quantised):
+            weight = ctx.kernels.dequantise(weight, grad.dtype)
+        grad_x = ctx.kernels.grouped_matmul(grad, weight, ends) if ctx.needs_input_grad[0] else None
         return grad_x, ctx.kernels.grouped_outer(grad, x, ends) if ctx.needs_input_grad[1] else None, None

@@ -6,18 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vltrain.ops.kernels import kernels_for
+from vltrain.ops.kernels import Kernels, kernels_for
+from vltrain.ops.quantised import Quantised
+from vltrain.ops.quantised_linear import product
+
+Weight = Tensor | Quantised
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """x: [T, in]."""
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias, None, None, (), 0.0)
-    return kernels_for(x).matmul(x, weight.T, bias)
+    return _product(kernels_for(x), x, weight, bias)
+
+
+def _product(kernels: Kernels, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return product(kernels, x, weight, bias) if isinstance(weight, Quantised) else kernels.matmul(x, weight.T, bias)
 
 
 def lora_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, widths: Sequence[int], scale: float
+    x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, widths: Sequence[int], scale: float
 ) -> Tensor:
     """`x·Wᵀ + bias + scale·x·Aᵀ·Bᵀ`, where each run of `widths` output columns has its own rows of `a`.
 
@@ -42,23 +50,25 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         a: Tensor | None,
         b: Tensor | None,
         widths: Sequence[int],
         scale: float,
     ) -> Tensor:
-        ctx.matmul = kernels_for(x).matmul
-        y = ctx.matmul(x, weight.T, bias)
+        ctx.kernels = kernels_for(x)
+        y = _product(ctx.kernels, x, weight, bias)
         low = None if a is None or b is None else add_update(y, x, a, b, widths, scale)
         ctx.weights, ctx.widths, ctx.scale = (weight, a, b), widths, scale
-        ctx.save_for_backward(x if weight.requires_grad or a is not None else None, low)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] or a is not None else None, low)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, low), (weight, a, b), widths, matmul = ctx.saved_tensors, ctx.weights, ctx.widths, ctx.matmul
+        (x, low), (weight, a, b), widths, matmul = ctx.saved_tensors, ctx.weights, ctx.widths, ctx.kernels.matmul
+        if isinstance(weight, Quantised) and ctx.needs_input_grad[0]:
+            weight = ctx.kernels.dequantise(weight, grad.dtype)[0]
         grad_x = matmul(grad, weight) if ctx.needs_input_grad[0] else None
         grad_weight = matmul(grad.T, x) if ctx.needs_input_grad[1] else None
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None

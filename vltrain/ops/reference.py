@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltrain.ops.layouts import Bounds, Pages
+from vltrain.ops.quantised import Quantised, decode, unpack
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -54,6 +55,24 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
     cuts = ends[:-1].tolist()
     return torch.stack([a.T @ b for a, b in zip(left.tensor_split(cuts), right.tensor_split(cuts), strict=True)])
+
+
+def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
+    """[experts, rows, columns], computed in float32."""
+    values = decode(unpack(weight.codes, weight.kind), weight.kind, weight.table)[..., : weight.columns]
+    if weight.maps is None:
+        groups = (torch.arange(weight.columns, device=values.device) // weight.group).expand(values.shape)
+    else:
+        groups = weight.maps[:, : weight.columns].long()[weight.row_maps]
+    if weight.zeros is not None:
+        values -= weight.zeros.gather(2, groups)
+    return values.mul_(weight.scales.gather(2, groups)).to(dtype).contiguous()
+
+
+def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    """`x·weightᵀ + bias`, or with `ends` each group of rows by its own expert."""
+    matrices = dequantise(weight, x.dtype).mT
+    return matmul(x, matrices[0], bias) if ends is None else grouped_matmul(x, matrices, ends)
 
 
 def attention(

@@ -11,7 +11,7 @@ from vltrain.ops.cpp.tape import Tape
 from vltrain.ops.kernels import Kernels
 
 # The references of these read lengths on the host, or write the padding.
-_MUST_BE_TUNED = ("grouped_matmul", "decode_attention", "write_kv")
+_MUST_BE_TUNED = ("grouped_matmul", "quantised", "decode_attention", "write_kv")
 
 
 class Recorded(Protocol):

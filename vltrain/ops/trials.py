@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vltrain.ops import reference
 from vltrain.ops.layouts import Bounds, Pages
+from vltrain.ops.quantised import Kind, Quantised
 from vltrain.platform.transfer import send
 
 
@@ -21,6 +22,9 @@ class Values:
     def __call__(self, *shape: int) -> Tensor:
         drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
         return send(drawn.to(self._exact_in), self.device, self._dtype)
+
+    def whole(self, below: int, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self.given(torch.randint(below, shape, generator=self._generator, device="cpu"), dtype)
 
     def given(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         return send(torch.as_tensor(values), self.device, dtype or self._dtype)
@@ -40,6 +44,26 @@ def _grouped_matmul(kernels: Any, values: Values) -> Sequence[Tensor]:
         bounds = values.given(ends, torch.int32)
         results += [kernels.grouped_matmul(x, weight.mT, bounds), kernels.grouped_matmul(grad, weight, bounds)]
     return [*results, kernels.grouped_outer(grad, x, bounds)]
+
+
+def _quantised(kernels: Any, values: Values) -> Sequence[Tensor]:
+    results = []
+    for kind, group, experts in ((Kind.INT4, 0, 1), (Kind.TABLE, 64, 3), (Kind.INT8, 96, 1), (Kind.FP8, 32, 3)):
+        groups = -(-70 // group) if group else 5
+        codes = values.whole(255 if kind == Kind.FP8 else 256, experts, 37, 12 * kind.bits, dtype=torch.uint8)
+        weight = Quantised(
+            *(kind, 70, codes.where(codes != 127, 0)),  # that code is a float8's NaN
+            *(values(experts, 37, groups).float() / 64, group),
+            zeros=values.whole(8, experts, 37, groups, dtype=torch.int8) if kind == Kind.INT4 else None,
+            table=values(16).float() if kind == Kind.TABLE else None,
+            maps=None if group else values.whole(groups, 2, 96, dtype=torch.int32),
+            row_maps=None if group else values.whole(2, experts, 37, dtype=torch.int32),
+        )
+        x, ends = values(21, 70), values.given([2, 2, 21], torch.int32) if experts > 1 else None
+        bias = None if experts > 1 else values(37)
+        results += [kernels.dequantise(weight, x.dtype), kernels.quantised_matmul(x, weight, bias, ends)]
+        results += [] if experts > 1 else [kernels.quantised_matmul(x[:1], weight, bias, None)]
+    return results
 
 
 def _attention(kernels: Any, values: Values) -> Sequence[Tensor]:
@@ -106,6 +130,7 @@ def _routing(kernels: Any, values: Values) -> Sequence[Tensor]:
 TRIALS: dict[str, Callable[[Any, Values], Sequence[Tensor]]] = {
     "matmul": _matmul,
     "grouped_matmul": _grouped_matmul,
+    "quantised": _quantised,
     "attention": _attention,
     "decode_attention": _decode_attention,
     "write_kv": _write_kv,

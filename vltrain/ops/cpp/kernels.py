@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from vltrain.ops import reference
-from vltrain.ops.cpp.calls import call, fresh
+from vltrain.ops.cpp.calls import Argument, call, fresh
 from vltrain.ops.layouts import Bounds, Pages, in_rows
+from vltrain.ops.quantised import Quantised
 from vltrain.ops.reference import AS_SIGMOID
 from vltrain.platform.device import cpu_facts, runs_natively
 
@@ -56,6 +57,22 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         return reference.grouped_outer(left, right, ends)
     out = fresh((len(ends), left.shape[1], right.shape[1]), left.dtype)
     call("grouped_outer", _either_way(left), _either_way(right), ends, out)
+    return out
+
+
+def _coded(weight: Quantised) -> tuple[Argument, ...]:
+    arrays = weight.codes, weight.scales, weight.zeros, weight.table, weight.maps, weight.row_maps
+    return *arrays, weight.kind, weight.group, weight.columns
+
+
+def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
+    call("dequantise", *_coded(weight), out := fresh(weight.shape, dtype))
+    return out
+
+
+def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    out = fresh((x.shape[0], weight.shape[1]), x.dtype)
+    call("quantised_matmul", *_coded(weight), in_rows(x), bias, ends, out)
     return out
 
 

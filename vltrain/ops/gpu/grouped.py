@@ -11,6 +11,18 @@ _FEW_ROWS = 16  # to an expert, on average: reading the weights is then all that
 
 
 @triton.jit
+def place_of(tile, ends, experts, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """The expert and the first row of a tile. Past the last tile, the expert is `experts` or more."""
+    every = tl.arange(0, EXPERTS)
+    stops = tl.load(ends + every, every < experts, 0)
+    starts = tl.load(ends + every - 1, (every > 0) & (every < experts), 0)
+    tiles = tl.cdiv(stops - starts, ROWS)
+    tiles_so_far = tl.cumsum(tiles, 0)
+    expert = tl.sum((tiles_so_far <= tile).to(tl.int32))
+    return expert, tl.sum(tl.where(every == expert, starts + (tile - tiles_so_far + tiles) * ROWS, 0))
+
+
+@triton.jit
 def _grouped_matmul(
     x, matrices, ends, out, experts, depth, width, matrix_stride, depth_stride, width_stride,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -18,14 +30,8 @@ def _grouped_matmul(
     # Neighbouring programs share their rows, and soon after their expert, which the cache then still holds.
     across = tl.cdiv(width, COLUMNS)
     tile, columns = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    every = tl.arange(0, EXPERTS)
-    stops = tl.load(ends + every, every < experts, 0)
-    starts = tl.load(ends + every - 1, (every > 0) & (every < experts), 0)
-    tiles = tl.cdiv(stops - starts, ROWS)
-    tiles_so_far = tl.cumsum(tiles, 0)
-    expert = tl.sum((tiles_so_far <= tile).to(tl.int32))
+    expert, first = place_of(tile, ends, experts, EXPERTS, ROWS)
     if expert < experts:
-        first = tl.sum(tl.where(every == expert, starts + (tile - tiles_so_far + tiles) * ROWS, 0))
         rows, steps = first.to(tl.int64) + tl.arange(0, ROWS), tl.arange(0, DEPTH)
         has_row, has_column = rows[:, None] < tl.load(ends + expert), columns[None, :] < width
         a = x + rows[:, None] * depth + steps[None, :]

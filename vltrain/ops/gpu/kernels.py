@@ -5,6 +5,7 @@ from vltrain.ops.gpu.cross_entropy import log_totals, softmax_gradient
 from vltrain.ops.gpu.grouped import grouped_matmul, grouped_outer
 from vltrain.ops.gpu.norm import add_norm, norm_backward
 from vltrain.ops.gpu.paged import decode_attention, write_kv
+from vltrain.ops.gpu.quantised import dequantise, quantised_matmul
 from vltrain.ops.gpu.rotary import rotate
 from vltrain.ops.gpu.routing import choose_experts, sort_by_expert, sum_rows
 from vltrain.ops.reference import add  # one torch kernel already
@@ -16,10 +17,12 @@ __all__ = [
     "add_norm",
     "choose_experts",
     "decode_attention",
+    "dequantise",
     "grouped_matmul",
     "grouped_outer",
     "log_totals",
     "norm_backward",
+    "quantised_matmul",
     "rotate",
     "softmax_gradient",
     "sort_by_expert",

@@ -1,10 +1,12 @@
 // Matrix products that sum in float32, of weights as they are stored: nothing is packed beforehand.
+#include "matmul.h"
+
 #include "product.h"
 #include "team.h"
 
 namespace {
 
-constexpr Int FEW_ROWS = 4, WEIGHT_ROWS = 3;
+constexpr Int WEIGHT_ROWS = 3;
 constexpr Int BLOCK_COLUMNS = 192, BLOCK_FLOATS = 48 << 10;  // a packed block stays in the second-level cache
 constexpr Int BLOCK_ROWS = 768, GROUP_ROWS = 48;             // whole tiles, and whole vectors
 
@@ -107,14 +109,13 @@ struct Product {
   }
 };
 
-// Calls `each` with an expert, its first row and its number of rows.
-template <class Each>
-void for_groups(const Array& ends, Each each) {
-  for (Int expert = 0, start = 0; expert < ends.size[0]; start = ends.as<int32_t>()[expert++])
-    each(expert, start, ends.as<int32_t>()[expert] - start);
-}
-
 }  // namespace
+
+void multiply_alone(const Array& x, const Array& weight, const Array& bias, const Array& out) {
+  std::atomic<Int> tickets = 0;
+  Team alone(1, tickets);
+  Product{x, weight, out, bias, false}.run(alone, 1);
+}
 
 KERNEL(matmul, Array a, b, bias, out; Int adds) { Product{a, b.transposed(), out, bias, bool(adds)}.run(team, team.size); }
 

@@ -1,0 +1,16 @@
+// The matmul, for other kernels to do a task's share of their work with.
+#pragma once
+
+#include "array.h"
+
+constexpr Int FEW_ROWS = 4;  // up to here, reading the weight is all that counts
+
+// out = x weightᵀ + bias, on this thread. It takes back the scratch memory.
+void multiply_alone(const Array& x, const Array& weight, const Array& bias, const Array& out);
+
+// Calls `each` with an expert, its first row and its number of rows.
+template <class Each>
+void for_groups(const Array& ends, Each each) {
+  for (Int expert = 0, start = 0; expert < ends.size[0]; start = ends.as<int32_t>()[expert++])
+    each(expert, start, ends.as<int32_t>()[expert] - start);
+}

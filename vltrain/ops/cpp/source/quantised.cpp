@@ -1,0 +1,209 @@
+// Weights in the form of ops/quantised.py. They are decoded in registers, or a slab at a time in the cache.
+#include <vector>
+
+#include "matmul.h"
+#include "team.h"
+
+namespace {
+
+enum Kind { INT4, TABLE, INT8, FP8 };
+constexpr Int RUN = 32, STREAMS = 3, SLAB_ROWS = 96;
+template <Kind K>
+constexpr Int RUN_BYTES = K == INT4 || K == TABLE ? RUN / 2 : RUN;
+
+using Integers = int32_t __attribute__((vector_size(4 * LANES)));
+
+INLINE Integers load_signed(const void* from) {
+#if defined(__AVX512F__) && LANES == 16
+  return Integers(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+#elif defined(__AVX2__) && LANES == 8
+  return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+#else
+  int8_t bytes __attribute__((vector_size(LANES)));
+  memcpy(&bytes, from, LANES);
+  return __builtin_convertvector(bytes, Integers);
+#endif
+}
+
+INLINE Vector as_floats(Integers values) { return __builtin_convertvector(values, Vector); }
+
+// The value of each lane's code, which is in its lowest bits.
+template <Kind K>
+INLINE Vector decoded(Integers codes, const float* table) {
+  if constexpr (K == INT8) return as_floats(codes);
+  if constexpr (K == INT4) return as_floats((codes & 15) - 8);
+  if constexpr (K == FP8) {
+    const Integers size = codes & 127;
+    const Vector value = size < 8 ? as_floats(size) * (1.f / 512) : Vector((size << 20) + (120 << 23));
+    return Vector(Integers(value) | (codes & INT32_MIN));
+  }
+#if defined(__AVX2__) && LANES == 8
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(codes)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(codes)), __m256(Words(codes) << 28));
+#else
+  Vector values;
+  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = table[codes[lane] & 15];
+  return values;
+#endif
+}
+
+// Calls `each` with every vector of a run and its place, once `adjust` has applied a group's zero and scale.
+template <Kind K, class Adjust, class Each>
+INLINE void for_run(const char* codes, const float* table, Adjust adjust, Each each) {
+#if defined(__AVX512F__) && LANES == 16
+  if constexpr (RUN_BYTES<K> < RUN) {  // all 16 values fit a register
+    const Vector values = adjust(K == TABLE ? load(table) : lane_numbers(EachLane{}) - 8.f);
+    const Integers pairs = load_signed(codes);
+    each(0, Vector(_mm512_permutexvar_ps(__m512i(pairs), values)));
+    each(RUN / 2, Vector(_mm512_permutexvar_ps(__m512i(pairs >> 4), values)));
+    return;
+  }
+#endif
+  UNROLL for (Int at = 0; at < RUN_BYTES<K>; at += LANES) {
+    const Integers bytes = load_signed(codes + at);
+    each(at, adjust(decoded<K>(bytes, table)));
+    if constexpr (RUN_BYTES<K> < RUN) each(at + RUN / 2, adjust(decoded<K>(bytes >> 4, table)));
+  }
+}
+
+struct Coded {
+  Array codes, scales, zeros, table, maps, row_maps;
+  Int kind, group, columns;
+
+  Int rows() const { return codes.size[1]; }
+  Int room_for_groups() const { return round_up(scales.size[2], LANES); }
+  const char* line(Int expert, Int row) const { return codes[expert][row].data; }
+
+  // A row's scales, and its zeros if there are any, as floats.
+  INLINE void groups_of(Int expert, Int row, float* to_scales, float* to_zeros) const {
+    const Array own = scales[expert][row];
+    for (Int at = 0; at < own.size[0]; at += LANES) store(to_scales + at, own.get(at));
+    if (!zeros) return;
+    const int8_t* from = zeros[expert][row].as<int8_t>();
+    Int at = 0;
+    for (; at + LANES <= own.size[0]; at += LANES) store(to_zeros + at, as_floats(load_signed(from + at)));
+    for (; at < own.size[0]; at++) to_zeros[at] = from[at];
+  }
+
+  template <Kind K>
+  void expand(Int expert, Int first, const Array& out) const {
+    auto [scale, zero] = scratch(room_for_groups(), room_for_groups());
+    std::fill_n(zero, room_for_groups(), 0.f);
+    for (Int row = 0; row < out.size[0]; row++) {
+      groups_of(expert, first + row, scale, zero);
+      const Array to = out[row];
+      const char* run = line(expert, first + row);
+      const int32_t* map = maps ? maps[row_maps[expert].as<int32_t>()[first + row]].as<int32_t>() : nullptr;
+      for (Int column = 0, index = 0, next = group; column < columns; column += RUN, run += RUN_BYTES<K>) {
+        auto put = [&](Int at, Vector values) ALWAYS {
+          if (column + at < columns) to.put(column + at, values);
+        };
+        if (map) {
+          for_run<K>(run, table.as<float>(), [](Vector values) ALWAYS { return values; }, [&](Int at, Vector values) ALWAYS {
+            put(at, (values - gathered(zero, map + column + at)) * gathered(scale, map + column + at));
+          });
+          continue;
+        }
+        if (column == next) index++, next += group;
+        const float own_zero = zero[index], own_scale = scale[index];
+        for_run<K>(run, table.as<float>(), [=](Vector values) ALWAYS { return (values - own_zero) * own_scale; }, put);
+      }
+    }
+  }
+
+  static INLINE Vector gathered(const float* from, const int32_t* places) {
+    Vector values;
+    UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = from[places[lane]];
+    return values;
+  }
+
+  // Dot products of `Rows` rows of x with `count` of the weight's. `Plain` rows have one scale and no zero.
+  template <Kind K, int Rows, bool Plain>
+  void dots(Int expert, Int first, Int count, const float* x, float* sums, Int sums_stride, float* groups) const {
+    const Int padded = round_up(columns, RUN), room = room_for_groups(), apart = parts(count, STREAMS);
+    const float* values = table.as<float>();
+    std::fill_n(groups, 2 * STREAMS * room, 0.f);
+    for (Int step = 0; step < apart; step++) {
+      const char* runs[STREAMS];
+      UNROLL for (int n = 0; n < STREAMS; n++) {
+        const Int row = first + least(step + n * apart, count - 1);
+        runs[n] = line(expert, row);
+        groups_of(expert, row, groups + 2 * n * room, groups + (2 * n + 1) * room);
+      }
+      Vector partial[STREAMS][Rows] = {};
+      for (Int column = 0, index = 0, next = group; column < padded; column += RUN) {
+        if (!Plain && column == next) index++, next += group;
+        UNROLL for (int n = 0; n < STREAMS; n++) {
+          const char* run = runs[n] + column / RUN * RUN_BYTES<K>;
+          __builtin_prefetch(run + 1024);
+          const float* own = groups + 2 * n * room + index;
+          for_run<K>(run, values, [=](Vector raw) ALWAYS { return Plain ? raw : (raw - own[room]) * own[0]; },
+                     [&](Int at, Vector weights) ALWAYS {
+                       UNROLL for (int row = 0; row < Rows; row++) partial[n][row] += weights * load(x + row * padded + column + at);
+                     });
+        }
+      }
+      UNROLL for (int n = 0; n < STREAMS; n++) UNROLL for (int row = 0; row < Rows; row++)
+        sums[row * sums_stride + least(step + n * apart, count - 1)] = sum(partial[n][row]) * (Plain ? groups[2 * n * room] : 1.f);
+    }
+  }
+
+  template <Kind K, bool Plain>
+  static constexpr decltype(&Coded::dots<K, 1, Plain>) DOTS[FEW_ROWS] = {
+      &Coded::dots<K, 1, Plain>, &Coded::dots<K, 2, Plain>, &Coded::dots<K, 3, Plain>, &Coded::dots<K, 4, Plain>};
+
+  template <Kind K>
+  void multiply(Team& team, Int tasks, Int expert, const Array& x, const Array& bias, const Array& out) const {
+    const Int inputs = x.size[0], padded = round_up(columns, RUN);
+    if (!inputs) return;
+    const bool is_few = inputs <= FEW_ROWS && !maps, is_plain = RUN_BYTES<K> == RUN && scales.size[2] == 1 && !zeros;
+    const Int height = is_few ? round_up(parts(rows(), tasks * parts(rows(), 1024 * tasks)), LANES) : SLAB_ROWS;
+    team.share(parts(rows(), height), [&](Int task) {
+      const Int first = task * height;
+      const Array to = out.slice(1, first, height), own_bias = bias ? bias.slice(0, first, height) : bias;
+      if (is_few) {
+        auto [wide, sums, groups] = scratch(inputs * padded, inputs * height, 2 * STREAMS * room_for_groups());
+        for (Int row = 1; row <= inputs; row++) std::fill_n(wide + row * padded - RUN, RUN, 0.f);
+        widen(x, wide, padded);
+        (this->*(is_plain ? DOTS<K, RUN_BYTES<K> == RUN> : DOTS<K, false>)[inputs - 1])(expert, first, to.size[1], wide, sums, height, groups);
+        return narrow(sums, height, false, to, own_bias);
+      }
+      thread_local std::vector<char> memory;
+      memory.resize(most(memory.size(), height * padded * x.bytes));
+      const Array slab = {memory.data(), x.bytes, {to.size[1], columns, 1}, {padded, 1, 1}};
+      expand<K>(expert, first, slab);
+      multiply_alone(x, slab, own_bias, to);
+    });
+  }
+
+  template <class Each>
+  void with_kind(Each each) const {
+    if (kind == INT4) each(std::integral_constant<Kind, INT4>{});
+    if (kind == TABLE) each(std::integral_constant<Kind, TABLE>{});
+    if (kind == INT8) each(std::integral_constant<Kind, INT8>{});
+    if (kind == FP8) each(std::integral_constant<Kind, FP8>{});
+  }
+};
+
+}  // namespace
+
+KERNEL(dequantise, Coded weight; Array out) {
+  const Int slabs = parts(weight.rows(), SLAB_ROWS);
+  weight.with_kind([&](auto kind) {
+    team.share(out.size[0] * slabs, [&](Int task) {
+      const Int expert = task / slabs, first = task % slabs * SLAB_ROWS;
+      weight.expand<decltype(kind)::value>(expert, first, out[expert].slice(0, first, SLAB_ROWS));
+    });
+  });
+}
+
+KERNEL(quantised_matmul, Coded weight; Array x, bias, ends, out) {
+  weight.with_kind([&](auto kind) {
+    constexpr Kind K = decltype(kind)::value;
+    if (!ends) return weight.multiply<K>(team, team.size, 0, x, bias, out);
+    const Int tasks = parts(4 * team.size, most(1, least(x.size[0], ends.size[0])));
+    for_groups(ends, [&](Int expert, Int start, Int rows) {
+      weight.multiply<K>(team, tasks, expert, x.slice(0, start, rows), bias, out.slice(0, start, rows));
+    });
+  });
+}
