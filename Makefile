@@ -9,6 +9,9 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+# Only their packers are used, as oracles. Their own requirements are years older than ours.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantisers autoawq==0.2.9
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/quantisers --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1
 	touch $@
 
 demo: setup

@@ -27,10 +27,10 @@ class Adapter:
     config: dict[str, Any]
     tensors: dict[str, Pending] = field(default_factory=dict)
 
-    def write(self, target: Path, export_files: Files) -> None:
+    def write(self, target: Path, export_files: Files, quantize: str | None = None) -> None:
         """PEFT has no place for the run's image limit, template or labels, so they go in a file of ours."""
         target.mkdir(parents=True)
-        settings = {"format": ADAPTER_FORMAT, "files": export_files}
+        settings = {"format": ADAPTER_FORMAT, "files": export_files, **({"quantize": quantize} if quantize else {})}
         write_files(target, {"adapter_config.json": self.config, SETTINGS_FILE: settings})
         write_tensors(target / "adapter_model.safetensors", self.tensors, torch.float32)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from vltrain.checkpoint.folder import SMALL_FILES, Files, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, Stored
+from vltrain.checkpoint.quantisation import CONFIG_KEYS
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
@@ -60,16 +61,23 @@ def merged_tensors(model: Model, weights: Weights, read: Reader) -> dict[str, Pe
 
 
 def write_export(
-    target: Path, tensors: Mapping[str, Pending], source: ModelFolder, dtype: torch.dtype, files: Files
+    target: Path,
+    tensors: Mapping[str, Pending],
+    source: ModelFolder,
+    dtype: torch.dtype,
+    files: Files,
+    quantisation: dict[str, Any] | None = None,
 ) -> None:
     """The source's small files with `files` laid over them, the weights, and the server script."""
     target.mkdir(parents=True)
     for pattern in SMALL_FILES:
         for path in source.path.glob(pattern):
-            if path.is_file() and not path.name.endswith(".index.json"):
+            if path.is_file() and not path.name.endswith((".index.json", "quantize_config.json", "quant_config.json")):
                 shutil.copyfile(path, target / path.name)
     script = package_files(__package__).joinpath("server.py.in").read_text("utf-8")
     config: Any = files.get("config.json", source.raw_config)
+    config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    config |= {"quantization_config": quantisation} if quantisation else {}
     write_files(target, {**files, "config.json": _with_dtype(config, dtype_name(dtype)), "server.py": script})
     _write_shards(target, tensors, dtype)
 
@@ -104,11 +112,11 @@ def _write_shards(target: Path, tensors: Mapping[str, Pending], dtype: torch.dty
     shards: list[dict[str, Pending]] = [{}]
     shard_bytes = total_bytes = 0
     for name, tensor in tensors.items():
-        size = math.prod(tensor.shape) * dtype.itemsize
+        size = math.prod(tensor.shape) * (tensor.dtype or dtype).itemsize
         if shard_bytes and shard_bytes + size > SHARD_BYTES:
             shards.append({})
             shard_bytes = 0
-        shards[-1][name] = Pending(tensor.shape, partial(finite, name))
+        shards[-1][name] = tensor if tensor.dtype else Pending(tensor.shape, partial(finite, name))
         shard_bytes, total_bytes = shard_bytes + size, total_bytes + size
 
     weight_map: dict[str, str] = {}

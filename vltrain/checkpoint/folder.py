@@ -15,6 +15,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import tqdm, validate_repo_id
 from safetensors import SafetensorError, safe_open
 
+from vltrain.checkpoint.quantisation import read_format
 from vltrain.checkpoint.score_head import read_score_config
 from vltrain.errors import UserError, located
 from vltrain.models.families import FAMILIES
@@ -51,8 +52,7 @@ class ModelFolder:
                 raise UserError(
                     f"model_type {model_type!r} is not supported. Use a model of type {', '.join(FAMILIES)}."
                 )
-            if self.raw_config.get("quantization_config"):
-                raise UserError("quantization_config is not implemented. Use the model's unquantised weights.")
+            self.quantisation = read_format(self.raw_config)
             self.family = FAMILIES[model_type]
             try:
                 self.config = self.family.read(self.raw_config)

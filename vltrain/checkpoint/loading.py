@@ -3,33 +3,42 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Piece, Stored, closest_layout
-from vltrain.errors import UserError
+from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.quantisation.codes import Codes, Placed, assemble
+from vltrain.checkpoint.quantisation.published import Published
+from vltrain.checkpoint.tensor_file import TensorFiles
+from vltrain.errors import UserError, located
 from vltrain.models.model import Model
+from vltrain.ops import reference
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.host import on_huge_pages
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
-
 
 class Weights:
     """A folder's tensors, known from their headers to be exactly those that its config calls for."""
 
-    def __init__(self, folder: ModelFolder, mesh: Mesh = SINGLE) -> None:
+    def __init__(self, folder: ModelFolder, mesh: Mesh = SINGLE, quantisation: str | None = None) -> None:
         self.folder, self.mesh = folder, mesh
+        self._rounding = choose_rounding(quantisation, folder.quantisation)
         self.skeleton = Model(folder.config, mesh)
-        self.files, shapes, dtypes = _read_headers(folder.weight_files())
-        self.shapes = shapes
+        self._files = TensorFiles(folder.weight_files())
+        with located(folder.name):
+            self._published = published = Published(folder.quantisation, self._files)
+        self.shapes = self._files.shapes
+        shapes = {**self.shapes, **dict.fromkeys(published.names, ())}
         self.stored = closest_layout(self.skeleton, folder.family.layouts, shapes)
+        with located(folder.name):
+            claimed = published.claim(self.stored)
         self.tied_copy: str | None = None  # the head's name, when a tied checkpoint stores it all the same
         if folder.config.decoder.tied:
             head = self.stored.pop(self.name_of(TIED_HEAD))
@@ -45,31 +54,43 @@ class Weights:
         self._refuse("the checkpoint lacks", [name for name in expected if name not in shapes])
         self._refuse(
             "the model has no use for",
-            sorted(shapes.keys() - {*self.stored, *self.unused, *self.dropped, self.tied_copy}),
+            sorted(shapes.keys() - {*self.stored, *self.unused, *self.dropped, *claimed, self.tied_copy}),
         )
         for name in expected:
-            tensor = self.stored[name]
-            if shapes[name] != tensor.shape:
-                raise UserError(
-                    f"{self.files[name]}: {name} has shape {list(shapes[name])}, but config.json calls for "
-                    f"{list(tensor.shape)}. Use the config that belongs to these weights."
-                )
-            if dtypes[name] not in _FLOATS:
-                raise UserError(f"{self.files[name]}: {name} is stored as {dtypes[name]}. Use unquantised weights.")
+            if name not in published.names:
+                self._files.check(name, self.stored[name].shape)
         self._sources: dict[str, list[tuple[Stored, Piece]]] = defaultdict(list)
         for tensor in self.stored.values():
             for piece in tensor.pieces:
                 self._sources[piece.parameter].append((tensor, piece))
         if self.tied_copy:
             self._check_tie(self.tied_copy)
+        # Those that stay quantised in memory.
+        self.quantised = self.skeleton.quantisable() if self._rounding else self._published_alike()
+
+    def _published_alike(self) -> set[str]:
+        linears = (f"{path}.weight" for path, _ in self.skeleton.linears())
+        kinds = {name: {self._published.kind(tensor.name) for tensor, _ in self._sources[name]} for name in linears}
+        return {name for name, own in kinds.items() if len(own) == 1 and None not in own}
 
     def name_of(self, parameter: str) -> str:
         return next(name for name, tensor in self.stored.items() if tensor.pieces[0].parameter == parameter)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        # The file is mapped anew each time, so that the pages of earlier tensors don't stay resident.
-        with safe_open(self.files[name], "pt") as file:
-            return file.get_slice(name)[index] if index else file.get_tensor(name)
+        is_coded = name in self._published.names
+        return self._published.read(name).values()[index] if is_coded else self._files.read(name, index)
+
+    def matrix(self, tensor: Stored, expert: int = 0) -> Codes:
+        """A whole stored matrix, or one of a stack."""
+        if not self._rounding:
+            return self._published.read(tensor.name)
+        values = (
+            self.read(tensor.name, (slice(expert, expert + 1),))[0]
+            if len(tensor.shape) == 3
+            else self.read(tensor.name)
+        )
+        with located(tensor.name):
+            return self._rounding.apply(values.T if tensor.transposed else values)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Model:
         """This rank's share of the model, frozen."""
@@ -77,21 +98,62 @@ class Weights:
         model = Model(self.folder.config, self.mesh)
         for name, _ in self.skeleton.named_parameters():
             if model.holds(name):
-                model.set_parameter(name, self.parameter(name, dtype, device))
+                model.set_parameter(name, self.held(name, dtype, device))
         return model
 
     def load_into(self, model: Model) -> None:
         """In place, a parameter at a time, so that there need be no room for two models."""
-        for name, parameter in model.named_parameters():
+        like = model.decoder.norm.weight
+        for name, _ in self.skeleton.named_parameters():
             if model.holds(name):
-                parameter.copy_(self.parameter(name, parameter.dtype, parameter.device))
+                model.value_of(name).copy_(self.held(name, like.dtype, like.device))  # type: ignore[arg-type]
 
     def log_skipped(self) -> None:
         if skipped := [*self.unused, *self.dropped, *([self.tied_copy] if self.tied_copy else [])]:
             logger.info("Not loading %s: the model doesn't use them.", some_of(skipped))
+        decoded = [
+            name
+            for name in sorted(self._published.names)
+            if name in self.stored and self.stored[name].pieces[0].parameter not in self.quantised
+        ]
+        if decoded:
+            logger.warning(
+                "Holding %s decoded: only a linear layer whose projections are quantised alike stays so.",
+                some_of(decoded),
+            )
+
+    def held(self, name: str, dtype: torch.dtype, device: torch.device) -> Weight:
+        """This rank's share of one parameter, as a frozen layer holds it."""
+        if name not in self.quantised:
+            return self.parameter(name, dtype, device)
+        return self._quantised(name).changed(lambda tensor: tensor.to(device))
+
+    def _quantised(self, name: str) -> Quantised:
+        *stack, rows, columns = self.skeleton.get_parameter(name).shape
+        parts, matrices = [], {}
+        for tensor, piece in self._sources[name]:
+            *held, own_rows, own_columns = piece.placement.in_whole.slices
+            experts = range(held[0].start, held[0].stop) if held else range(1)
+            for expert in (each for each in experts if tensor.expert in (None, each)):
+                if (tensor.name, expert) not in matrices:  # fused pieces share theirs
+                    matrices[tensor.name, expert] = self.matrix(tensor, expert)
+                part = matrices[tensor.name, expert].part(
+                    slice(own_rows.start + piece.offset, own_rows.stop + piece.offset), own_columns
+                )
+                parts.append(Placed(expert - experts.start, piece.placement.in_local.slices[-2].start, part))
+        if not parts:  # its experts are all padding, but must be of the others' form
+            parts = [Placed(0, 0, self.matrix(tensor).part(slice(0, 0), own_columns))]
+        with located(tensor.name):
+            return assemble((stack[0] if stack else 1, rows, columns), parts)
 
     def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """This rank's share of one parameter. Nothing else is read."""
+        """This rank's share of one parameter, decoded if it is quantised. Nothing else is read."""
+        if name in self.quantised:
+            return (
+                reference.dequantise(self._quantised(name), dtype)
+                .view(self.skeleton.get_parameter(name).shape)
+                .to(device)
+            )
         value = on_huge_pages(torch.empty(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)).zero_()
         for tensor, piece in self._sources[name]:
             read_piece(value, tensor, piece, self.read)
@@ -131,22 +193,6 @@ def read_piece(value: Tensor, tensor: Stored, piece: Piece, read: Callable[[str,
         target.copy_(read(tensor.name, (*index[:-2], index[-1], index[-2])).mT)
     else:
         target.copy_(read(tensor.name, tuple(index)))
-
-
-def _read_headers(paths: Sequence[Path]) -> tuple[dict[str, Path], dict[str, tuple[int, ...]], dict[str, str]]:
-    files: dict[str, Path] = {}
-    shapes, dtypes = {}, {}
-    for path in paths:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if name in files:
-                        raise UserError(f"{name} is in both {files[name]} and {path}. Fetch the model again.")
-                    header = file.get_slice(name)
-                    files[name], shapes[name], dtypes[name] = path, tuple(header.get_shape()), header.get_dtype()
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
-    return files, shapes, dtypes
 
 
 def some_of(names: Sequence[str]) -> str:

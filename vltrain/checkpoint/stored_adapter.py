@@ -69,6 +69,7 @@ class StoredAdapter:
             settings = read_json(folder / SETTINGS_FILE)
             if settings.get("format", ADAPTER_FORMAT) != ADAPTER_FORMAT:
                 raise UserError(f"it has format {settings['format']}. Upgrade vltrain to open it.")
+            self.trained_on = settings.get("quantize")  # the rounding of the weights under it
             self.folder = self._with_own_head(base.overlaid(settings.get("files", {})))
             skeleton = Model(self.folder.config)
             readings = [(self._match(skeleton, names), names) for names in base.family.layouts]
@@ -158,7 +159,7 @@ class StoredAdapter:
         replaced = _parameters_of(whole)
         for name, shape in [(name, parameter.shape) for name, parameter in twin.named_parameters()]:
             if twin.holds(name):
-                twin.set_parameter(name, like.new_zeros(shape) if name in replaced else base.get_parameter(name))
+                twin.set_parameter(name, like.new_zeros(shape) if name in replaced else base.value_of(name))
         for target in whole:
             for piece in (each for each in target.pieces if twin.holds(each.parameter)):
                 read_piece(twin.get_parameter(piece.parameter), target, piece, lambda key, at: self._tensors[key][at])

@@ -21,7 +21,14 @@ def doctor(
         from vltrain.ops.kernels import choose_kernels
         from vltrain.ops.replay import obstacle_to_replay
         from vltrain.ops.trials import tolerance
-        from vltrain.platform.device import DTYPES, choose_collectives, choose_dtype, claim_device, describe
+        from vltrain.platform.device import (
+            DTYPES,
+            choose_collectives,
+            choose_dtype,
+            claim_device,
+            describe,
+            quantisations,
+        )
 
         device = claim_device()
         dtypes = {
@@ -31,6 +38,7 @@ def doctor(
         print(f"Device: {describe(device)}; torch {torch.__version__}")
         for title, choice in {**dtypes, "Collectives": choose_collectives(collectives, device)}.items():
             print(f"{title}: {choice}")
+        print(f"Quantisation: {', '.join(quantisations(device))}")
         is_sound = True
         for name in dict.fromkeys(choice.name for choice in dtypes.values()):
             chosen = choose_kernels(device, DTYPES[name], kernels)

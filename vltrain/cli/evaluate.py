@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli.options import BoxesInText, Columns, Dtype, Kernels, MaxImageTokens, Model, Question, reading_of
+from vltrain.cli.options import (
+    BoxesInText,
+    Columns,
+    Dtype,
+    Kernels,
+    MaxImageTokens,
+    Model,
+    Quantization,
+    Question,
+    reading_of,
+)
 from vltrain.errors import UserError, command_line
 
 
@@ -27,6 +37,7 @@ def evaluate(
     question: Question = None,
     boxes: BoxesInText = None,
     dtype: Dtype = "auto",
+    quantization: Quantization = None,
     kernels: Kernels = "auto",
     max_image_tokens: MaxImageTokens = None,
 ) -> None:
@@ -39,7 +50,9 @@ def evaluate(
         from vltrain.engine.options import EngineOptions
         from vltrain.training.standalone import evaluate_model
 
-        options = EngineOptions.of({"dtype": dtype, "kernels": kernels, "max_image_tokens": max_image_tokens})
+        options = EngineOptions.of(
+            {"dtype": dtype, "quantization": quantization, "kernels": kernels, "max_image_tokens": max_image_tokens}
+        )
         settings = {"split_by": split_by, "max_new_tokens": max_new_tokens, "reward_model": reward_model}
         names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
         files = find_files(records, "validation", reading_of(columns, question, boxes), split)

@@ -13,7 +13,9 @@ from vltrain.cli.options import (
     Kernels,
     MaxImageTokens,
     Model,
+    Quantization,
     Question,
+    Speculative,
     TensorParallelSize,
     reading_of,
 )
@@ -34,6 +36,8 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
     dtype: Dtype = "auto",
+    quantization: Quantization = None,
+    speculative: Speculative = None,
     kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
@@ -58,6 +62,8 @@ def generate(
         options = EngineOptions.of(
             {
                 "dtype": dtype,
+                "quantization": quantization,
+                "speculative": speculative,
                 "kernels": kernels,
                 "tensor_parallel_size": tensor_parallel_size,
                 "max_image_tokens": max_image_tokens,

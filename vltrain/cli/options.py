@@ -13,6 +13,13 @@ Model = Annotated[str, typer.Argument(help="A model's folder, or a hub id.", sho
 Dtype = Annotated[
     str, typer.Option(help="auto (the checkpoint's, if the device runs it), float32, bfloat16 or float16.")
 ]
+Quantization = Annotated[
+    str | None,
+    typer.Option("--quantization", "-q", help="Round the decoder's weights as they load: int8, int4, fp8 or nf4."),
+]
+Speculative = Annotated[
+    Literal["ngram"] | None, typer.Option(help="Try tokens from the prompt ahead. Quicker for answers that copy it.")
+]
 TensorParallelSize = Annotated[
     int, typer.Option("--tensor-parallel-size", "-tp", help="Ranks to divide the model over; they are started for you.")
 ]

@@ -13,6 +13,7 @@ from vltrain.cli.options import (
     Kernels,
     MaxImageTokens,
     Model,
+    Quantization,
     Question,
     TensorParallelSize,
     reading_of,
@@ -25,6 +26,7 @@ def score(
     records: Annotated[Path, typer.Option("--input", help="A dataset of conversations or pairs.")],
     output: Annotated[Path, typer.Option(help="A new file for their scores, a line each, in order.")],
     dtype: Dtype = "auto",
+    quantization: Quantization = None,
     kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
@@ -44,6 +46,7 @@ def score(
 
         options = {
             "dtype": dtype,
+            "quantization": quantization,
             "kernels": kernels,
             "tensor_parallel_size": tensor_parallel_size,
             "max_image_tokens": max_image_tokens,

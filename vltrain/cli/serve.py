@@ -8,7 +8,16 @@ from typing import Annotated, Any, Literal
 from typer import Option
 from typer.core import TyperCommand
 
-from vltrain.cli.options import Collectives, Dtype, Kernels, MaxImageTokens, Model, TensorParallelSize
+from vltrain.cli.options import (
+    Collectives,
+    Dtype,
+    Kernels,
+    MaxImageTokens,
+    Model,
+    Quantization,
+    Speculative,
+    TensorParallelSize,
+)
 from vltrain.errors import UserError, command_line
 
 _TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
@@ -50,6 +59,8 @@ def serve(
     chat_template: Annotated[Path | None, Option(help="A Jinja file, in place of the model's template.")] = None,
     max_image_tokens: MaxImageTokens = None,
     dtype: Dtype = "auto",
+    quantization: Quantization = None,
+    speculative: Speculative = None,
     kernels: Kernels = "auto",
     collectives: Collectives = "auto",
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Don't record and replay decoding steps.")] = False,

@@ -95,7 +95,9 @@ class Catalog:
                 f"{model} would be served in {dtype_name(dtype)}, but this server runs in {dtype_name(runner.dtype)}. "
                 "Start it with a --dtype."
             )
-        Weights(folder)
+        options.check_quantisation(folder, runner.device)
+        if Weights(folder, runner.model.mesh, options.quantization).quantised != self._ranks.first.quantised:
+            raise UserError(f"{model} has other layers quantised than the model being served. Start a new server.")
         return open_pipeline(folder, self._options)
 
     def load_weights(self, pipeline: Pipeline) -> None:

@@ -1,9 +1,9 @@
 """The generation loop, one step at a time. Serving drives it from a thread, and evaluation directly."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vltrain.data.packing import Segment
+from vltrain.engine.blocks import blocks_for
 from vltrain.engine.graphs import Carried
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
@@ -30,6 +31,11 @@ class _Rows(NamedTuple):
     request: Request
     scored: range
     length: int | None  # the request's at the time, if the pass gives the logits of its next token
+    guesses: Sequence[int]  # each has a further row
+    blocks: list[int]
+
+    def guessed_right(self, depth: int) -> bool:
+        return depth < len(self.guesses) and not self.request.is_over and self.request.output[-1] == self.guesses[depth]
 
 
 class _Drawn(NamedTuple):
@@ -48,10 +54,10 @@ class Core:
 
         If it `overlaps`, a step begins before the host has the last one's tokens, so that the device never waits.
         """
-        self.overlaps = overlaps
+        self.overlaps, self.speculates = overlaps, bool(options.speculative)
         self._start, self.cache, self._stages = start, cache, options.pipeline_parallel_size
         self.scheduler = Scheduler(blocks, options.max_num_seqs, options.max_num_batched_tokens, self._stages)
-        self.encoded_media = 0
+        self.encoded_media = self.guessed_tokens = self.confirmed_tokens = 0
         self._under_way: deque[tuple[list[_Rows], Pending]] = deque()
         self._drawn: deque[_Drawn] = deque()
 
@@ -72,11 +78,13 @@ class Core:
 
     def step(self) -> None:
         by_pass: dict[int, list[Stretch]] = defaultdict(list)
-        for stretch in sorted(self.scheduler.schedule(), key=lambda each: each.request.adapter.number):
+        step = self.scheduler.schedule()
+        guesses = self.scheduler.guess(step) if self.speculates else {}
+        for stretch in sorted(step, key=lambda each: each.request.adapter.number):
             adapter = stretch.request.adapter
             by_pass[NO_ADAPTER.number if adapter.mixes else adapter.number].append(stretch)
         # All are laid out before any begins, since finishing an earlier pass changes its requests.
-        for rows, work in [self._lay_out(stretches) for stretches in by_pass.values()]:
+        for rows, work in [self._lay_out(stretches, guesses) for stretches in by_pass.values()]:
             self._under_way.append((rows, self._start(work)))
             if len(self._under_way) == self._stages:
                 self._finish_oldest()
@@ -114,21 +122,25 @@ class Core:
                 for item in alike:
                     item.values, item.encoded = own, True
 
-    def _lay_out(self, stretches: Sequence[Stretch]) -> tuple[list[_Rows], Work]:
-        segments = [request.segment(start, stop) for request, start, stop in stretches]
-        adapters = [each.request.adapter for each in stretches]
+    def _lay_out(self, stretches: Sequence[Stretch], guesses: Mapping[Request, list[int]]) -> tuple[list[_Rows], Work]:
+        rows, segments, owners, awaited, tokens = [], list[Segment](), list[Request](), {}, 0
+        for request, start, stop in stretches:
+            is_last, guessed = stop == request.length, guesses.get(request, [])
+            rows.append(
+                _Rows(request, request.scored_in(start, stop), stop if is_last else None, guessed, request.blocks)
+            )
+            segments += [request.segment(start, stop), *(request.guessed_segments(guessed) if guessed else ())]
+            owners += [request] * (1 + len(guessed))
+            tokens += stop - start + len(guessed)
+            self.guessed_tokens += len(guessed)
+            if is_last and request.awaited is not None:
+                awaited[tokens - 1] = request.awaited
+        adapters = [request.adapter for request in owners]
         self._encode(segments, adapters)
-        rows = [
-            _Rows(request, request.scored_in(start, stop), stop if stop == request.length else None)
-            for request, start, stop in stretches
+        blocks = [
+            request.blocks[: blocks_for(each.start + len(each.tokens))]
+            for request, each in zip(owners, segments, strict=True)
         ]
-        blocks = [list(each.request.blocks) for each in stretches]
-        ends = accumulate(len(segment.tokens) for segment in segments)
-        awaited = {
-            end - 1: each.request.awaited
-            for each, end in zip(rows, ends, strict=True)
-            if each.length is not None and each.request.awaited is not None
-        }
         carried = Carried(list(awaited), torch.stack(list(awaited.values()))) if awaited else None
         return rows, Work(segments, blocks, adapters=[adapter.number for adapter in adapters], carried=carried)
 
@@ -136,19 +148,27 @@ class Core:
         rows, pending = self._under_way.popleft()
         self._deliver()  # penalties and grammars need the tokens before these
         ready, output = [], pending()
-        sizes = [len(each.scored) + (each.length is not None) for each in rows]
+        sizes = [len(each.scored) + (each.length is not None) + len(each.guesses) for each in rows]
         # A request may have been abandoned meanwhile, or preempted and begun again.
-        for (request, scored, length), logits in zip(rows, output.split(sizes), strict=True):
+        for each, logits in zip(rows, output.split(sizes), strict=True):
+            request, scored = each.request, each.scored
             if not request.is_over and (wanted := request.scored_in(scored.start, scored.stop)):
                 following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1]
                 own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
                 logprobs = Logprobs(own, send(following, own.device), top)
                 request.prompt_logprobs += [logprobs.of(row, top, request.vocabulary) for row in range(len(own))]
-            if not request.is_over and length == request.length:
-                ready.append((request, logits[-1]))
-        if ready:
-            requests = [request for request, _ in ready]
-            self._draw(requests, output if len(ready) == len(output) else torch.stack([row for _, row in ready]))
+            if not request.is_over and each.length == request.length:
+                ready.append((each, logits[len(scored) :]))
+        # Each token is drawn just as it would be without guesses. A right guess only means that the next row is there.
+        depth = 0
+        while ready:
+            logits = output if len(ready) == len(output) else torch.stack([own[depth] for _, own in ready])
+            self._draw([each.request for each, _ in ready], logits)
+            ready = [(each, own) for each, own in ready if each.guessed_right(depth)]
+            for each, _ in ready:
+                self.scheduler.confirm(each.request, each.blocks)
+            self.confirmed_tokens += len(ready)
+            depth += 1
 
     def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
         tokens = sample(logits, requests)

@@ -3,16 +3,18 @@
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.engine.media_encoder import DEFAULT_CACHE_MB
 from vltrain.errors import UserError, suggestion
 from vltrain.models.model import ModelConfig
 from vltrain.ops.backends import Wishes
-from vltrain.platform.device import Collectives
+from vltrain.platform.device import Collectives, check_quantisation
 
 
 class Options(BaseModel):
@@ -39,6 +41,8 @@ class Options(BaseModel):
 
 class EngineOptions(Options):
     dtype: str = "auto"
+    quantization: str | None = None
+    speculative: Literal["ngram"] | None = None
     kernels: Wishes = "auto"
     collectives: Collectives = "auto"
     max_model_len: PositiveInt | None = None
@@ -72,12 +76,20 @@ class EngineOptions(Options):
     def overlaps(self, device: torch.device) -> bool:
         """Whether a step is scheduled while the last one runs. A CPU does both with the same cores."""
         if self.async_scheduling is None:
-            return device.type != "cpu" and self.pipeline_parallel_size == 1
+            return device.type != "cpu" and self.pipeline_parallel_size == 1 and not self.speculative
         return self.async_scheduling
+
+    def check_quantisation(self, folder: ModelFolder, device: torch.device) -> None:
+        choose_rounding(self.quantization, folder.quantisation)
+        check_quantisation(folder.quantisation.scheme if folder.quantisation else self.quantization, device)
 
     def check_layout(self, config: ModelConfig) -> None:
         if self.async_scheduling and self.pipeline_parallel_size > 1:
             raise UserError("pipeline stages already overlap their steps. Leave out --async-scheduling.")
+        if self.speculative and self.async_scheduling:
+            raise UserError("--speculative needs a step's tokens to plan the next. Leave out --async-scheduling.")
+        if self.speculative and config.decoder.score:
+            raise UserError("the model has a score head, and so writes no text. Leave out --speculative.")
         config.check_tensor_parallel(self.tensor_parallel_size)
         config.check_pipeline_parallel(self.pipeline_parallel_size)
         if self.enable_expert_parallel:

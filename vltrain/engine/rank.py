@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults
 from vltrain.engine.graphs import reason_to_stay_eager
 from vltrain.engine.options import EngineOptions
@@ -51,6 +52,7 @@ class Rank:
 
     def __init__(self, folder: ModelFolder, plan: Plan, number: int) -> None:
         self._folder, options, device = folder, plan.options, claim_device(number)
+        self._options = options
         share_cores(options.ranks)
         reuse_freed_memory()
         dtype = serving_dtype(folder.stored_dtype, options.dtype, options.kernels, device)
@@ -67,9 +69,13 @@ class Rank:
             for way in ("onward", "back")
         )
         mesh = Mesh(tensor, pipeline=onward, whole_experts=options.enable_expert_parallel)
-        model = Weights(folder, mesh).load(kernels.dtype, device)
+        weights = Weights(folder, mesh, options.quantization)
+        model, self.quantised = weights.load(kernels.dtype, device), weights.quantised
         self.runner = runner = Runner(model, relay=Relay(onward, back), kernels=kernels)
-        self.weight_bytes = sum(each.nbytes for each in model.parameters() if not each.is_meta)
+        self.weight_bytes = model.quantised_bytes + sum(each.nbytes for each in model.parameters() if not each.is_meta)
+        if model.quantised_bytes:
+            scheme = folder.quantisation.method if folder.quantisation else options.quantization
+            logger.info("Quantisation: %s. This rank's weights take %.2f GB.", scheme, self.weight_bytes / 1e9)
         self.adapters = [self.add_adapter(number, path) for number, path in enumerate(plan.adapters, 1)]
         self.working_bytes = 0
         if not folder.config.decoder.score:
@@ -87,6 +93,14 @@ class Rank:
 
     def add_adapter(self, number: int, path: str) -> Adapter:
         stored = StoredAdapter(path, self._folder)
+        published = self._folder.quantisation
+        rounding = choose_rounding(self._options.quantization, published)
+        if stored.trained_on not in (None, rounding.name if rounding else published and published.scheme):
+            logger.warning(
+                "The adapter %s was trained on weights rounded to %s, and will answer differently on these. Serve with "
+                "--quantization %s, or serve its run's export.",
+                *(path, stored.trained_on, stored.trained_on),
+            )
         with adapter_faults(path):
             self.runner.add_adapter(number, stored.over(self.runner.model))
         head = stored.folder.config.decoder.score
@@ -98,9 +112,11 @@ class Rank:
     def load_weights(self, model: str) -> None:
         try:
             self._folder = ModelFolder(model)
-            Weights(self._folder, self.runner.model.mesh).load_into(self.runner.model)
+            Weights(self._folder, self.runner.model.mesh, self._options.quantization).load_into(self.runner.model)
         except UserError as error:  # they were checked before, so the files have changed since
             raise RuntimeError(f"the weights are only partly replaced: {error}") from None
+        if self.runner.graphs and self.runner.model.quantised_bytes:  # they point at the old storage
+            self.runner.replay_decoding(self._options.max_length(self._folder.config))
 
     def count_experts(self, is_on: bool) -> np.ndarray | None:
         """Start afresh, or stop. Gives what this stage has counted so far, [layers, experts]."""

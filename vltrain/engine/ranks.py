@@ -38,6 +38,7 @@ class Ranks:
         # Whatever can be refused is refused before a process starts.
         options.check_layout(folder.config)
         claim_device(options.ranks - 1)
+        options.check_quantisation(folder, claim_device(0))
         choose_collectives(options.collectives, claim_device(0), options.pipeline_parallel_size > 1)
         self.count = options.ranks
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []

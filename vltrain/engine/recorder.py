@@ -18,7 +18,7 @@ class ExpertRecorder:
     def __init__(self, ranks: Ranks, core: Core, loop: Loop) -> None:
         self._ranks, self._loop, self._config = ranks, loop, ranks.first.runner.model.config
         self._counts = np.zeros((len(self._config.decoder.blocks), self._config.experts), np.int64)
-        self._core, self._overlaps, self._is_on = core, core.overlaps, False
+        self._core, self._overlaps, self._speculates, self._is_on = core, core.overlaps, core.speculates, False
 
     def start(self) -> None:
         """From zero."""
@@ -36,8 +36,9 @@ class ExpertRecorder:
         if not self._config.experts:
             raise UserError("the model has no experts to record.")
         self._is_on = self._is_on if is_on is None else is_on
-        # An overlapped step may run a token past an answer's end, which must not count.
+        # An overlapped step may run a token past an answer's end, and a guess may be wrong. Neither must count.
         self._core.overlaps = self._overlaps and not self._is_on
+        self._core.speculates = self._speculates and not self._is_on
         stages = self._ranks.command(Rank.count_experts, self._is_on)
         counts = sum((own for own in stages if own is not None), self._counts)
         self._counts = np.zeros_like(counts) if clears else counts

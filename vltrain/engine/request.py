@@ -13,6 +13,7 @@ from vltrain.data.packing import Segment
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.call_reader import CallReader
 from vltrain.engine.grammar import Constraint
+from vltrain.engine.lookup import Lookup
 from vltrain.engine.outputs import Answer, Logprob
 from vltrain.engine.runner import Adapter
 from vltrain.engine.sampling import Sampling
@@ -70,6 +71,22 @@ class Request:
         if start >= self.prompt.media_end:
             return Segment(*self._tokens_and_positions(start, stop), rows, start)
         return Segment(*self._tokens_and_positions(start, stop), rows, start, self.prompt.spans, self.media)
+
+    def guess(self) -> list[int]:
+        """Tokens that may come next. The last one that an answer has room for needs no pass, and so no guess."""
+        return self._lookup.guess(self.output)[: max(0, self.max_tokens - len(self.output) - 1)]
+
+    def guessed_segments(self, guesses: Sequence[int]) -> list[Segment]:
+        """One for each token, as if of so many sequences that share blocks, so that a recorded step can run them."""
+        first, row = self._first_later_position + len(self.output), np.zeros(1, np.int64)
+        return [
+            Segment(np.array([token]), np.full((3, 1), first + index), row, self.length + index)
+            for index, token in enumerate(guesses)
+        ]
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self.prompt.tokens.tolist())
 
     def block_keys(self, count: int) -> Sequence[bytes]:
         """Those of its first `count` known blocks or more, or none. Each covers tokens, positions and media so far."""

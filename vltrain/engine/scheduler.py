@@ -2,12 +2,14 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vltrain.engine.blocks import BLOCK_TOKENS, Blocks, blocks_for
 from vltrain.engine.request import Request
 
 MAX_SCORED_TOKENS = 512  # in a step: each token of a prompt that wants its logprobs has a whole row of logits
+MAX_GUESSING_ROWS = 32  # a fuller step is bound by arithmetic, and guesses would slow it
 
 
 class Stretch(NamedTuple):
@@ -59,6 +61,25 @@ class Scheduler:
                 budget -= stretch.stop - stretch.start
             index += 1
         return step
+
+    def guess(self, step: Sequence[Stretch]) -> dict[Request, list[int]]:
+        """Tokens to try after those of a step. They take only rows and blocks that are spare, in equal shares."""
+        spare = min(self.max_tokens, MAX_GUESSING_ROWS) - sum(stop - start for _, start, stop in step)
+        decoding = [each.request for each in step if each.stop == each.request.length and spare > 0]
+        wishes = sorted(((request, request.guess()) for request in decoding), key=lambda wish: len(wish[1]))
+        granted = {}
+        for index, (request, tokens) in enumerate(wishes):
+            tokens = tokens[: spare // (len(wishes) - index)]
+            more = self.blocks.take(blocks_for(request.length + len(tokens)) - len(request.blocks))
+            request.blocks += more or []
+            if tokens := tokens[: len(request.blocks) * BLOCK_TOKENS - request.length]:
+                granted[request], spare = tokens, spare - len(tokens)
+        return granted
+
+    def confirm(self, request: Request, blocks: list[int]) -> None:
+        """Its newest token was guessed right, and so is in `blocks` already. It may have lost those meanwhile."""
+        if request.blocks is blocks:
+            self._advance(request, request.length)
 
     def _advance(self, request: Request, stop: int) -> Stretch:
         start, request.cached = request.cached, stop

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vltrain.errors import UserError
 from vltrain.ops.linear import Weight, add_update, linear, lora_linear
 from vltrain.ops.quantised import Quantised
 from vltrain.ops.quantised_linear import rounded_inputs
@@ -51,7 +52,8 @@ class Linear(nn.Module):
         self.lora_scale = 0.0
         width = sum(split.local for split in self.outputs.values())
         stack = [experts.local] if experts else []
-        self.weight = nn.Parameter(torch.empty(*stack, width, inputs.local))
+        self.shape = (*stack, width, inputs.local)
+        self.weight = nn.Parameter(torch.empty(self.shape))
         self.quantised: Quantised | None = None  # in place of the weight
         self.register_parameter("bias", nn.Parameter(torch.empty(width)) if bias else None)
         self.register_parameter("lora_a", None)
@@ -61,15 +63,20 @@ class Linear(nn.Module):
     def hold_quantised(self, weight: Quantised) -> None:
         """It is no parameter, so neither an optimizer nor DeepSpeed ever sees it."""
         self.register_parameter("weight", None)
+        if weight.inputs and self.inputs.local % (weight.inputs.group or 1):
+            raise UserError(
+                f"the checkpoint rounds inputs in groups of {weight.inputs.group}, but a rank has {self.inputs.local} "
+                "of a layer's. Use another tensor-parallel size."
+            )
         self.quantised = weight
 
     def add_lora(self, lora: Lora) -> None:
         """Factors without values yet."""
         self.lora, (groups, rank, self.lora_scale) = lora, lora
-        *stack, width, inputs = self.weight.shape
+        *stack, width, inputs = self.shape
         self.lora_widths = tuple(sum(self.outputs[part].local for part in parts) for parts in groups)
-        self.lora_a = nn.Parameter(self.weight.new_empty(*stack, len(groups) * rank, inputs))
-        self.lora_b = nn.Parameter(self.weight.new_empty(*stack, width, rank))
+        self.lora_a = nn.Parameter(torch.empty(*stack, len(groups) * rank, inputs, device="meta"))
+        self.lora_b = nn.Parameter(torch.empty(*stack, width, rank, device="meta"))
         self.shards["lora_a"] = Shard(-2, {parts[0]: Split(rank) for parts in groups}, self.inputs, self.experts)
         self.shards["lora_b"] = Shard(-2, self.outputs, None, self.experts)
 

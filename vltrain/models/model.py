@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from vltrain.models.connectors import Merger, MergerConfig, Resampler, Resampler
 from vltrain.models.decoder import Decoder, DecoderConfig
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.tower import Tower, TowerConfig
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.parallel.shards import Placement, Shard, Split
 
@@ -111,9 +115,26 @@ class Model(nn.Module):
     def placements(self, parameter: str) -> list[Placement]:
         return self.shard_of(parameter).placements(self.get_parameter(parameter).shape)
 
-    def set_parameter(self, name: str, value: Tensor, trained: bool = False) -> nn.Parameter:
-        """Adopt the tensor, without copying it."""
+    def quantisable(self) -> set[str]:
+        """The weights of the decoder's projections and experts. The others are small, or suffer more."""
+        own = ((path, linear) for path, linear in self.linears() if path.startswith("decoder."))
+        return {f"{path}.weight" for path, linear in own if linear.lora_target}
+
+    def value_of(self, name: str) -> Weight:
         path, _, leaf = name.rpartition(".")
+        quantised = getattr(self.get_submodule(path), "quantised", None) if leaf == "weight" else None
+        return quantised or self.get_parameter(name)
+
+    @property
+    def quantised_bytes(self) -> int:
+        return sum(linear.quantised.nbytes for _, linear in self.linears() if linear.quantised)
+
+    def set_parameter(self, name: str, value: Weight, trained: bool = False) -> nn.Parameter | None:
+        """Adopt the value, without copying it. A quantised one is no parameter."""
+        path, _, leaf = name.rpartition(".")
+        if isinstance(value, Quantised):
+            cast(Linear, self.get_submodule(path)).hold_quantised(value)
+            return None
         setattr(self.get_submodule(path), leaf, parameter := nn.Parameter(value, trained))
         if self.config.decoder.tied:
             self.decoder.head.weight = self.decoder.embedding.weight
@@ -138,4 +159,10 @@ class Model(nn.Module):
         for name, _ in self.named_parameters():
             experts = self.shard_of(name).experts
             twin.set_parameter(name, experts.gather(read(name), 0) if experts else read(name))
+        for path, linear in self.linears():
+            if weight := linear.quantised:
+                spread = linear.experts
+                twin.set_parameter(
+                    f"{path}.weight", weight.of_experts(partial(spread.gather, dim=0)) if spread else weight
+                )
         return twin

@@ -33,7 +33,7 @@ class InputRounding:
     group: int = 0  # the columns that share a scale; by default a whole row
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Quantised:
     """Frozen matrices [experts, rows, columns], each value of which is `(decoded code - zero) * scale`.
 
@@ -62,6 +62,15 @@ class Quantised:
 
     def _tensors(self) -> dict[str, Tensor]:
         return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
+
+    def copy_(self, other: "Quantised") -> None:
+        """For all layers that hold it. Its storage changes, so recorded steps must be dropped."""
+        vars(self).update(vars(other))
+
+    def of_experts(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
+        """With a change to each tensor that has an entry for each expert."""
+        own = {name: change(tensor) for name, tensor in self._tensors().items() if name not in ("table", "maps")}
+        return replace(self, **own)  # type: ignore[arg-type]
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
         return replace(self, **{name: change(tensor) for name, tensor in self._tensors().items()})  # type: ignore[arg-type]

@@ -111,6 +111,20 @@ def choose_dtype(name: str, preferred: torch.dtype, device: torch.device, widens
     return Choice(name, "as asked")
 
 
+def quantisations(device: torch.device) -> list[str]:
+    """Those that it can run. Codes are decoded to the model's dtype, so only float8 asks anything of a device."""
+    try:
+        torch.zeros(1, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn).float()
+    except (RuntimeError, TypeError):
+        return ["int8", "int4", "nf4"]
+    return ["int8", "int4", "fp8", "nf4"]
+
+
+def check_quantisation(name: str | None, device: torch.device) -> None:
+    if name == "fp8" and name not in (possible := quantisations(device)):
+        raise UserError(f"this {platform_of(device)} device can't read {name}. Use one of: {', '.join(possible)}.")
+
+
 def choose_collectives(name: Collectives, device: torch.device, exchanges: bool = False) -> Choice:
     """`exchanges` says that ranks send to one another singly, as expert ranks in training and pipeline stages do."""
     usual, where = dist.get_default_backend_for_device(device), f"a {platform_of(device)} device"

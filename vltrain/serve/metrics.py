@@ -62,6 +62,8 @@ class Metrics:
             "vllm:prefix_cache_queries": ("Prompt tokens looked up.", scheduler.queried_tokens),
             "vllm:prefix_cache_hits": ("Prompt tokens found.", scheduler.hit_tokens),
             "vllm:num_preemptions": ("Times that an answer had to give up its blocks.", scheduler.preemptions),
+            "vllm:spec_decode_num_draft_tokens": ("Tokens that were guessed.", core.guessed_tokens),
+            "vllm:spec_decode_num_accepted_tokens": ("Guesses that saved a step.", core.confirmed_tokens),
             "vltrain:encoder_cache_hits": ("Images and videos whose features were known.", core.cache.hits),
             "vltrain:encoded_media": ("Images and videos that went through the tower.", core.encoded_media),
         }

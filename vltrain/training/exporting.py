@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.checkpoint.quantisation.writing import write_quantised
 from vltrain.errors import UserError
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES
@@ -21,7 +22,7 @@ from vltrain.platform.paths import sync
 from vltrain.training.checkpoints import Checkpoint
 from vltrain.training.identity import model_sources, source_changes
 from vltrain.training.model_card import model_card
-from vltrain.training.proof import prove
+from vltrain.training.proof import compare, prove
 from vltrain.training.recipe import Recipe
 from vltrain.training.tuning import lora_settings, trainable_skeleton
 from vltrain.training.world import ONE_PROCESS
@@ -42,7 +43,7 @@ class Exporter:
                 "Name that one with vltrain export --model."
             )
         folder = folder.with_head(origin.head) if origin.head else folder
-        self.weights, self.state = Weights(folder), checkpoint.state()
+        self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
 
@@ -56,21 +57,43 @@ class Exporter:
         with _appearing(target) as partial:
             settings = lora_settings(self.recipe)
             adapter = make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model)
-            adapter.write(partial, self.origin.export_files)
+            adapter.write(partial, self.origin.export_files, self.recipe.tune.quantize)
 
-    def write_export(self, target: Path, device: torch.device, dtype: str = "auto", check: bool = True) -> None:
+    def write_export(
+        self, target: Path, device: torch.device, dtype: str = "auto", check: bool = True, quantize: str | None = None
+    ) -> None:
         """`auto` is the recipe's export.dtype. The `device` runs the check."""
         chosen = next(DTYPES[name] for name in (dtype, self.recipe.export.dtype, self.origin.dtype) if name != "auto")
-        with _appearing(target) as partial:
+        probes, rounding = self.manifest.progress.probes if check else (), None
+        with _appearing(target) as partial, ExitStack() as stack:
+            plain = partial.with_name(f"{partial.name}-plain") if quantize else partial
+            if quantize:
+                shutil.rmtree(plain, ignore_errors=True)
+                stack.callback(shutil.rmtree, plain, ignore_errors=True)
             tensors = merged_tensors(self.skeleton, self.weights, self._read)
-            write_export(partial, tensors, self.weights.folder, chosen, self.origin.export_files)
-            Weights(ModelFolder(partial))  # all names and shapes, as a server would check them
-            probes = self.manifest.progress.probes if check else ()
-            if proof := prove(partial, probes, self.recipe, self.origin.dtype, device) if probes else None:
+            write_export(plain, tensors, self.weights.folder, chosen, self.origin.export_files)
+            Weights(ModelFolder(plain))  # all names and shapes, as a server would check them
+            if proof := prove(plain, probes, self.recipe, self.origin.dtype, device) if probes else None:
                 logger.info("%s", proof)
             elif check:
                 logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")
-            (partial / "README.md").write_text(model_card(self.manifest, proof), "utf-8", errors="replace")
+            if quantize:
+                write_quantised(partial, ModelFolder(plain), quantize, chosen)
+                moved = compare(partial, probes, self.recipe, self.origin.dtype, device) if proof else None
+                rounding = f"It was then rounded to {quantize}"
+                rounding += (
+                    f", after which its outputs differ from the trainer's by {moved.error:.1e}." if moved else "."
+                )
+                logger.info("%s", rounding)
+            (partial / "README.md").write_text(model_card(self.manifest, proof, rounding), "utf-8", errors="replace")
+
+
+def quantise_model(model: str, target: Path, scheme: str, dtype: str = "auto") -> None:
+    source = ModelFolder(model)
+    with _appearing(target) as partial:
+        write_quantised(
+            partial, source, scheme, DTYPES.get(source.stored_dtype if dtype == "auto" else dtype, torch.float32)
+        )
 
 
 @contextmanager

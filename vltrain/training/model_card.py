@@ -17,7 +17,7 @@ def _block(value: Any) -> str:
     return f"{fence}yaml\n{text}{fence}"
 
 
-def model_card(manifest: Manifest, proof: Proof | None) -> str:
+def model_card(manifest: Manifest, proof: Proof | None, rounding: str | None = None) -> str:
     origin, progress = manifest.origin, manifest.progress
     is_from_hub = Path(origin.model_path).parent.name == "snapshots" and not Path(origin.recipe["model"]).is_absolute()
     header = {"library_name": "transformers", "tags": ["vltrain", origin.recipe["task"]]}
@@ -31,6 +31,7 @@ def model_card(manifest: Manifest, proof: Proof | None) -> str:
         "## Results",
         f"On the validation records, at this step:\n\n{_block(results)}" if results else "This step was not evaluated.",
         str(proof or "The export was not compared with the trainer."),
+        *([rounding] if rounding else []),
         "## Recipe",
         _block(origin.recipe),
     ]

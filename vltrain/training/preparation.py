@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from vltrain.checkpoint.folder import Files, ModelFolder
+from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.data.dataset import Dataset
 from vltrain.data.files import DataFile
 from vltrain.data.index import Scope
@@ -206,10 +207,39 @@ def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
                 f"{recipe.where('model')}: attention_dropout = {dropout} is not implemented for training. Set it to 0 "
                 f"in a copy of {folder.path / 'config.json'}."
             )
+    _check_quantisation(recipe, folder)
     with located(recipe.where("parallel.tensor")):
         folder.config.check_tensor_parallel(recipe.parallel.tensor)
     with located(recipe.where("parallel.expert")):
         folder.config.check_expert_parallel(recipe.parallel.expert)
+
+
+def _check_quantisation(recipe: Recipe, folder: ModelFolder) -> None:
+    published = folder.quantisation
+    with located(recipe.where("tune.quantize")):
+        if not (choose_rounding(recipe.tune.quantize, published) or published):
+            return
+    refusals = {
+        "tune.language": (
+            recipe.tune.language == "full",
+            "quantised weights can't be tuned in full. Set tune.language to lora, or train unquantised ones.",
+        ),
+        "parallel.zero": (
+            recipe.parallel.zero == 3,
+            "ZeRO 3 can't divide quantised weights. Set parallel.zero to 1 or 2; parallel.tensor does divide them.",
+        ),
+        "parallel.expert": (
+            published and recipe.parallel.expert > 1,
+            "a quantised checkpoint's experts can't be spread in training. Name the plain model, with tune.quantize.",
+        ),
+        "model": (
+            published and published.rounds_inputs,
+            "the checkpoint rounds its layers' inputs, which passes no gradient. Name the plain model.",
+        ),
+    }
+    for key, (applies, message) in refusals.items():
+        if applies:
+            raise UserError(f"{recipe.where(key)}: {message}")
 
 
 def _read_template(recipe: Recipe) -> str | None:

@@ -45,6 +45,15 @@ class Proof(NamedTuple):
 
 def prove(export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device) -> Proof | None:
     """None if there is no record to try."""
+    if (proof := compare(export, probes, recipe, trained_in, device)) and not proof.error <= proof.tolerance:
+        fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
+        raise _failure(fault, "Try vltrain export with --dtype float32")
+    return proof
+
+
+def compare(
+    export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device
+) -> Proof | None:
     pipeline = Pipeline(folder := ModelFolder(export))
     reader = ItemReader(recipe.task, pipeline, min(recipe.data.max_length, folder.config.decoder.max_length), True)
     examples: list[Example] = []
@@ -73,11 +82,7 @@ def prove(export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str
         Objective(encoder, Probing()).sums(replace(MicroBatch.of(examples), indices=[0]), tally)
     found, trained = tally.outputs[0][1].flatten().cpu().double(), torch.tensor(expected, dtype=torch.float64)
     difference = float((found - trained).abs().mean() / trained.abs().mean().clamp(min=1))
-    proof = Proof(len(examples), difference, max(TOLERANCES[trained_in], TOLERANCES[folder.stored_dtype]))
-    if not proof.error <= proof.tolerance:
-        fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
-        raise _failure(fault, "Try vltrain export with --dtype float32")
-    return proof
+    return Proof(len(examples), difference, max(TOLERANCES[trained_in], TOLERANCES[folder.stored_dtype]))
 
 
 def _failure(fault: str, cure: str) -> UserError:

@@ -115,6 +115,8 @@ class Tune(Section):
     language: Mode = "lora"
     """The language model"""
     lora: Lora = Lora()
+    quantize: Literal["nf4"] | None = None
+    """QLoRA: the language model's frozen projections are held in 4 bits. See [quantisation](quantisation.md)"""
 
     def trained(self) -> dict[str, str]:
         """The mode of each component that isn't frozen."""

@@ -21,7 +21,7 @@ class ShrunkenFolder(ModelFolder):
     def __init__(self, model: str, weights: Path) -> None:
         self._weights = weights
         super().__init__(model)
-        self.config = _shrink(self.config)
+        self.config, self.quantisation = _shrink(self.config), None
 
     def weight_files(self) -> list[Path]:
         return [self._weights]

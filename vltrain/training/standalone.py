@@ -41,6 +41,7 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """`settings` are keys of a recipe's `eval`. The result has the keys of metrics.jsonl."""
     folder, device = ModelFolder(model), claim_device()
+    options.check_quantisation(folder, device)
     head = folder.config.decoder.score
     task: TaskName = "sft" if not head else "reward" if head.problem == "reward" else "classify"
     values = {"model": model, "task": task, "output": ".", "data": {"train": "."}, "eval": settings}
@@ -58,7 +59,9 @@ def evaluate_model(
         file = stack.enter_context(RowFile(output)) if output else None
         evaluator = Evaluator(data, recipe, replace(ONE_PROCESS, device=device), FeatureCache())
         with using(choose_kernels(device, dtype, options.kernels)):
-            evaluation = evaluator(Weights(folder).load(dtype, device), make_task(recipe, data))
+            evaluation = evaluator(
+                Weights(folder, quantisation=options.quantization).load(dtype, device), make_task(recipe, data)
+            )
         if file:
             file.write(evaluation.rows, "Writing", len(evaluation.rows))
     return {"records": len(data), **{f"eval/{name}": value for name, value in evaluation.metrics.items()}}

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import vltrain
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import initial_value
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.errors import UserError, located
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, memory
 from vltrain.training import guards
@@ -31,7 +32,7 @@ from vltrain.training.progress import ProgressDisplay
 from vltrain.training.recipe import Recipe
 from vltrain.training.references import REFERENCES_FILE, fill_references, store_references, stored_references
 from vltrain.training.run_folder import RunFolder
-from vltrain.training.sizing.memory import gathered_elements
+from vltrain.training.sizing.memory import gathered_bytes
 from vltrain.training.state import write_state
 from vltrain.training.tasks import AnswerLogprobs, make_task
 from vltrain.training.tuning import (
@@ -75,7 +76,7 @@ class Trainer:
 
         self.skeleton = trainable_skeleton(source, recipe, world.mesh)
         with located(recipe.where("model")):
-            self.weights = world.together(lambda: Weights(source, world.mesh))
+            self.weights = world.together(lambda: Weights(source, world.mesh, recipe.tune.quantize))
         self.weights.log_skipped()
         self.zero = world.together(lambda: Zero(self.skeleton, recipe, self.dtype, self._initial_value))
         model = self.zero.model
@@ -85,7 +86,9 @@ class Trainer:
         self.objective = Objective(encoder, self.tasks[0], balancing, under_zero(model, recipe))
         self.zero.start(self.objective, parameter_groups(self.skeleton, recipe))
 
-    def _initial_value(self, name: str) -> Tensor:
+    def _initial_value(self, name: str) -> Weight:
+        if not self.skeleton.get_parameter(name).requires_grad:
+            return self.weights.held(name, self.dtype, self.world.device)
         return initial_value(self.skeleton, self.weights, name, self.recipe.train.seed, self.dtype, self.world.device)
 
     def close(self) -> None:
@@ -181,7 +184,8 @@ class Trainer:
 
     def _check_room_to_evaluate(self) -> None:
         device = self.world.device
-        needed = gathered_elements(self.skeleton, self.recipe) * self.dtype.itemsize if self.evaluator else 0
+        folder = self.weights.folder
+        needed = int(gathered_bytes(self.skeleton, self.recipe, folder, self.dtype)) if self.evaluator else 0
         needed += self.evaluator.judge.bytes if self.evaluator and self.evaluator.judge else 0
         if needed > (free := memory(device)[0] // (ranks_on_host() if device.type == "cpu" else 1)):
             raise UserError(
@@ -289,7 +293,12 @@ class Trainer:
             "ranks": self.world.size,
             "device": self.world.device.type,
             "dtype": self.origin.dtype,
-            "weight_bytes": sum(each.numel() for each in self.weights.skeleton.parameters()) * self.dtype.itemsize,
+            "weight_bytes": sum(
+                held.nbytes
+                if isinstance(held := self.zero.model.value_of(name), Quantised)
+                else blank.numel() * self.dtype.itemsize
+                for name, blank in self.weights.skeleton.named_parameters()
+            ),
             "records": self.plan.records,
             "steps": self.origin.steps,
             "data_fingerprint": self.materials.fingerprint,

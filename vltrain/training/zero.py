@@ -20,6 +20,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups as deepspeed_groups
 
 from vltrain.models.model import Model
+from vltrain.ops.linear import Weight
 from vltrain.parallel.collectives import all_gather
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.buckets import Buckets
@@ -106,7 +107,7 @@ def _settle_deepspeed(mesh: Mesh) -> None:
 class Zero:
     """A model under DeepSpeed's engine, with AdamW. Every rank must make the same calls."""
 
-    def __init__(self, skeleton: Model, recipe: Recipe, dtype: torch.dtype, read: Callable[[str], Tensor]) -> None:
+    def __init__(self, skeleton: Model, recipe: Recipe, dtype: torch.dtype, read: Callable[[str], Weight]) -> None:
         """Fill a copy of the skeleton. Stage 3 divides each parameter as it is read, so no rank holds them all."""
         model = skeleton.copy()
         self.model, self.recipe, self.partitions_weights = model, recipe, recipe.parallel.zero == 3
@@ -121,6 +122,8 @@ class Zero:
         for name, blank in list(model.named_parameters()):
             shard = model.shard_of(name)
             parameter: Any = model.set_parameter(name, read(name), blank.requires_grad)
+            if parameter is None:  # quantised
+                continue
             # Unmarked, a parameter counts towards the gradient norm only on the first tensor-parallel rank.
             parameter.tensor_model_parallel = shard.is_first_copy(mesh.tensor)
             if shard.is_spread:

@@ -55,7 +55,9 @@ def _dequantise(
         KIND, LINES, RUNS,
     )  # fmt: skip
     steps = first_run * 32 + tl.arange(0, RUNS * 32)
-    tl.store(out + lines[:, None] * depth + steps[None, :], values, (lines[:, None] < height) & (steps[None, :] < depth))
+    tl.store(
+        out + lines[:, None] * depth + steps[None, :], values, (lines[:, None] < height) & (steps[None, :] < depth)
+    )
 
 
 @triton.jit(do_not_specialize=["stop"])
@@ -74,7 +76,9 @@ def _quantised_matmul(
         sums = tl.zeros([ROWS, LINES], tl.float32)
         for first_run in range(0, runs, RUNS):
             steps = first_run * 32 + tl.arange(0, RUNS * 32)
-            left = tl.load(x + rows[:, None] * depth + steps[None, :], (rows[:, None] < stop) & (steps[None, :] < depth), 0.0)
+            left = tl.load(
+                x + rows[:, None] * depth + steps[None, :], (rows[:, None] < stop) & (steps[None, :] < depth), 0.0
+            )
             right = _weights(
                 codes, scales, zeros, table, maps, row_maps, lines, columns < width, first_run, runs, groups,
                 runs_per_group, KIND, LINES, RUNS,
@@ -82,7 +86,9 @@ def _quantised_matmul(
             sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
         if bias is not None:
             sums += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)[None, :]
-        tl.store(out + rows[:, None] * width + columns[None, :], sums, (rows[:, None] < stop) & (columns[None, :] < width))
+        tl.store(
+            out + rows[:, None] * width + columns[None, :], sums, (rows[:, None] < stop) & (columns[None, :] < width)
+        )
 
 
 def _coded(weight: Quantised) -> tuple[Any, ...]:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.models.model import Model
 from vltrain.training.buckets import Buckets
 from vltrain.training.recipe import Recipe
 from vltrain.training.sizing.activations import activation_bytes
-from vltrain.training.sizing.setting import Setting
+from vltrain.training.sizing.setting import Setting, held_bytes
 from vltrain.training.tuning import under_zero
 
 # On a CPU the interpreter with its libraries loaded; on a GPU the CUDA context, and cuBLAS's and NCCL's buffers.
@@ -40,7 +43,7 @@ def plan_memory(setting: Setting) -> Memory:
     stage, held = layout.zero, setting.parameters
     trained = [each for each in held if each.is_trained]
     whole, own = sum(each.elements for each in trained), sum(each.elements / each.replicas for each in trained)
-    weights = size * sum(each.elements / (each.replicas if stage == 3 else 1) for each in held)
+    weights = sum(each.bytes / (each.replicas if stage == 3 else 1) for each in held)
     is_offloaded = layout.offload and setting.device.type != "cpu"
     gradients = size * whole if stage == 1 else 0 if is_offloaded and stage == 3 else 4 * own
 
@@ -56,11 +59,13 @@ def plan_memory(setting: Setting) -> Memory:
         in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
     if stage == 3 and setting.mesh.data.size > 1:
         in_backward += size * max(3 * buckets.prefetch, head.elements + buckets.prefetch)
+    # A quantised weight is decoded for the length of a product.
+    in_backward += max((size * each.elements for each in held if each.bytes < size * each.elements), default=0)
     # DeepSpeed takes each parameter's norm in float64, and copies the gradients into one float32 tensor.
     copied = {1: own * (4 + size * (size < 4)), 2: own * 4 * (size == 4), 3: 4 * min(own, buckets.update + largest)}
     in_update = max(8 * max(each.elements / each.replicas for each in trained), copied[stage] * (not layout.offload))
     evaluates = bool(setting.recipe.data.validation)
-    in_evaluation = size * gathered_elements(setting.skeleton, setting.recipe) * evaluates
+    in_evaluation = gathered_bytes(setting.skeleton, setting.recipe, setting.folder, setting.dtype) * evaluates
 
     activations = activation_bytes(setting)
     buffers = max(in_backward, in_update - activations, in_evaluation - activations / 2)
@@ -68,13 +73,13 @@ def plan_memory(setting: Setting) -> Memory:
     return Memory(weights, gradients, optimizer, activations, buffers, RUNTIME_BYTES[setting.device.type], offloaded)
 
 
-def gathered_elements(skeleton: Model, recipe: Recipe) -> int:
+def gathered_bytes(skeleton: Model, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype) -> float:
     """What evaluation copies onto each rank: the weights that ZeRO-3 divides, and the experts that are spread."""
-    mesh = skeleton.mesh
+    mesh, sizes = skeleton.mesh, held_bytes(skeleton, recipe, folder, dtype)
     is_divided = recipe.parallel.zero == 3 and mesh.data.size > 1
     divided = {each for module in under_zero(skeleton, recipe) for each in module.parameters()} if is_divided else set()
     return sum(
-        parameter.numel() * (mesh.expert.size if is_spread else parameter in divided)
+        sizes[name] * (mesh.expert.size if is_spread else parameter in divided)
         for name, parameter in skeleton.named_parameters()
         for is_spread in [skeleton.shard_of(name).is_spread]
     )

@@ -27,7 +27,7 @@ def best_layout(setting: Setting, capacity: float) -> Setting | None:
         if not setting.recomputes:
             train.activation_checkpointing = True
         candidates = []
-        for division, zero in product(divisions, (2, 1, 3)):
+        for division, zero in product(divisions, (2, 1) if setting.is_quantised else (2, 1, 3)):
             layout = division.recipe.parallel.model_copy(update={"zero": zero, "offload": offload})
             candidates.append(division.changed(parallel=layout, train=train))
         if fitting := [each for each in candidates if fits(each, capacity)]:
@@ -41,7 +41,8 @@ def _idle_ranks(setting: Setting) -> int:
 
 def _divisions(setting: Setting) -> Iterator[Setting]:
     config = setting.folder.config
-    for tensor, expert in product(range(1, _RANKS_PER_HOST + 1), range(1, max(1, config.experts) + 1)):
+    spread = 0 if setting.folder.quantisation else config.experts
+    for tensor, expert in product(range(1, _RANKS_PER_HOST + 1), range(1, max(1, spread) + 1)):
         is_even = setting.ranks % (tensor * expert) == 0 and config.experts % expert == 0
         if is_even and config.decoder.blocks[0].attention.splits_over(tensor):
             layout = Parallel(tensor=tensor, expert=expert)

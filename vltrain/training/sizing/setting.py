@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.data.dataset import Dataset
 from vltrain.data.items import PAIR_TASKS
 from vltrain.data.plan import fill_bins
@@ -38,6 +39,14 @@ class Held(NamedTuple):
     elements: int
     is_trained: bool
     replicas: int  # the ranks that ZeRO can divide it among
+    bytes: float
+
+
+def held_bytes(skeleton: Model, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype) -> dict[str, float]:
+    """Of each parameter. A quantised checkpoint is taken to have the layers quantised that vltrain would round."""
+    scheme = choose_rounding(recipe.tune.quantize, folder.quantisation) or folder.quantisation
+    sizes = dict.fromkeys(skeleton.quantisable(), scheme.bits / 8) if scheme else {}
+    return {name: each.numel() * sizes.get(name, dtype.itemsize) for name, each in skeleton.named_parameters()}
 
 
 @dataclass(frozen=True)
@@ -64,17 +73,23 @@ class Setting:
         return trainable_skeleton(self.folder, self.recipe, self.mesh)
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(self.recipe.tune.quantize or self.folder.quantisation)
+
+    @property
     def recomputes(self) -> bool:
         return recomputes(self.recipe, self.device)
 
     @cached_property
     def parameters(self) -> list[Held]:
         model, mesh = self.skeleton, self.mesh
+        sizes = held_bytes(model, self.recipe, self.folder, self.dtype)
         owned = {parameter for module in under_zero(model, self.recipe) for parameter in module.parameters()}
         return [
             Held(
                 *(name, parameter.numel(), parameter.requires_grad),
                 (mesh.expert_data if model.shard_of(name).is_spread else mesh.data).size if parameter in owned else 1,
+                sizes[name],
             )
             for name, parameter in model.named_parameters()
         ]

@@ -1,0 +1,53 @@
+"""Quantised weights: published formats, rounding at load time, and both as `ops.quantised` holds them."""
+
+from typing import Any
+
+from vltrain.checkpoint.quantisation.awq import Awq
+from vltrain.checkpoint.quantisation.bitsandbytes import BitsAndBytes
+from vltrain.checkpoint.quantisation.compressed_tensors import CompressedTensors
+from vltrain.checkpoint.quantisation.format import Format
+from vltrain.checkpoint.quantisation.gptq import Gptq
+from vltrain.checkpoint.quantisation.rounding import ROUNDINGS, Rounding
+from vltrain.errors import UserError, suggestion
+
+FORMATS = {each.method: each for each in (Gptq, Awq, BitsAndBytes, CompressedTensors)}
+CONFIG_KEYS = ("quantization_config", "compression_config")
+
+
+def read_format(config: dict[str, Any]) -> Format | None:
+    """Of a model's config.json."""
+    if not (settings := next(filter(None, map(config.get, CONFIG_KEYS)), None)):
+        return None
+    try:
+        unnamed = BitsAndBytes.method if settings.keys() & {"load_in_4bit", "load_in_8bit"} else None
+        method = str(settings.get("quant_method", unnamed)).lower()
+        if method not in FORMATS:
+            raise UserError(
+                f"quantization_config has quant_method '{method}', which is not implemented. Use a checkpoint in "
+                f"{', '.join(FORMATS)}, or the unquantised one with --quantization."
+            )
+        return FORMATS[method](settings)
+    except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"quantization_config can't be read ({error!r}). Restore the published file.") from None
+
+
+def choose_rounding(asked: str | None, published: Format | None) -> Rounding | None:
+    """What is left to do at load time. As in vLLM, a checkpoint's own scheme may be named."""
+    if asked is None or (published and asked in (published.method, published.scheme)):
+        return None
+    if asked not in (known := [*ROUNDINGS, *FORMATS]):
+        raise UserError(f"the quantisation '{asked}' is not implemented. {suggestion(asked, known)}")
+    if published:
+        raise UserError(
+            f"the checkpoint is quantised with {published.method} already, and so can't be loaded as {asked}. Leave "
+            "the setting out, or name the unquantised model."
+        )
+    if asked == BitsAndBytes.method:
+        return ROUNDINGS["nf4"]
+    if asked in FORMATS:
+        raise UserError(
+            f"{asked} is a format of checkpoints, and this one is not quantised. Use one of: {', '.join(ROUNDINGS)}."
+        )
+    return ROUNDINGS[asked]

@@ -1,0 +1,96 @@
+"""A model with its decoder's projections rounded, in the compressed-tensors format."""
+
+import logging
+import re
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vltrain.checkpoint.export import write_export
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights, some_of
+from vltrain.checkpoint.quantisation.codes import Codes
+from vltrain.checkpoint.quantisation.format import words_for
+from vltrain.checkpoint.quantisation.rounding import INT4_GROUP
+from vltrain.checkpoint.tensor_file import Pending
+from vltrain.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
+    "int8": ("pack-quantized", {"type": "int", "num_bits": 8, "strategy": "channel"}),
+    "int4": ("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}),
+    "fp8": ("naive-quantized", {"type": "float", "num_bits": 8, "strategy": "channel"}),
+}
+
+
+def write_quantised(target: Path, source: ModelFolder, scheme: str, dtype: torch.dtype) -> None:
+    """With the codes that `--quantization` gives at load time."""
+    if source.quantisation:
+        raise UserError(f"{source.name} is quantised with {source.quantisation.method} already. Name its source.")
+    weights, (layout, arguments) = Weights(source, quantisation=scheme), _SCHEMES[scheme]
+    wanted = [each for each in weights.stored.values() if each.pieces[0].parameter in weights.quantised]
+    group = arguments.get("group_size", 1)
+    rounded = {each.name for each in wanted if len(each.shape) == 2 and each.shape[1] % group == 0}
+    if left := [each.name for each in wanted if each.name not in rounded]:
+        fault = f"the format has no place for stacked experts, or for rows that aren't whole groups ({some_of(left)})"
+        if not rounded:
+            raise UserError(f"nothing can be stored as {scheme}: {fault}. Serve it with --quantization {scheme}.")
+        logger.warning(
+            "Some weights stay unquantised: %s. --quantization %s on a plain export covers all.", fault, scheme
+        )
+
+    codes_of = lru_cache(maxsize=1)(lambda name: weights.matrix(weights.stored[name]))
+    tensors: dict[str, Pending] = {}
+    for name, shape in weights.shapes.items():
+        if name in rounded:
+            leaves = _leaves(partial(codes_of, name), shape, arguments)
+            tensors |= {f"{name.removesuffix('.weight')}.{leaf}": each for leaf, each in leaves.items()}
+        else:
+            tensors[name] = Pending(shape, partial(weights.read, name))
+    plain = [name for name, shape in weights.shapes.items() if len(shape) == 2 and name not in rounded]
+    settings = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layout,
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "format": layout, "weights": {**arguments, "symmetric": True}}
+        },
+        "ignore": ["lm_head", *_patterns(plain, rounded)],
+    }
+    write_export(target, tensors, source, dtype, {}, settings)
+    Weights(ModelFolder(target))  # all names and shapes, as a server would check them
+
+
+def _leaves(codes: Callable[[], Codes], shape: tuple[int, ...], arguments: dict[str, Any]) -> dict[str, Pending]:
+    (rows, columns), bits = shape, arguments["num_bits"]
+    scales = Pending((rows, columns // arguments.get("group_size", columns)), lambda: codes().scales)
+    if arguments["type"] == "float":
+        kind = torch.float8_e4m3fn
+        return {"weight": Pending(shape, lambda: codes().codes.view(kind), kind), "weight_scale": scales}
+
+    def words() -> Tensor:
+        own = codes().codes
+        stream = own[:, ::2] | own[:, 1::2] << 4 if bits == 4 else own ^ 128
+        return torch.cat([stream, stream.new_zeros(rows, -stream.shape[1] % 4)], 1).view(torch.int32)
+
+    return {
+        "weight_packed": Pending((rows, words_for(columns, bits)), words, torch.int32),
+        "weight_scale": scales,
+        "weight_shape": Pending((2,), lambda: torch.tensor(shape), torch.int64),
+    }
+
+
+def _patterns(plain: Collection[str], rounded: Collection[str]) -> list[str]:
+    """By their endings, since transformers puts some families' modules under other parents than their files do."""
+    taken, patterns = "\n".join(f".{name.removesuffix('.weight')}" for name in rounded) + "\n", set()
+    for name in plain:
+        parts = name.removesuffix(".weight").split(".")
+        endings = (".".join(parts[first:]) for first in reversed(range(len(parts))) if not parts[first].isdigit())
+        own = next(ending for ending in endings if f".{ending}\n" not in taken)
+        patterns.add(f"re:(.*\\.)?{re.escape(own)}$")
+    return sorted(patterns)
