@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,11 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import tqdm, validate_repo_id
 from safetensors import SafetensorError, safe_open
 
+from vltrain.checkpoint.hub import download, is_folder
 from vltrain.checkpoint.quantisation import read_format
 from vltrain.checkpoint.score_head import read_score_config
 from vltrain.errors import UserError, located
@@ -25,6 +22,18 @@ from vltrain.platform.paths import typed_path
 SETTINGS_FILE = "vltrain.json"
 EXPORT_FORMAT = 1
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")  # Python files are copied, never run
+_USUAL_FILES = ("config.json", "tokenizer_config.json")
+_OTHER_FILES = (
+    *(
+        "generation_config.json",
+        "model.safetensors.index.json",
+        SETTINGS_FILE,
+        "chat_template.jinja",
+        "chat_template.json",
+    ),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "LICENSE"),
+)
 
 Files = Mapping[str, str | dict[str, Any]]
 """Text or JSON by file name."""
@@ -38,11 +47,13 @@ class ModelFolder:
         self.name = str(model)
         self.overlay: Files = {}
         local, earlier = typed_path(model), Path(earlier_path or "")
-        if earlier_path and not _is_folder(local) and earlier.is_dir():
+        if earlier_path and not is_folder(local) and earlier.is_dir():
             local = earlier
-        self._on_hub = not _is_folder(local)
+        self._on_hub = not is_folder(local)
         revision = earlier.name if earlier.parent.name == "snapshots" else None
-        self.path = _download(self.name, SMALL_FILES, revision) if self._on_hub else local
+        self.path = (
+            download(self.name, _USUAL_FILES, (*_OTHER_FILES, *SMALL_FILES), revision) if self._on_hub else local
+        )
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:
             raise UserError(f"{self.name} has no config.json. Give a model's folder, such as a run's export/.")
@@ -127,7 +138,7 @@ class ModelFolder:
         names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
         if any(Path(name).name != name for name in names):
             raise UserError(f"{self.path}/model.safetensors.index.json names a file outside its folder.")
-        folder = _download(self.name, tuple(names), revision=self.path.name) if self._on_hub else self.path
+        folder = download(self.name, names, revision=self.path.name) if self._on_hub else self.path
         for name in names:
             if not (folder / name).is_file():
                 raise UserError(
@@ -146,31 +157,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object. Repair it or download it again.")
     return content
-
-
-def find_folder(name: str, files: tuple[str, ...]) -> Path:
-    """A local folder, or else those files of a hub id."""
-    return typed_path(name) if _is_folder(typed_path(name)) else _download(name, files)
-
-
-def _is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (unlike the method, it takes a name that is too long)
-
-
-class _BarForLongWaits(tqdm):
-    def __init__(self, *args: Any, **settings: Any) -> None:
-        super().__init__(*args, **{**settings, "delay": 2})
-
-
-def _download(repository: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
-    cure = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
-    try:
-        validate_repo_id(repository)
-    except HFValidationError:
-        raise UserError(f"there is no folder '{repository}'. {cure}") from None
-    try:
-        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
-        return Path(snapshot_download(repository, revision=revision, tqdm_class=_BarForLongWaits, **wanted))
-    except Exception as error:  # the hub client passes on its transport's errors as well as its own
-        reason = str(error).strip().split("\n")[0] or type(error).__name__
-        raise UserError(f"'{repository}' is not a folder, and the hub did not give it ({reason}). {cure}") from None

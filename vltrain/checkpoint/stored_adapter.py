@@ -16,7 +16,8 @@ from safetensors.torch import load
 from torch import Tensor
 
 from vltrain.checkpoint.adapter import ADAPTER_FORMAT, PREFIX
-from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, find_folder, read_json
+from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, read_json
+from vltrain.checkpoint.hub import find_folder
 from vltrain.checkpoint.loading import read_piece, some_of
 from vltrain.checkpoint.names import Piece, Stored, stored_tensors
 from vltrain.errors import UserError, located
@@ -44,7 +45,7 @@ class _Update:
 
 
 def find_adapter(name: str) -> Path:
-    return find_folder(name, (_CONFIG, _TENSORS, SETTINGS_FILE))
+    return find_folder(name, (_CONFIG, _TENSORS), (SETTINGS_FILE,))
 
 
 @contextmanager

@@ -127,8 +127,8 @@ def _report_fit(setting: Setting, capacity: float) -> None:
     )
     if not (best := best_layout(setting, capacity)):
         raise UserError(
-            f"{needs} No layout on {setting.ranks} rank(s) does. Use more of them, LoRA, tune.quantize, a lower data.max_length, or "
-            "no data.validation."
+            f"{needs} No layout on {setting.ranks} rank(s) does. Use more of them, LoRA, tune.quantize, a lower "
+            "data.max_length, or no data.validation."
         )
     _report_plan(best)
     layout, settings = best.recipe.parallel, best.recipe.train

@@ -1,0 +1,61 @@
+"""Files of a local folder, or of a repository on the Hugging Face hub."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils import tqdm, validate_repo_id
+
+from vltrain.errors import UserError
+from vltrain.platform.paths import typed_path
+
+
+def find_folder(name: str, usual: Sequence[str], others: Sequence[str]) -> Path:
+    """A local folder, or else those files of a hub id."""
+    return typed_path(name) if is_folder(typed_path(name)) else download(name, usual, others)
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (unlike the method, it takes a name that is too long)
+
+
+class _BarForLongWaits(tqdm):
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **{**settings, "delay": 2})
+
+
+def download(repository: str, usual: Sequence[str], others: Sequence[str] = (), revision: str | None = None) -> Path:
+    """The `usual` files, which nearly every such repository has, and those `others` that it has, names or patterns."""
+    cure = "Give a model's folder, or a hub id such as HuggingFaceTB/SmolVLM-256M-Instruct."
+    try:
+        validate_repo_id(repository)
+    except HFValidationError:
+        raise UserError(f"there is no folder '{repository}'. {cure}") from None
+    try:
+        with suppress(LocalEntryNotFoundError):
+            wanted: dict[str, Any] = {"allow_patterns": [*usual, *others], "ignore_patterns": "*/*"}
+            folder = Path(snapshot_download(repository, revision=revision, tqdm_class=_BarForLongWaits, **wanted))
+            if all((folder / name).is_file() for name in usual):
+                return folder
+        # Some mirrors serve a repository's files, but no list of them.
+        return _download_by_name(repository, [*usual, *(name for name in others if "*" not in name)], revision)
+    except Exception as error:  # the hub client passes on its transport's errors as well as its own
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        raise UserError(f"'{repository}' is not a folder, and the hub did not give it ({reason}). {cure}") from None
+
+
+def _download_by_name(repository: str, names: Sequence[str], revision: str | None) -> Path:
+    """All of one revision. The first must be there."""
+    folder = Path(hf_hub_download(repository, names[0], revision=revision, tqdm_class=_BarForLongWaits)).parent
+    for name in names[1:]:
+        try:
+            hf_hub_download(repository, name, revision=folder.name, tqdm_class=_BarForLongWaits)
+        except EntryNotFoundError as error:  # also raised when the network fails, and that must not pass for absence
+            causes = (each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
+            if not any(each.response.status_code == 404 for each in causes):
+                raise
+    return folder
