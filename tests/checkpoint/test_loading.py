@@ -94,7 +94,7 @@ def test_a_cut_off_or_missing_file_is_named(tiny, tmp_path):
     [
         ({"hidden_act": "relu2"}, "hidden_act = 'relu2' is not implemented"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic' is not implemented"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is not implemented"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq', which is not implemented"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )

@@ -11,6 +11,8 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.kernels import BACKENDS, Trial
+from vltrain.checkpoint.quantisation.codes import Placed, assemble
+from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
 from vltrain.layers.contexts import PackedContext, PagedContext
 from vltrain.ops import cross_entropy
 from vltrain.ops.experts import ByExpert, choose_experts, grouped_linear
@@ -65,6 +67,33 @@ def test_grouped_linear(backend, counts, outputs, inputs):
     ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device=trial.device)
     x, weight = trial.draw(sum(counts), inputs), trial.draw(len(counts), outputs, inputs)
     trial.check(lambda x, weight: grouped_linear(x, weight, ends), plain, x, weight)
+
+
+@ragged
+@given(
+    st.sampled_from(list(ROUNDINGS)),
+    st.lists(st.integers(0, 5) | st.integers(0, 140), min_size=1, max_size=3),
+    st.integers(1, 130),
+    st.integers(1, 200) | st.sampled_from([64, 96, 128]),
+)
+@example("int8", [1], 100, 70)
+@example("nf4", [2, 0, 7], 33, 70)
+@example("int4", [130], 20, 64)
+@example("fp8", [3, 1], 20, 64)
+def test_quantised_weights(backend, scheme, counts, outputs, inputs):
+    trial = Trial(*backend)
+    matrices = [ROUNDINGS[scheme].apply(trial.draw(outputs, inputs).cpu()) for _ in counts]
+    weight = assemble((len(counts), outputs, inputs), [Placed(index, 0, each) for index, each in enumerate(matrices)])
+    weight = weight.changed(lambda tensor: tensor.to(trial.device))
+    ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device=trial.device)
+
+    def plain(x):
+        return torch.cat(
+            [rows @ each.values().double().T for rows, each in zip(x.split(counts), matrices, strict=True)]
+        )
+
+    x = trial.draw(sum(counts), inputs)
+    trial.check(lambda x: grouped_linear(x, weight, ends) if counts[1:] else linear(x, weight), plain, x)
 
 
 def plain_attention(q, k, v, causal, window):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from vltrain.ops import gpu
 from vltrain.ops.backends import KERNELS
 from vltrain.ops.gpu import kernels, launching
 from vltrain.ops.layouts import Pages
+from vltrain.ops.quantised import Kind, Quantised
 from vltrain.ops.trials import TRIALS, Values
 
 SHARED_BYTES = 99 << 10  # the least that a block has on any card from sm_80 on
@@ -66,6 +68,17 @@ def as_in_a_model(dtype, width, heads, kv_heads, inner, experts=0, top_k=0):
             grad = kernels.grouped_matmul(spread, up.mT, ends)
             kernels.sum_rows(kernels.grouped_matmul(grad, up, ends), places, 1)
             kernels.grouped_outer(grad, spread, ends)
+    for kind, group in ((Kind.INT8, width), (Kind.FP8, width), (Kind.TABLE, 64), (Kind.INT4, 128), (Kind.INT4, 0)):
+        stack, numbers = (experts or 1, 2 * inner), partial(blank, dtype=torch.int32)
+        weight = Quantised(
+            *(kind, width, blank(*stack, width * kind.bits // 8, dtype=torch.uint8)),
+            *(scales := blank(*stack, width // (group or 128), dtype=torch.float32), group),
+            zeros=blank(*scales.shape, dtype=torch.int8) if kind == Kind.INT4 else None,
+            table=blank(16, dtype=torch.float32) if kind == Kind.TABLE else None,
+            **({} if group else {"maps": numbers(2, width), "row_maps": numbers(*stack)}),
+        )
+        kernels.dequantise(weight, dtype)
+        kernels.quantised_matmul(blank(8, width), weight, None, numbers(experts) if experts else None)
 
 
 def as_at_start_up(dtype):
@@ -127,7 +140,7 @@ def test_every_kernel_compiles_without_spills(monkeypatch, tmp_path, capability)
     written = {name for module in modules for name, each in vars(module).items() if isinstance(each, JITFunction)}
     sizes = MODELS["Qwen1.5-MoE-A2.7B"]
     found = compile_all(monkeypatch, tmp_path, capability, lambda: as_in_a_model(torch.bfloat16, *sizes))
-    assert found == written - {"_turn"}  # which is part of _rotate
+    assert found == written - {"_turn", "place_of", "_weights"}  # which are parts of others
 
 
 @pytest.mark.full

@@ -34,10 +34,10 @@ def prompt(pipeline, messages):
 
 
 class Ours:
-    def __init__(self, model, mesh=SINGLE, dtype=torch.float32, **settings):
+    def __init__(self, model, mesh=SINGLE, dtype=torch.float32, quantisation=None, **settings):
         self.device = claim_device()
         self.pipeline = pipeline_of(model, **settings)
-        self.weights = Weights(self.pipeline.folder, mesh)
+        self.weights = Weights(self.pipeline.folder, mesh, quantisation)
         self.model = self.weights.load(dtype, self.device)
         self.cache = FeatureCache()
 

@@ -138,14 +138,25 @@ VIDEO_MODELS = {
 }
 VISION_MODELS = {"idefics3": lambda: tiled_model("Idefics3", tokenizers.IDEFICS), **VIDEO_MODELS}
 MODELS = {**TEXT_MODELS, **VISION_MODELS}
+# Quantisers need multiples of 32. Two ranks still cut a group of the inner width in half.
+WIDE = {"hidden_size": 128, "intermediate_size": 160}
+WIDE_MODELS = {
+    "wide": lambda: text_model("Qwen2", **WIDE, tie_word_embeddings=True),
+    "wide-moe": lambda: text_model(
+        "Qwen2Moe", **WIDE, **{**EXPERTS, "moe_intermediate_size": 96}, shared_expert_intermediate_size=64
+    ),
+    "wide-vl": lambda: qwen_vl(
+        "Qwen2VL", {**QWEN2_TOWER, "embed_dim": 32, "hidden_size": 128}, {**WIDE, **rope(mrope_section=[4, 6, 6])}
+    ),
+}
 
 
 def conversations_for(name):
-    return conversations(with_images=name in VISION_MODELS, with_video=name in VIDEO_MODELS)
+    return conversations(with_images=name in (*VISION_MODELS, "wide-vl"), with_video=name in VIDEO_MODELS)
 
 
 def build(name, folder):
-    model, processor = MODELS[name]()
+    model, processor = {**MODELS, **WIDE_MODELS}[name]()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
