@@ -47,6 +47,10 @@ bench: setup
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.large_data
+	$(BIN)/python -m benchmarks.quantisation HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.quantisation ibm-granite/granite-3.1-1b-a400m-instruct
+	$(BIN)/python -m benchmarks.speculation HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/python -m benchmarks.speculation ibm-granite/granite-3.1-1b-a400m-instruct --rounds 7
 
 bench-gpu: setup
 	$(BIN)/python -m benchmarks.gpu

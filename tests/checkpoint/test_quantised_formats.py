@@ -139,7 +139,7 @@ def test_the_engine_serves_one_under_its_own_name_and_no_other(made):
     question = conversations[0][:-1]
     with Engine(folder, quantization="gptq") as engine:
         (answer,) = engine.chat([question], max_tokens=12, temperature=0)
-    assert answer.tokens == Oracle(folder.with_name("model-plain")).greedy(question, 12)
+    assert answer.token_ids == Oracle(folder.with_name("model-plain")).greedy(question, 12)
     for asked, message in [("int8", "quantised with gptq already"), ("awq", "gptq already"), ("int3", "'int3' is not")]:
         with pytest.raises(UserError, match=message):
             Engine(folder, quantization=asked)

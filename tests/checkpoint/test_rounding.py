@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from bitsandbytes import functional
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.adapters import tuned
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close
+from tests.support.quantisers import nf4
 from tests.support.ranks import run_ranks
 from tests.support.samples import chat
 from tests.support.server import refusal, running
@@ -39,8 +39,8 @@ def drawn(rows, columns):
 @given(SIZES, SIZES)
 def test_nf4_is_that_of_bitsandbytes(rows, columns):
     matrix = drawn(2 * rows, columns)
-    expected = functional.dequantize_4bit(*functional.quantize_4bit(matrix, quant_type="nf4", blocksize=64))
-    torch.testing.assert_close(ROUNDINGS["nf4"].apply(matrix).values(), expected, atol=1e-6, rtol=0)
+    expected = nf4(matrix)[1]
+    torch.testing.assert_close(ROUNDINGS["nf4"].apply(matrix).values(), expected.view_as(matrix), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("scheme", ROUNDINGS)

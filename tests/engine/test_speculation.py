@@ -76,7 +76,7 @@ def test_the_answers_are_the_same(tiny, name, options):
     assert core.scheduler.preemptions or "kv_cache_tokens" not in options
     assert {each.finish_reason for each in found} == {"stop", "length"}
     for ours, plain in zip(found, expected, strict=True):
-        assert (ours.tokens, str(ours), ours.finish_reason) == (plain.tokens, str(plain), plain.finish_reason)
+        assert (ours.token_ids, str(ours), ours.finish_reason) == (plain.token_ids, str(plain), plain.finish_reason)
         assert [each.logprob for each in ours.logprobs] == pytest.approx(
             [each.logprob for each in plain.logprobs], abs=1e-4
         )

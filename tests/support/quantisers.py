@@ -1,7 +1,7 @@
 """Quantised checkpoints, made by each format's own library. Each maker gives a folder that transformers can judge by.
 
-AutoGPTQ and AutoAWQ don't import beside today's transformers, but their layers do. Those pack each matrix, and their own
-forward pass then gives the matrix for a plain twin of the checkpoint.
+AutoGPTQ and AutoAWQ don't import beside today's transformers, but their layers do. Those pack each matrix, and their
+own forward pass then gives the matrix for a plain twin of the checkpoint.
 """
 
 import importlib
@@ -21,6 +21,7 @@ from tests.support.oracle import Oracle
 from tests.support.tiny import edited_copy
 
 PROJECTIONS = r"model\..*_proj\.weight"
+torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its operators for each new shape
 
 
 @cache
@@ -99,17 +100,18 @@ def awq(source, folder):
     return _each_matrix(source, folder, config, pack)
 
 
-def nf4_twin(source, folder, wanted=PROJECTIONS):
-    """Matrix by matrix, since transformers leaves a mixture's experts unquantised."""
+def nf4(weight):
     from bitsandbytes import functional
 
-    def pack(weight):
-        codes, state = functional.quantize_4bit(weight, quant_type="nf4", blocksize=64)
-        tensors = {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
-        return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state)
+    codes, state = functional.quantize_4bit(weight, quant_type="nf4", blocksize=64)
+    tensors = {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
+    return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state)
 
+
+def nf4_twin(source, folder, wanted=PROJECTIONS):
+    """Matrix by matrix, since transformers leaves a mixture's experts unquantised."""
     config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-    return _each_matrix(source, folder, config, pack, wanted)
+    return _each_matrix(source, folder, config, nf4, wanted)
 
 
 def _loader(source):

@@ -75,7 +75,7 @@ class Rank:
         self.weight_bytes = model.quantised_bytes + sum(each.nbytes for each in model.parameters() if not each.is_meta)
         if model.quantised_bytes:
             scheme = folder.quantisation.method if folder.quantisation else options.quantization
-            logger.info("Quantisation: %s. This rank's weights take %.2f GB.", scheme, self.weight_bytes / 1e9)
+            logger.info("Quantisation: %s. This rank's weights take %.0f MB.", scheme, self.weight_bytes / 1e6)
         self.adapters = [self.add_adapter(number, path) for number, path in enumerate(plan.adapters, 1)]
         self.working_bytes = 0
         if not folder.config.decoder.score:
