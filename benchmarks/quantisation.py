@@ -13,17 +13,22 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+import torch.nn.functional as F
 
 from benchmarks.ratios import ratio_of
 from vltrain import Engine
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.data.packing import Segment
+from vltrain.engine.blocks import blocks_for
+from vltrain.engine.runner import Work
 from vltrain.platform.device import claim_device
 
 RECORDS = Path("../shared/data/hh-helpful/validation.jsonl")
-_DECODED = 64
+_DECODED, _WINDOW = 64, 512
 
 
 def read_pairs(path: Path, count: int) -> list[dict[str, Any]]:
@@ -31,11 +36,19 @@ def read_pairs(path: Path, count: int) -> list[dict[str, Any]]:
         return list(map(json.loads, islice(lines, count)))
 
 
-def perplexity(engine: Engine, pairs: list[dict[str, Any]]) -> tuple[float, int]:
-    """Over every token of the preferred conversations, and their number."""
-    answers = engine.chat([each["prompt"] + each["chosen"] for each in pairs], max_tokens=1, prompt_logprobs=0)
-    logprobs = [each.logprob for answer in answers for each in answer.prompt_logprobs]
-    return math.exp(-fmean(logprobs)), len(logprobs)
+def windows_of(engine: Engine, pairs: list[dict[str, Any]], count: int) -> np.ndarray:
+    """Of the preferred replies as running text. A chat model predicts its template's own words very badly."""
+    text = "\n\n".join(" ".join(each["chosen"][0]["content"].split()) for each in pairs)
+    tokens = engine._service.catalog.base.pipeline.format.tokenizer.encode(text).ids
+    return tokens[: count * _WINDOW].reshape(count, _WINDOW)
+
+
+def perplexity(engine: Engine, windows: np.ndarray) -> float:
+    runner, places, losses = engine._service.ranks.first.runner, np.arange(_WINDOW), []
+    for tokens in windows:
+        logits = runner.run(Work([Segment(tokens, np.tile(places, (3, 1)), places[:-1])], [range(blocks_for(_WINDOW))]))
+        losses.append(F.cross_entropy(logits.cpu(), torch.tensor(tokens[1:])).item())
+    return math.exp(fmean(losses))
 
 
 def decoding_rate(engine: Engine, messages: list[dict[str, Any]]) -> float:
@@ -60,18 +73,18 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--schemes", nargs="*", default=["int8", "fp8", "int4", "nf4"])
     parser.add_argument("--records", type=Path, default=RECORDS, help="Pairs with prompt and chosen.")
-    parser.add_argument("--count", type=int, default=40)
+    parser.add_argument("--windows", type=int, default=8, help="Of 512 tokens, for the perplexity.")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    pairs, schemes, loads = read_pairs(options.records, options.count), [None, *options.schemes], {}
+    pairs, schemes, loads = read_pairs(options.records, 250), [None, *options.schemes], {}
     for scheme in schemes:  # first, since a child's peak starts at its parent's
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             loads[scheme] = process.submit(loading, options.model, scheme).result()
     with Engine(options.model, dtype="float32", kv_cache_tokens=4096) as engine:
-        exact, tokens = perplexity(engine, pairs)
-    print(f"float32: perplexity {exact:.3f}, over {tokens:,} tokens", flush=True)
+        exact = perplexity(engine, windows := windows_of(engine, pairs, options.windows))
+    print(f"float32: perplexity {exact:.3f}, over {windows.size:,} tokens", flush=True)
     with ExitStack() as stack:
-        settings = {"dtype": "bfloat16", "kv_cache_tokens": 4096}
+        settings = {"dtype": "bfloat16", "kv_cache_tokens": 4096, "enable_prefix_caching": False}
         engines = {each: stack.enter_context(Engine(options.model, quantization=each, **settings)) for each in schemes}
         rounds = [
             {scheme: decoding_rate(engine, pair["prompt"][:1]) for scheme, engine in engines.items()}
@@ -79,7 +92,7 @@ def main() -> None:
         ][1:]  # the first warms up
         for scheme, engine in engines.items():
             (held, peak, seconds), rates = loads[scheme], [each[scheme] for each in rounds]
-            found = perplexity(engine, pairs)[0]
+            found = perplexity(engine, windows)
             print(
                 f"{scheme or 'bfloat16'}: perplexity {found:.3f} ({found / exact - 1:+.1%}); {median(rates):.1f} "
                 f"tokens/s, {ratio_of(rates, [each[None] for each in rounds])}; weights {held / 1e6:.0f} MB "

@@ -48,11 +48,15 @@ struct Product {
   // When memory is the limit.
   void with_few_rows(Team& team, Int tasks) const {
     const Int rows = x.size[0], outputs = weight.size[0], padded = round_up(x.size[1], LANES);
-    const Int run = round_up(parts(outputs, tasks * parts(outputs, 1024 * tasks)), LANES);
+    const Int run = round_up(parts(outputs, tasks * parts(outputs, 1024 * tasks)), LANES), slab = rows > FEW_ROWS ? SLAB_ROWS : run;
     team.share(parts(outputs, run), [&](Int task) {
       auto [wide, sums] = scratch(rows * padded, rows * run);
       widen(x, wide, padded);
-      (weight.bytes == 2 ? DOTS<uint16_t> : DOTS<float>)[rows - 1](wide, padded, weight.slice(0, task * run, run), sums, run);
+      const Array own = weight.slice(0, task * run, run);
+      for (Int top = 0; top < own.size[0]; top += slab)
+        for (Int row = 0; row < rows; row += FEW_ROWS)
+          (weight.bytes == 2 ? DOTS<uint16_t> : DOTS<float>)[least(FEW_ROWS, rows - row) - 1](
+              wide + row * padded, padded, own.slice(0, top, slab), sums + row * run + top, run);
       narrow(sums, run, false, out.slice(1, task * run, run), bias ? bias.slice(0, task * run, run) : bias, adds);
     });
   }
@@ -105,7 +109,7 @@ struct Product {
 
   void run(Team& team, Int tasks) const {
     if (!out.size[0] || !out.size[1]) return;
-    x.size[0] <= FEW_ROWS && weight.stride[1] == 1 ? with_few_rows(team, tasks) : in_blocks(team, tasks);
+    x.size[0] <= several_rows(x) && weight.stride[1] == 1 ? with_few_rows(team, tasks) : in_blocks(team, tasks);
   }
 };
 

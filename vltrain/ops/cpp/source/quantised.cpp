@@ -1,31 +1,11 @@
-// Weights in the form of ops/quantised.py. They are decoded in registers, or a slab at a time in the cache.
+// Products with quantised weights, which are decoded in registers, or a slab at a time in the cache.
 #include <vector>
 
+#include "coded.h"
 #include "matmul.h"
 #include "team.h"
 
 namespace {
-
-enum Kind { INT4, TABLE, INT8, FP8 };
-constexpr Int RUN = 32, STREAMS = 3, SLAB_ROWS = 96;
-template <Kind K>
-constexpr Int RUN_BYTES = K == INT4 || K == TABLE ? RUN / 2 : RUN;
-
-using Integers = int32_t __attribute__((vector_size(4 * LANES)));
-
-INLINE Integers load_signed(const void* from) {
-#if defined(__AVX512F__) && LANES == 16
-  return Integers(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
-#elif defined(__AVX2__) && LANES == 8
-  return Integers(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
-#else
-  int8_t bytes __attribute__((vector_size(LANES)));
-  memcpy(&bytes, from, LANES);
-  return __builtin_convertvector(bytes, Integers);
-#endif
-}
-
-INLINE Vector as_floats(Integers values) { return __builtin_convertvector(values, Vector); }
 
 // The value of each lane's code, which is in its lowest bits.
 template <Kind K>
@@ -59,6 +39,15 @@ INLINE void for_run(const char* codes, const float* table, Adjust adjust, Each e
     return;
   }
 #endif
+#if defined(__AVX2__) && defined(__F16C__) && LANES == 8
+  if constexpr (K == FP8) {  // by way of float16, whose exponent's bias is larger by 8
+    UNROLL for (Int at = 0; at < RUN; at += LANES) {
+      const __m128i codes16 = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + at)));
+      each(at, adjust(Vector(_mm256_cvtph_ps(_mm_slli_epi16(codes16, 7) & _mm_set1_epi16(~0x4000))) * 256.f));
+    }
+    return;
+  }
+#endif
   UNROLL for (Int at = 0; at < RUN_BYTES<K>; at += LANES) {
     const Integers bytes = load_signed(codes + at);
     each(at, adjust(decoded<K>(bytes, table)));
@@ -66,25 +55,7 @@ INLINE void for_run(const char* codes, const float* table, Adjust adjust, Each e
   }
 }
 
-struct Coded {
-  Array codes, scales, zeros, table, maps, row_maps;
-  Int kind, group, columns;
-
-  Int rows() const { return codes.size[1]; }
-  Int room_for_groups() const { return round_up(scales.size[2], LANES); }
-  const char* line(Int expert, Int row) const { return codes[expert][row].data; }
-
-  // A row's scales, and its zeros if there are any, as floats.
-  INLINE void groups_of(Int expert, Int row, float* to_scales, float* to_zeros) const {
-    const Array own = scales[expert][row];
-    for (Int at = 0; at < own.size[0]; at += LANES) store(to_scales + at, own.get(at));
-    if (!zeros) return;
-    const int8_t* from = zeros[expert][row].as<int8_t>();
-    Int at = 0;
-    for (; at + LANES <= own.size[0]; at += LANES) store(to_zeros + at, as_floats(load_signed(from + at)));
-    for (; at < own.size[0]; at++) to_zeros[at] = from[at];
-  }
-
+struct Coded : Codes {
   template <Kind K>
   void expand(Int expert, Int first, const Array& out) const {
     auto [scale, zero] = scratch(room_for_groups(), room_for_groups());
@@ -156,11 +127,16 @@ struct Coded {
   void multiply(Team& team, Int tasks, Int expert, const Array& x, const Array& bias, const Array& out) const {
     const Int inputs = x.size[0], padded = round_up(columns, RUN);
     if (!inputs) return;
-    const bool is_few = inputs <= FEW_ROWS && !maps, is_plain = RUN_BYTES<K> == RUN && scales.size[2] == 1 && !zeros;
+    const bool is_plain = RUN_BYTES<K> == RUN && scales.size[2] == 1 && !zeros;
+    const bool is_whole = HAS_WHOLE_DOTS && x.bytes == 2 && (RUN_BYTES<K> < RUN || (K == INT8 && is_plain));
+    const bool is_few = inputs <= (is_whole ? 32 : FEW_ROWS) && !maps;
     const Int height = is_few ? round_up(parts(rows(), tasks * parts(rows(), 1024 * tasks)), LANES) : SLAB_ROWS;
     team.share(parts(rows(), height), [&](Int task) {
       const Int first = task * height;
       const Array to = out.slice(1, first, height), own_bias = bias ? bias.slice(0, first, height) : bias;
+#if HAS_WHOLE_DOTS
+      if (is_few && is_whole) return whole_dots(*this, expert, first, x, own_bias, to);
+#endif
       if (is_few) {
         auto [wide, sums, groups] = scratch(inputs * padded, inputs * height, 2 * STREAMS * room_for_groups());
         for (Int row = 1; row <= inputs; row++) std::fill_n(wide + row * padded - RUN, RUN, 0.f);
