@@ -122,6 +122,15 @@ def test_under_tensor_parallelism(made, ranks, whole_experts):
         assert_alike(case, found, made(case)[2])
 
 
+def test_gptq_s_second_layout_stores_its_zeros_as_they_are(made, tmp_path):
+    folder, conversations, expected = made("gptq")
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"}
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {name: each + 0x11111111 if name.endswith("qzeros") else each for name, each in tensors.items()}
+    save_file(tensors, edited_copy(folder, tmp_path / "model", quantization_config=config) / "model.safetensors")
+    assert_all_close(Ours(tmp_path / "model").packed(conversations), expected, 1e-4)
+
+
 def test_llm_int8_is_run_without_rounding_its_inputs(tiny, tmp_path):
     folder, conversations = (
         quantisers.bitsandbytes(tiny("wide"), tmp_path / "m", load_in_8bit=True),

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support.ours import example, pipeline_of
 from tests.support.samples import chat, noise
 from tests.support.tiny import MODELS, conversations_for
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
 from vltrain.engine.graphs import Carried
@@ -26,6 +28,7 @@ from vltrain.models.model import Model
 from vltrain.ops.backends import KERNELS
 from vltrain.ops.gpu import launching
 from vltrain.ops.kernels import Kernels, Pick, using
+from vltrain.ops.quantised import InputRounding, Kind
 from vltrain.training.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.tasks import Supervised
@@ -145,6 +148,20 @@ def test_training_and_serving_never_wait(request, name):
     )
     assert {"_decode_attention", "_write_kv", "_rotate", "_add_norm", "_activate", "_log_totals"} <= mode.launched
     assert ("_grouped_matmul" in mode.launched) == bool(model.config.experts)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "nf4"])
+def test_quantised_layers_never_wait(request, scheme):
+    model, segments = inputs_of(request, "qwen2_moe")
+    weights = Weights(ModelFolder(request.getfixturevalue("tiny")("qwen2_moe")), quantisation=scheme)
+    held = {name: weights.held(name, DTYPE, torch.device("cpu")) for name in weights.quantised}
+    with fake_device() as mode, torch.no_grad():
+        fill(model, CUDA)
+        for name, weight in held.items():
+            weight.inputs = InputRounding(Kind.FP8)
+            model.set_parameter(name, weight.changed(lambda t: torch.empty(t.shape, dtype=t.dtype, device=CUDA)))
+        Objective(MediaEncoder(model, FeatureCache()), Supervised()).sums(micro_batch(segments), Tally())
+    assert {"_dequantise", "_quantised_matmul"} <= mode.launched
 
 
 @pytest.mark.parametrize("name", ["qwen2_moe", "qwen3_vl_moe", "qwen2_5_vl"])

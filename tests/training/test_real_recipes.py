@@ -33,10 +33,15 @@ def assert_served_as_evaluated(finished, max_tokens):
 
 @pytest.mark.full
 @pytest.mark.usefixtures("all_cores")
-@pytest.mark.parametrize(("name", "least"), [("trashnet", 0.76), ("receipts", 0.20)])
-def test_a_recipe_learns_its_task(reference, tmp_path, name, least):
+@pytest.mark.parametrize(
+    ("name", "changes", "least"),
+    [("trashnet", [], 0.76), ("trashnet", ["tune.quantize=nf4"], 0.765), ("receipts", [], 0.20)],
+)
+def test_a_recipe_learns_its_task(reference, tmp_path, name, changes, least):
     overrides = [f"data.{split}={reference}/data/{name}/{split}.jsonl" for split in ("train", "validation")]
-    recipe = Recipe.from_file(RECIPES / f"{name}.yaml", [*overrides, f"output={tmp_path}", "train.dtype=float32"])
+    recipe = Recipe.from_file(
+        RECIPES / f"{name}.yaml", [*overrides, *changes, f"output={tmp_path}", "train.dtype=float32"]
+    )
     finished = train(recipe)
     assert column(finished, "eval/exact_match")[-1] >= least
     assert_served_as_evaluated(finished, recipe.eval.max_new_tokens)

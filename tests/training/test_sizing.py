@@ -145,6 +145,17 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
     assert [traffic.tensor, traffic.expert] == pytest.approx([sent["tensor"], sent["expert"]], rel=0.1)
 
 
+def test_qlora_on_a_7b_model_is_planned_within_16_gb(reference):
+    folder, plans = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct"), {}
+    for quantize in (None, "nf4"):
+        sections = {"data": {"train": "unread", "max_length": 4096}, "tune": {"quantize": quantize}}
+        recipe = Recipe(model=folder.path, output="unused", **sections)
+        plans[quantize] = plan_memory(Setting(recipe, folder, 1, torch.device("cuda"), torch.bfloat16))
+    assert plans["nf4"].total < 0.9 * 16e9 < plans[None].total
+    projections = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944)
+    assert plans[None].weights - plans["nf4"].weights == pytest.approx(projections * (16 - 4.5) / 8)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
     folder = ShrunkenFolder(tiny(name), tmp_path / "model.safetensors")
@@ -168,6 +179,7 @@ def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
         ("trashnet", []),
         ("trashnet", ["tune={vision: full, connector: full, language: full}"]),
         ("granitemoe", []),
+        ("granitemoe", ["tune.quantize=nf4"]),
     ],
     ids=str,
 )

@@ -42,7 +42,9 @@ def download(repository: str, usual: Sequence[str], others: Sequence[str] = (), 
             if all((folder / name).is_file() for name in usual):
                 return folder
         # Some mirrors serve a repository's files, but no list of them.
-        return _download_by_name(repository, [*usual, *(name for name in others if "*" not in name)], revision)
+        # The usual ones come first and last, so that a download that was cut off doesn't pass for whole.
+        names = [usual[0], *(name for name in others if "*" not in name), *usual[1:]]
+        return _download_by_name(repository, names, revision)
     except Exception as error:  # the hub client passes on its transport's errors as well as its own
         reason = str(error).strip().split("\n")[0] or type(error).__name__
         raise UserError(f"'{repository}' is not a folder, and the hub did not give it ({reason}). {cure}") from None
