@@ -15,6 +15,9 @@ from tests.support.ours import Ours, assert_all_close
 from tests.support.ranks import run_ranks
 from tests.support.tiny import conversations_for, edited_copy
 from vltrain import Engine, UserError
+from vltrain.checkpoint.export import merged_tensors, write_export
+from vltrain.ops.quantised import InputRounding, Kind
+from vltrain.ops.reference import dequantise
 from vltrain.parallel.mesh import Mesh
 
 
@@ -131,6 +134,55 @@ def test_gptq_s_second_layout_stores_its_zeros_as_they_are(made, tmp_path):
     assert_all_close(Ours(tmp_path / "model").packed(conversations), expected, 1e-4)
 
 
+def test_the_settings_may_stand_elsewhere_and_no_export_keeps_them(made, tmp_path):
+    folder, conversations, expected = made("gptq 8 bits by row")
+    config = json.loads((folder / "config.json").read_text())
+    settings = {**config["quantization_config"], "dynamic": {"-:.*visual.*": {}}}
+    nested = {"text_config": {**config["text_config"], "quantization_config": settings}}
+    edited_copy(folder, tmp_path / "nested", quantization_config=None, **nested)
+    edited_copy(
+        folder, edited_copy(folder, tmp_path / "apart", quantization_config=None), "quantize_config.json", **settings
+    )
+    for name in ("nested", "apart"):
+        weights = (ours := Ours(tmp_path / name)).weights
+        assert_all_close(ours.packed(conversations), expected, 1e-4)
+        tensors = merged_tensors(
+            weights.skeleton, weights, partial(weights.parameter, dtype=torch.float32, device=ours.device)
+        )
+        write_export(out := tmp_path / f"{name}-export", tensors, weights.folder, torch.float32, {})
+        assert_all_close(logits_of(out, conversations), expected, 1e-4)
+        assert not Ours(out).weights.quantised
+
+
+def test_experts_that_their_family_publishes_stacked(tiny, tmp_path):
+    path = shutil.copytree(tiny("qwen3_vl_moe"), tmp_path / "apart") / "model.safetensors"
+    tensors, conversations = load_file(tiny("qwen3_vl_moe") / path.name), conversations_for("qwen3_vl_moe")[:2]
+    for name in [name for name in tensors if ".experts." in name]:
+        module, _, leaf = name.rpartition(".")
+        for expert, matrix in enumerate(tensors.pop(name)):
+            parts = zip(("gate", "up"), matrix.chunk(2), strict=True) if "up" in leaf else [("down", matrix)]
+            tensors |= {f"{module}.{expert}.{part}_proj.weight": each.clone() for part, each in parts}
+    save_file(tensors, path)
+    quantisers.nf4_twin(path.parent, tmp_path / "model", r".*language_model.*_proj\.weight")
+    assert_all_close(Ours(path.parent).packed(conversations), logits_of(tiny("qwen3_vl_moe"), conversations), 1e-4)
+    assert_all_close(*(Ours(tmp_path / name).packed(conversations) for name in ("model", "model-plain")), 1e-4)
+
+
+def test_fixed_input_scales_apply_before_the_router_s_weights(tiny):
+    ours = Ours(tiny("qwen3_moe"), quantisation="int8")
+    layer, x = ours.model.decoder.layers[0].mlp, torch.randn(9, 48, generator=torch.Generator().manual_seed(0))
+    down, scales = layer.expert_down.quantised, torch.linspace(0.05, 0.2, 5)
+    down.inputs, down.input_scales = InputRounding(Kind.INT8), scales.to(ours.device)
+    found, routing = layer(x.to(ours.device))
+    up, down = (dequantise(each, torch.float32).cpu() for each in (layer.expert_up.quantised, down))
+    for token, chosen in enumerate(routing.chosen.cpu()):
+        gates, values = (up[chosen] @ x[token]).chunk(2, 1)
+        rounded = (torch.nn.functional.silu(gates) * values / scales[chosen, None]).round() * scales[chosen, None]
+        shares = routing.probabilities.cpu()[token, chosen]
+        expected = shares / shares.sum() @ (down[chosen] @ rounded[..., None])[..., 0]
+        torch.testing.assert_close(found[token].cpu(), expected, atol=1e-5, rtol=0)
+
+
 def test_llm_int8_is_run_without_rounding_its_inputs(tiny, tmp_path):
     folder, conversations = (
         quantisers.bitsandbytes(tiny("wide"), tmp_path / "m", load_in_8bit=True),
@@ -167,6 +219,7 @@ def group(**changes):
         ("gptq", {"bits": 8}, r"qweight has shape \[20, 128\], but config.json calls for \[40, 128\]"),
         ("gptq", {"group_size": 0}, "group_size = 0 must be"),
         ("gptq", {"quant_method": "bitsandbytes"}, "no tensor is stored as bitsandbytes"),
+        ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, "dynamic = .* Use a checkpoint without it"),
         ("awq", {"version": "gemv"}, "version = 'gemv' is not"),
         ("w4 groups", {"format": "nvfp4-pack-quantized", **group()}, "format = 'nvfp4-pack-quantized' is not"),
         ("w4 groups", {"kv_cache_scheme": FLOAT8}, "kv_cache_scheme = .* is not"),

@@ -56,7 +56,11 @@ def answers(folder, questions, settings, **options):
         ("qwen2", {"enforce_eager": True, "max_num_batched_tokens": 9}),
         ("granitemoe", {"kv_cache_tokens": 176, "quantization": "int8"}),
         pytest.param("qwen3_vl", {"tensor_parallel_size": 2}, marks=[pytest.mark.full, pytest.mark.gpus(2)]),
-        pytest.param("llama", {"pipeline_parallel_size": 2, "kv_cache_tokens": 176}, marks=pytest.mark.gpus(2)),
+        pytest.param(
+            "llama",
+            {"pipeline_parallel_size": 2, "kv_cache_tokens": 176},
+            marks=[pytest.mark.full, pytest.mark.gpus(2)],
+        ),
     ],
 )
 def test_the_answers_are_the_same(tiny, name, options):

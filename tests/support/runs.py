@@ -60,6 +60,11 @@ def train_before(step, recipe):
         train(recipe)
 
 
+def without_probes():
+    """For counting the steps' own work: saving and exporting also run a few records."""
+    return patch.object(Trainer, "_probes", lambda _: [])
+
+
 def _train_each(recipes):
     return [train(recipe) for recipe in recipes]
 

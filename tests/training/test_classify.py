@@ -129,7 +129,7 @@ def test_a_classifier_trained_further_keeps_its_classes_and_its_head(recipe):
         (["cat", ["dog"], "dog"], {}, "is of the wrong type"),
         ([0, 1.5, 1, 0, 1, 1], {}, "the label 1.5 is of the wrong type"),
         ([0.5, "high", 0.7], {}, 'the label "high" is of the wrong type'),
-        ([0.5, float("nan"), 0.7], {}, "the label NaN is of the wrong type"),
+        ([0.5, float("nan"), 0.7], {}, 'has no "label"'),  # as pandas writes an empty cell
         ([[0, 1, 0], [0, 1], [1, 0, 0], [1, 1, 0]], {}, "the label [0, 1] is of the wrong type"),
         ([1, 0, 2], {"labels": [1, 2]}, "the label '0' is unknown"),
         (["cat", "", "dog"], {}, 'has no "label"'),

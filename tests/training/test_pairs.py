@@ -24,6 +24,7 @@ from tests.support.runs import (
     run_each,
     train_before,
     weights_of,
+    without_probes,
 )
 from tests.support.samples import chat, conversations, noise, pairs_of, read_rows, sides_of, turn, write_records
 from tests.support.tiny import conversations_for
@@ -96,7 +97,7 @@ def test_a_shared_prompt_gives_the_gradients_of_two_sequences(tiny, tmp_path, na
     unlike = [[*chat([noise(40, 30, 5), "This?"], "a"), *chat([noise(40, 30, seed), "And?"], "b")] for seed in (6, 7)]
     data = write_records(tmp_path / "train.jsonl", [*records, dict(zip(("chosen", "rejected"), unlike, strict=True))])
     start = run(recipe_for(tiny(name), data, tmp_path / "still", task="reward", train={"lr": 0})).export
-    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward, without_probes():
         finished = run(recipe_for(tiny(name), data, tmp_path / "run", task="reward", tune=FULL))
     oracle, sides, batch = ScoreOracle(start), [*sides_of(records), *unlike], forward.call_args.args[1]
     apart = sum(oracle.inputs(messages)["input_ids"].numel() for messages in sides)
@@ -166,7 +167,7 @@ def test_resuming(tiny, tmp_path, task, keeps_references):
     train_before(4, recipes[0])
     if not keeps_references:
         (tmp_path / "run/references.safetensors").unlink()
-    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward:
+    with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward, without_probes():
         resumed = run(recipes[0])
     assert forward.call_count == (2 if keeps_references else 4)
     assert column(resumed, "loss") == pytest.approx(column(run(recipes[1]), "loss"), abs=1e-5)
@@ -182,7 +183,7 @@ def test_resuming(tiny, tmp_path, task, keeps_references):
             "makes the chosen and rejected answers identical",
         ),
         ({"messages": chat(["Hi"], "Hello")}, "not a pair of answers"),
-        ({"question": "Hi", "chosen": "a", "rejected": "b"}, "follow no question"),
+        ({"opening": "Hi", "chosen": "a", "rejected": "b"}, "follow no question"),
         ({"messages": chat(["Hi"], "a"), "chosen": "a", "rejected": "b"}, "follow no question"),
         ({"prompt": "Hi", "chosen": "a", "rejected": "b", "margin": "big"}, 'the margin is "big"'),
     ],

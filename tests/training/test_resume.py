@@ -23,6 +23,7 @@ from tests.support.runs import (
     run,
     snapshot,
     train_before,
+    without_probes,
 )
 from tests.support.samples import chat, noise, write_records
 from tests.support.tiny import edited_copy
@@ -66,7 +67,7 @@ def test_resuming_within_an_epoch_repeats_nothing_and_decodes_nothing_skipped(re
     settings = {"train": {"steps": None, "epochs": 3, "batch_size": 2, "save_every": 1}, "tune": LORA}
 
     def decoded_in(action):
-        with patch.object(ImageSource, "load", autospec=True, side_effect=ImageSource.load) as load:
+        with patch.object(ImageSource, "load", autospec=True, side_effect=ImageSource.load) as load, without_probes():
             action()
         return [str(call.args[0]) for call in load.call_args_list]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from vltrain.checkpoint.folder import SMALL_FILES, Files, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, Stored
-from vltrain.checkpoint.quantisation import CONFIG_KEYS
+from vltrain.checkpoint.quantisation import without_format
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.errors import UserError
 from vltrain.layers.linear import Linear
@@ -57,7 +57,8 @@ def merged_tensors(model: Model, weights: Weights, read: Reader) -> dict[str, Pe
         tensors[name] = whole(stored)
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
             tensors[weights.tied_copy] = tensors[name]
-    return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in weights.unused}
+    unused = [] if weights.folder.quantisation else weights.unused  # codes would mean nothing here
+    return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in unused}
 
 
 def write_export(
@@ -76,8 +77,7 @@ def write_export(
                 shutil.copyfile(path, target / path.name)
     script = package_files(__package__).joinpath("server.py.in").read_text("utf-8")
     config: Any = files.get("config.json", source.raw_config)
-    config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
-    config |= {"quantization_config": quantisation} if quantisation else {}
+    config = without_format(config) | ({"quantization_config": quantisation} if quantisation else {})
     write_files(target, {**files, "config.json": _with_dtype(config, dtype_name(dtype)), "server.py": script})
     _write_shards(target, tensors, dtype)
 

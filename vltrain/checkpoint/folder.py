@@ -63,7 +63,9 @@ class ModelFolder:
                 raise UserError(
                     f"model_type {model_type!r} is not supported. Use a model of type {', '.join(FAMILIES)}."
                 )
-            self.quantisation = read_format(self.raw_config)
+            apart = self.read_json("quantize_config.json")  # AutoGPTQ's own file
+            fallback = {"quantization_config": apart and {"quant_method": "gptq", **apart}}
+            self.quantisation = read_format(self.raw_config) or read_format(fallback)
             self.family = FAMILIES[model_type]
             try:
                 self.config = self.family.read(self.raw_config)

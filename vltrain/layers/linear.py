@@ -101,11 +101,11 @@ class Linear(nn.Module):
         if bias is not None and self.inputs.group.rank > 0:
             bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
         weight: Weight = self.quantised or sum_copies(self.weight, self.output_split)
-        x = rounded_inputs(x, self.quantised, self.inputs.group)
-        if factors := self.lora_factors():
+        rounded, factors = rounded_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
+        if factors and rounded is x:
             return lora_linear(x, weight, bias, *factors, self.lora_widths, self.lora_scale)
-        y = linear(x, weight, bias)
-        for rows, twin in self.twins_in(adapters):
+        y = linear(rounded, weight, bias)
+        for rows, twin in [(slice(None), self)] if factors else self.twins_in(adapters):
             assert twin.lora_a is not None and twin.lora_b is not None
             add_update(y[rows], x[rows], twin.lora_a, twin.lora_b, twin.lora_widths, twin.lora_scale)
         return y

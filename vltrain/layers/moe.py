@@ -51,8 +51,9 @@ class ExpertLinear(Linear):
 
     def forward(self, x: Tensor, ends: Tensor, tokens: Tensor | None, adapters: Adapters) -> Tensor:  # type: ignore[override]
         """`tokens` is each row's place in the batch, which `adapters` need."""
-        x = rounded_inputs(x, self.quantised, self.inputs.group, ends)
-        y = grouped_linear(x, self.quantised or self.weight, ends)
+        y = grouped_linear(
+            rounded_inputs(x, self.quantised, self.inputs.group, ends), self.quantised or self.weight, ends
+        )
         for rows, twin in self.twins_in(adapters):
             assert tokens is not None and isinstance(twin, ExpertLinear)
             y += twin.update(x, ends).where(((tokens >= rows.start) & (tokens < rows.stop))[:, None], 0)
@@ -94,8 +95,12 @@ class MoE(nn.Module):
         tokens = dispatch.send(by_expert.order // config.top_k) if adapters else None
         # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
         row_weights = dispatch.send(by_expert.sort(weights))
-        rows = activate(self.expert_up(rows, dispatch.ends, tokens, adapters), config.activation, True, row_weights)
-        y = by_expert.combine(dispatch.send_back(self.expert_down(rows, dispatch.ends, tokens, adapters)))
+        # But a fixed scale for that matmul's inputs was calibrated on unweighted ones.
+        is_late = self.expert_down.quantised is not None and self.expert_down.quantised.input_scales is not None
+        rows = self.expert_up(rows, dispatch.ends, tokens, adapters)
+        rows = activate(rows, config.activation, True, None if is_late else row_weights)
+        rows = self.expert_down(rows, dispatch.ends, tokens, adapters)
+        y = by_expert.combine(dispatch.send_back(rows.mul_(row_weights) if is_late else rows))
         if config.shared:
             y = y + F.sigmoid(self.shared_gate(x, adapters)) * self.shared(x, adapters)
         return y, Routing(share_gradient(probabilities, self.group), chosen)

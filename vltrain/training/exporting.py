@@ -60,7 +60,13 @@ class Exporter:
             adapter.write(partial, self.origin.export_files, self.recipe.tune.quantize)
 
     def write_export(
-        self, target: Path, device: torch.device, dtype: str = "auto", check: bool = True, quantize: str | None = None
+        self,
+        target: Path,
+        device: torch.device,
+        dtype: str = "auto",
+        check: bool = True,
+        quantize: str | None = None,
+        kernels: str = "auto",
     ) -> None:
         """`auto` is the recipe's export.dtype. The `device` runs the check."""
         chosen = next(DTYPES[name] for name in (dtype, self.recipe.export.dtype, self.origin.dtype) if name != "auto")
@@ -73,7 +79,7 @@ class Exporter:
             tensors = merged_tensors(self.skeleton, self.weights, self._read)
             write_export(plain, tensors, self.weights.folder, chosen, self.origin.export_files)
             Weights(ModelFolder(plain))  # all names and shapes, as a server would check them
-            if proof := prove(plain, probes, self.recipe, self.origin.dtype, device) if probes else None:
+            if proof := prove(plain, probes, self.recipe, self.origin.dtype, device, kernels) if probes else None:
                 logger.info("%s", proof)
             elif check:
                 logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")

@@ -163,7 +163,10 @@ class Job:
         def write() -> None:
             exporter, adapter = Exporter(checkpoint), self.run.folder / "adapter"
             exporter.write_adapter(adapter) if exporter.has_adapter else shutil.rmtree(adapter, ignore_errors=True)
-            exporter.write_export(self.run.export, self.world.device, check=self.recipe.export.check)
+            exporter.write_export(
+                self.run.export, self.world.device, check=self.recipe.export.check, kernels=self.recipe.train.kernels
+            )
+            release_memory()
             self.folder.mark(finished=True)
 
         self.world.on_first(write)

@@ -43,16 +43,18 @@ class Proof(NamedTuple):
         )
 
 
-def prove(export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device) -> Proof | None:
-    """None if there is no record to try."""
-    if (proof := compare(export, probes, recipe, trained_in, device)) and not proof.error <= proof.tolerance:
+def prove(
+    export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device, kernels: str = "auto"
+) -> Proof | None:
+    """None if there is no record to try. `kernels` are the wishes for the training dtype."""
+    if (proof := compare(export, probes, recipe, trained_in, device, kernels)) and not proof.error <= proof.tolerance:
         fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
         raise _failure(fault, "Try vltrain export with --dtype float32")
     return proof
 
 
 def compare(
-    export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device
+    export: Path, probes: Sequence[Probe], recipe: Recipe, trained_in: str, device: torch.device, kernels: str = "auto"
 ) -> Proof | None:
     pipeline = Pipeline(folder := ModelFolder(export))
     reader = ItemReader(recipe.task, pipeline, min(recipe.data.max_length, folder.config.decoder.max_length), True)
@@ -77,7 +79,7 @@ def compare(
     if not examples:
         return None
     dtype, tally = DTYPES[choose_dtype("auto", DTYPES[folder.stored_dtype], device).name], Tally()
-    with torch.no_grad(), using(choose_kernels(device, dtype)):
+    with torch.no_grad(), using(choose_kernels(device, dtype, kernels if dtype == DTYPES[trained_in] else "auto")):
         encoder = MediaEncoder(_streamed(Weights(folder), dtype, device), FeatureCache(0))
         Objective(encoder, Probing()).sums(replace(MicroBatch.of(examples), indices=[0]), tally)
     found, trained = tally.outputs[0][1].flatten().cpu().double(), torch.tensor(expected, dtype=torch.float64)

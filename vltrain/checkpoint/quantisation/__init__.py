@@ -11,12 +11,13 @@ from vltrain.checkpoint.quantisation.rounding import ROUNDINGS, Rounding
 from vltrain.errors import UserError, suggestion
 
 FORMATS = {each.method: each for each in (Gptq, Awq, BitsAndBytes, CompressedTensors)}
-CONFIG_KEYS = ("quantization_config", "compression_config")
+_CONFIG_KEYS = ("quantization_config", "compression_config")
 
 
 def read_format(config: dict[str, Any]) -> Format | None:
     """Of a model's config.json."""
-    if not (settings := next(filter(None, map(config.get, CONFIG_KEYS)), None)):
+    parts = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    if not (settings := next(filter(None, (part.get(key) for part in parts for key in _CONFIG_KEYS)), None)):
         return None
     try:
         unnamed = BitsAndBytes.method if settings.keys() & {"load_in_4bit", "load_in_8bit"} else None
@@ -31,6 +32,11 @@ def read_format(config: dict[str, Any]) -> Format | None:
         if isinstance(error, UserError):
             raise
         raise UserError(f"quantization_config can't be read ({error!r}). Restore the published file.") from None
+
+
+def without_format(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    return {key: without_format(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def choose_rounding(asked: str | None, published: Format | None) -> Rounding | None:

@@ -67,9 +67,10 @@ class Format(ABC):
 
     def require(self, setting: str, value: Any, *implemented: Any) -> None:
         if value not in implemented:
+            cure = "without it" if implemented == (None,) else f"with {' or '.join(map(repr, implemented))}"
             raise UserError(
-                f"{self.method} with {setting} = {value!r:.80} is not implemented. Use a checkpoint with "
-                f"{' or '.join(map(repr, implemented))}, or the unquantised one with --quantization."
+                f"{self.method} with {setting} = {value!r:.80} is not implemented. Use a checkpoint {cure}, or the "
+                "unquantised one with --quantization."
             )
 
 

@@ -25,7 +25,11 @@ class Gptq(Format):
         layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
         self.require("checkpoint_format", "marlin" if settings.get("is_marlin_format") else layout, "gptq", "gptq_v2")
         self.require("bits", settings.get("bits"), 2, 3, 4, 8)
-        for key in ("dynamic", "adapter", "rotation"):
+        # A rule that only leaves modules out shows in their tensors.
+        self.require(
+            "dynamic", [rule for rule in settings.get("dynamic") or () if not rule.startswith("-:")] or None, None
+        )
+        for key in ("adapter", "rotation"):
             self.require(key, settings.get(key) or None, None)
         self._bits, self._group = int(settings["bits"]), group_size(settings.get("group_size", 128))
         self._lowers_zeros, self._shuffles = layout == "gptq", bool(settings.get("desc_act")) and self._group > 0

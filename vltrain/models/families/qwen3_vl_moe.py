@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from vltrain.models.families.qwen2_moe import STACKED_EXPERTS, with_experts
+from vltrain.models.families.qwen2_moe import SEPARATE_EXPERTS, STACKED_EXPERTS, with_experts
 from vltrain.models.families.qwen3_vl import names, read_qwen3_vl
 from vltrain.models.family import Family, Transposed
 from vltrain.models.model import ModelConfig
@@ -18,8 +18,11 @@ def _read(raw: dict[str, Any]) -> ModelConfig:
 
 
 # Published as [experts, in, out]; transformers 5 saves [experts, out, in] under the same names.
+# Quantisers store each expert apart.
 _TRANSPOSED = {
     ours: Transposed(theirs) if ".experts." in theirs else theirs for ours, theirs in STACKED_EXPERTS.items()
 }
 
-QWEN3_VL_MOE = Family(_read, (names(_TRANSPOSED), names(STACKED_EXPERTS)), "qwen3_vl", adapter_layout=1)
+QWEN3_VL_MOE = Family(
+    _read, (names(_TRANSPOSED), names(STACKED_EXPERTS), names(SEPARATE_EXPERTS)), "qwen3_vl", adapter_layout=1
+)
