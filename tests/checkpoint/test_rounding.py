@@ -137,15 +137,15 @@ def test_transformers_opens_an_export_as_we_round_at_load_time(tiny, tmp_path, n
     assert_all_close(list(map(Oracle(tmp_path / "out").logits, conversations)), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("granitemoe", "int8"), ("wide-moe-ragged", "int4")])
-def test_an_export_says_what_the_format_can_t_hold(tiny, tmp_path, capsys, name, scheme):
-    export(tiny(name), out := tmp_path / "out", quantize=scheme)
+def test_an_export_says_what_the_format_can_t_hold(tiny, tmp_path, capsys):
+    export(tiny("granitemoe"), out := tmp_path / "out", quantize="int8")
     assert "stay unquantised" in capsys.readouterr().err
-    conversations = conversations_for(name)
+    conversations = conversations_for("granitemoe")
     assert_all_close(Ours(out).packed(conversations), list(map(Oracle(out).logits, conversations)), 1e-4)
-    with pytest.raises(SystemExit):
-        export(tiny("llama"), tmp_path / "none", quantize="int4")
-    assert "nothing can be stored as int4" in capsys.readouterr().err
+    for name, message in [("llama", "nothing can be stored as int4"), ("qwen3_moe", "the experts' rows aren't whole")]:
+        with pytest.raises(SystemExit):
+            export(tiny(name), tmp_path / "none", quantize="int4")
+        assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 

@@ -145,7 +145,6 @@ WIDE_MODELS = {
     "wide-moe": lambda: text_model(
         "Qwen2Moe", **WIDE, **{**EXPERTS, "moe_intermediate_size": 96}, shared_expert_intermediate_size=64
     ),
-    "wide-moe-ragged": lambda: text_model("Qwen3Moe", **WIDE, **EXPERTS),
     "wide-vl": lambda: qwen_vl(
         "Qwen2VL", {**QWEN2_TOWER, "embed_dim": 32, "hidden_size": 128}, {**WIDE, **rope(mrope_section=[4, 6, 6])}
     ),
