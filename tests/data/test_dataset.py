@@ -58,6 +58,7 @@ def tagged(question, **fields):
         ({"question": "Hi", "answer": "x", "image": "a.jpg", "image_2": "b.jpg"}, '"image_2" looks like media'),
         ({"user": "bob", "text": "A good pump", "label": 1}, '"text" is not read'),
         ({"image": noise(8, 8), "text": "What?", "answer": None}, "nothing to learn from"),
+        ({"question": "", "answer": "x"}, "empty"),
         ({"ask": "Hi", "reply": "x"}, "its fields are ask, reply. Name its columns"),
         (tagged("<image_01>", image={"<image_00>": "a.png"}), "<image_01> names no image"),
         (

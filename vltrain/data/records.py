@@ -68,8 +68,9 @@ class Record:
         """The `processor` writes its boxes. With `label_answers`, a table's label stands in for a missing answer."""
         messages = shapes.conversation_of(self.fields, self.reading, label_answers)
         if not messages and "messages" not in self.fields:
+            names = ", ".join(f"{key} (empty)" if value in ("", None) else key for key, value in self.given.items())
             raise UserError(
-                f'the record has no "messages" and no question; its fields are {", ".join(self.given)[:200] or "none"}'
+                f'the record has no "messages" and no question; its fields are {names[:200] or "none"}'
                 f". Name its columns under data.columns, or write it as {shapes.PLAIN}."
             )
         return self._turns(messages, processor)
