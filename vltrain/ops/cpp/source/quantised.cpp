@@ -163,7 +163,8 @@ struct Coded : Codes {
 
 }  // namespace
 
-KERNEL(dequantise, Coded weight; Array out) {
+KERNEL(dequantise, Codes codes; Array out) {
+  const Coded weight = {codes};
   const Int slabs = parts(weight.rows(), SLAB_ROWS);
   weight.with_kind([&](auto kind) {
     team.share(out.size[0] * slabs, [&](Int task) {
@@ -173,7 +174,8 @@ KERNEL(dequantise, Coded weight; Array out) {
   });
 }
 
-KERNEL(quantised_matmul, Coded weight; Array x, bias, ends, out) {
+KERNEL(quantised_matmul, Codes codes; Array x, bias, ends, out) {
+  const Coded weight = {codes};
   weight.with_kind([&](auto kind) {
     constexpr Kind K = decltype(kind)::value;
     if (!ends) return weight.multiply<K>(team, team.size, 0, x, bias, out);
