@@ -78,7 +78,9 @@ def compare(
         expected += probe.outputs
     if not examples:
         return None
-    dtype, tally = DTYPES[choose_dtype("auto", DTYPES[folder.stored_dtype], device).name], Tally()
+    # A CPU can compute as the trainer did, if slowly, and what was not trained then rounds alike on both sides.
+    asked = trained_in if device.type == "cpu" and trained_in == folder.stored_dtype == "bfloat16" else "auto"
+    dtype, tally = DTYPES[choose_dtype(asked, DTYPES[folder.stored_dtype], device).name], Tally()
     with torch.no_grad(), using(choose_kernels(device, dtype, kernels if dtype == DTYPES[trained_in] else "auto")):
         encoder = MediaEncoder(_streamed(Weights(folder), dtype, device), FeatureCache(0))
         Objective(encoder, Probing()).sums(replace(MicroBatch.of(examples), indices=[0]), tally)
