@@ -38,8 +38,8 @@ def write_quantised(target: Path, source: ModelFolder, scheme: str, dtype: torch
     rounded = {each.name for each in wanted if len(each.shape) == 2 and each.shape[1] % group == 0}
     if any(each.expert is not None and each.name not in rounded for each in wanted):  # transformers wants all of them
         raise UserError(
-            f"the experts' rows aren't whole groups of {group}, so they can't be stored as {scheme}. Use int8, or serve "
-            f"a plain export with --quantization {scheme}."
+            f"the experts' rows aren't whole groups of {group}, so they can't be stored as {scheme}. Use int8, or "
+            f"serve a plain export with --quantization {scheme}."
         )
     if left := [each.name for each in wanted if each.name not in rounded]:
         fault = f"the format has no place for stacked experts, or for rows that aren't whole groups ({some_of(left)})"
