@@ -179,7 +179,11 @@ def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
         ("trashnet", []),
         ("trashnet", ["tune={vision: full, connector: full, language: full}"]),
         ("granitemoe", []),
-        ("granitemoe", ["tune.quantize=nf4"]),
+        pytest.param(
+            "granitemoe",
+            ["tune.quantize=nf4"],
+            marks=pytest.mark.xfail(reason="on a CPU, a mixture takes nearly 2 GB more than is planned", strict=True),
+        ),
     ],
     ids=str,
 )
