@@ -18,7 +18,7 @@ _CODES = {
     **{torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.int64: "I64"},
 }
-_BYTES_PER_MAPPING = 16 << 20
+_BYTES_PER_MAPPING = 1 << 20  # several times as much stays resident, since pages are mapped in runs
 _ELEMENTS_PER_WRITE = 1 << 24
 
 
