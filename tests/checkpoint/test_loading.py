@@ -1,9 +1,7 @@
 """Loading and export go through one reversible name map, and a checkpoint's faults are named."""
 
-import re
 import shutil
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import torch.distributed as dist
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from tests.support.memory import watch_peak
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close
 from tests.support.ranks import run_ranks
@@ -124,15 +123,11 @@ def test_the_other_layout_loads_and_is_exported_as_given(tiny, tmp_path, name):
 
 
 def peak_growth_while_loading(folder, dtype):
-    def kilobytes(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
     weights = Weights(ModelFolder(folder), Mesh.over_world(dist.get_world_size()))
     weights.load(dtype, torch.device("cpu"))  # so that the code's own pages are in
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
+    growth = watch_peak()
     model = weights.load(dtype, torch.device("cpu"))
-    return (kilobytes("VmHWM") - before) * 1024, sum(parameter.nbytes for parameter in model.parameters())
+    return growth(), sum(parameter.nbytes for parameter in model.parameters())
 
 
 @pytest.mark.full

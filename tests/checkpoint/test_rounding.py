@@ -1,7 +1,6 @@
 """Quantising at load time and on export."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.adapters import tuned
+from tests.support.memory import watch_peak
 from tests.support.oracle import Oracle
 from tests.support.ours import Ours, assert_all_close
 from tests.support.quantisers import nf4
@@ -150,14 +150,10 @@ def test_an_export_says_what_the_format_can_t_hold(tiny, tmp_path, capsys):
 
 
 def peak_growth_while_loading(folder):
-    def kilobytes(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
     weights = Weights(ModelFolder(folder), quantisation="int4")
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
+    growth = watch_peak()
     weights.load(torch.bfloat16, torch.device("cpu"))
-    return (kilobytes("VmHWM") - before) * 1024
+    return growth()
 
 
 def test_loading_never_holds_the_unquantised_model(tmp_path):

@@ -1,9 +1,7 @@
 """`vltrain export`."""
 
 import ctypes
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from tests.support.commands import call
+from tests.support.memory import watch_peak
 from tests.support.ranks import run_ranks
 from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import chat, conversations, write_records
@@ -70,15 +69,11 @@ def test_faults_are_named_and_leave_nothing_behind(recipe, tmp_path, capsys):
 
 
 def peak_growth_while_exporting(folder, target):
-    def kilobytes(field):
-        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
     export(folder, target / "first")  # so that the code's own pages are in
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = kilobytes("VmRSS")
+    growth = watch_peak()
     export(folder, target / "second")
-    return (kilobytes("VmHWM") - before) * 1024
+    return growth()
 
 
 @pytest.mark.full

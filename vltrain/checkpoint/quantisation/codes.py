@@ -92,13 +92,13 @@ def assemble(shape: tuple[int, int, int], parts: Sequence[Placed]) -> Quantised:
     groups = -(-columns // group) if group else max(each.scales.shape[1] for each in matrices)
     is_narrow = all(each.scales.dtype == torch.bfloat16 for each in matrices)
     has_zeros = any(each.zeros is not None and each.zeros.any() for each in matrices)
+    codes = on_huge_pages(torch.empty(experts, rows, padded * first.kind.bits // 8, dtype=torch.uint8)).zero_()
     weight = Quantised(
-        *(
-            first.kind,
-            columns,
-            on_huge_pages(torch.empty(experts, rows, padded * first.kind.bits // 8, dtype=torch.uint8)).zero_(),
-        ),
-        *(torch.zeros(experts, rows, groups, dtype=torch.bfloat16 if is_narrow else torch.float32), group),
+        kind=first.kind,
+        columns=columns,
+        codes=codes,
+        scales=torch.zeros(experts, rows, groups, dtype=torch.bfloat16 if is_narrow else torch.float32),
+        group=group,
         zeros=torch.zeros(experts, rows, groups, dtype=torch.int8) if has_zeros else None,
         table=first.table,
         row_maps=None if group else torch.zeros(experts, rows, dtype=torch.int32),

@@ -78,12 +78,14 @@ class CompressedTensors(Format):
         for target in group["targets"]:
             _fits(target, "")
         return _Scheme(
-            *(group["targets"], bits, is_float, layout == "pack-quantized", weights.get("symmetric", True)),
-            *(
-                (height, size),
-                self._input_rounding(inputs) if inputs else None,
-                bool(inputs and not inputs.get("dynamic")),
-            ),
+            targets=group["targets"],
+            bits=bits,
+            is_float=is_float,
+            is_packed=layout == "pack-quantized",
+            is_symmetric=weights.get("symmetric", True),
+            block=(height, size),
+            inputs=self._input_rounding(inputs) if inputs else None,
+            has_input_scale=bool(inputs and not inputs.get("dynamic")),
         )
 
     def _numbers(self, key: str, arguments: dict[str, Any], widths: range) -> tuple[bool, int]:
