@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.samples import chat, noise
-from tests.support.server import SCRIPT, Client, eventually, refusal, running, server_process, unread
+from tests.support.server import SCRIPT, Client, eventually, held, refusal, running, server_process, unread
 from vltrain import Engine, UserError
 from vltrain.engine.ranks import Ranks
 from vltrain.inputs.images import ImageSource
@@ -23,9 +23,10 @@ LONG = {"model": "tiny", "messages": HELLO, "max_tokens": 2000, "extra_body": {"
 @contextmanager
 def stalled(client):
     """The engine's thread stands still inside."""
-    go_on = threading.Event()
-    client.service.loop.post(go_on.wait)
+    stands, go_on = threading.Event(), threading.Event()
+    client.service.loop.post(lambda: (stands.set(), go_on.wait()))
     try:
+        eventually(stands.is_set)
         yield
     finally:
         go_on.set()
@@ -34,17 +35,14 @@ def stalled(client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_request(tiny, stream):
     """S24, behind the key's middleware."""
-    with running(tiny("llama"), api_key="none", max_num_seqs=2) as client:
+    with running(tiny("llama"), api_key="none", max_num_seqs=2) as client, held(client, 3):
         client.http.headers["Authorization"] = "Bearer none"
-        with (
-            pytest.raises(openai.APITimeoutError)
-            if not stream
-            else client.openai.chat.completions.create(**LONG, n=64, stream=True) as chunks
-        ):
-            next(chunks) if stream else client.openai.chat.completions.create(**LONG, n=64, timeout=0.3)
+        body = {"messages": HELLO, "max_tokens": 2000, "ignore_eos": True, "n": 64, "stream": stream}
+        with unread(client, "/v1/chat/completions", **body):
+            eventually(lambda: client.metric("vllm:generation_tokens_total"))
+            assert not client.is_idle()
         eventually(client.is_idle)
-        assert 0 < client.metric("vllm:generation_tokens_total") < 32 * 2000
-        assert client.site.gate.taken == {"answers": 0, "bytes": 0}
+        eventually(lambda: client.site.gate.taken == {"answers": 0, "bytes": 0})
 
 
 def test_a_disconnect_ends_the_scoring(server):
@@ -94,13 +92,14 @@ def test_decoding_media_blocks_no_other_stream(server):
 
 def test_when_the_engine_dies_nobody_is_left_waiting(tiny):
     with running(tiny("llama"), max_num_seqs=1) as client, ThreadPoolExecutor(2) as pool:
-        chunks = client.openai.chat.completions.create(**LONG, stream=True)
-        with stalled(client):
-            waiting = [pool.submit(client.chat, HELLO), pool.submit(client.post, "/v1/embeddings", input="a")]
-            client.service.core.step = client.service.core.run = lambda *_: 1 / 0
-            eventually(lambda: client.site.gate.taken["answers"] == 3)
-        with pytest.raises(openai.APIError, match="the engine failed"):
-            list(chunks)
+        with held(client, 3):
+            chunks = client.openai.chat.completions.create(**LONG, stream=True)
+            with stalled(client):
+                waiting = [pool.submit(client.chat, HELLO), pool.submit(client.post, "/v1/embeddings", input="a")]
+                client.service.core.step = client.service.core.run = lambda *_: 1 / 0
+                eventually(lambda: client.site.gate.taken["answers"] == 3)
+            with pytest.raises(openai.APIError, match="the engine failed"):
+                list(chunks)
         for reply in (*(each.result() for each in waiting), client.http.get("/health"), client.chat(HELLO)):
             assert "division by zero" in refusal(reply, 503)
 
@@ -112,7 +111,7 @@ def test_when_the_engine_dies_nobody_is_left_waiting(tiny):
 )
 def test_when_a_rank_dies_health_says_so(tiny, layout, is_busy):
     before = set(psutil.Process().children())
-    with running(tiny("llama"), **{f"{layout}_parallel_size": 2}) as client:
+    with running(tiny("llama"), **{f"{layout}_parallel_size": 2}) as client, held(client, 1000):
         (rank,) = set(psutil.Process().children()) - before
         assert {each.laddr.ip for each in rank.net_connections("inet")} == {"127.0.0.1"}
         chunks = client.openai.chat.completions.create(**LONG, stream=True) if is_busy else None

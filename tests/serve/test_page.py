@@ -1,13 +1,10 @@
 """The chat page, in Chromium."""
 
-import threading
-from unittest.mock import patch
-
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.samples import noise
-from tests.support.server import eventually, png, running
+from tests.support.server import eventually, held, png, running
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; 🙂'
 DROP = """bytes => {
@@ -42,20 +39,13 @@ def say(page, text):
 
 
 def test_a_dropped_image_is_answered_in_a_stream_and_text_stays_text(page, server, saying):
-    core, go_on, encoded = server.service.core, threading.Event(), server.metric("vltrain:encoded_media_total")
-    step = core.step
-
-    def pausing():
-        if any(len(request.output) == 4 for request in core.scheduler.running):
-            go_on.wait(60)
-        step()
-
+    encoded = server.metric("vltrain:encoded_media_total")
     page.evaluate(DROP, list(png(noise(40, 30))))
     expect(page.get_by_alt_text("Attached image")).to_be_visible()
-    with saying(MARKUP), patch.object(core, "step", pausing):
-        say(page, MARKUP)
-        expect(page.locator(".assistant")).to_have_text(MARKUP[:4])
-        go_on.set()
+    with saying(MARKUP):
+        with held(server, 4):
+            say(page, MARKUP)
+            expect(page.locator(".assistant")).to_contain_text(MARKUP[:4])
         expect(page.locator(".assistant")).to_have_text(MARKUP)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
     expect(page.locator(".user")).to_have_text(MARKUP)
@@ -77,9 +67,11 @@ def test_a_refused_message_comes_back_into_the_box(page):
 
 
 def test_stop_frees_the_request(page, server, saying):
-    with saying("word " * 500):
+    with saying("word " * 500), held(server, 20):
         say(page, "Go on.")
         expect(page.locator(".assistant")).to_contain_text("word")
+        assert not server.is_idle()
         page.get_by_role("button", name="Stop").click()
         eventually(server.is_idle)
-    assert len(page.locator(".assistant").inner_text()) < 2000
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.locator(".assistant")).to_contain_text("word")

@@ -9,7 +9,7 @@ import torch
 from tests.support.adapters import tuned
 from tests.support.oracle import Oracle
 from tests.support.samples import chat, noise
-from tests.support.server import eventually, refusal, running
+from tests.support.server import eventually, held, refusal, running
 from tests.support.tiny import edited_copy
 
 NAME = "qwen3_vl_moe"
@@ -66,8 +66,9 @@ def test_an_adapter_replaced_under_its_name(tiny, made, tmp_path, layout):
         assert client.logprobs(ASK, model="x") == expected[1]
 
         request = {"model": "x", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 60, "stream": True}
-        chunks = client.openai.chat.completions.create(**request, extra_body={"ignore_eos": True})
-        assert client.post("/v1/unload_lora_adapter", lora_name="x").json()["success"]
+        with held(client, 3):
+            chunks = client.openai.chat.completions.create(**request, extra_body={"ignore_eos": True})
+            assert client.post("/v1/unload_lora_adapter", lora_name="x").json()["success"]
         assert len(list(chunks)) == 60
         refusal(client.chat(ASK, model="x"), 404)
         assert client.logprobs(ASK) == pytest.approx(base, abs=1e-5)
@@ -85,7 +86,7 @@ def test_new_weights_answer_as_a_fresh_server(tiny, made, tmp_path, layout):
     long = {"max_tokens": 150, "ignore_eos": True}
     with (
         running(tiny(NAME), allows_updates=True, lora_modules=modules, **layout) as client,
-        ThreadPoolExecutor(1) as pool,
+        ThreadPoolExecutor(2) as pool,
     ):
         old = client.logprobs(ASK, **long)
         assert client.logprobs(ASK, model="x") != expected["x"]
@@ -95,9 +96,12 @@ def test_new_weights_answer_as_a_fresh_server(tiny, made, tmp_path, layout):
             (tmp_path / "none", "no folder"),
         ]:
             assert message in refusal(client.post("/update_weights_from_disk", model_path=str(path)))
-        under_way = pool.submit(client.logprobs, ASK, **long)
-        eventually(lambda: client.metric("vllm:num_requests_running"))
-        assert client.post("/update_weights_from_disk", model_path=str(new)).json()["success"]
+        with held(client, 3):
+            under_way = pool.submit(client.logprobs, ASK, **long)
+            eventually(lambda: client.metric("vllm:num_requests_running"))
+            update = pool.submit(client.post, "/update_weights_from_disk", model_path=str(new))
+            eventually(client.site.gate._turn.locked)
+        assert update.result().json()["success"]
         assert under_way.result() == pytest.approx(old, abs=1e-5)
         assert {name: client.logprobs(ASK, model=name) for name in expected} == expected
 

@@ -12,6 +12,7 @@ import time
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -101,10 +102,26 @@ def running(model, **given):
 def unread(client, path, **body):
     """A request whose client hangs up at the end."""
     content = json.dumps(body).encode()
+    headers = {**client.http.headers, "host": "a", "content-length": len(content)}
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     with socket.create_connection(("127.0.0.1", int(client.url.rpartition(":")[2]))) as connection:
-        connection.sendall(
-            b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (path.encode(), len(content), content)
-        )
+        connection.sendall("\r\n".join(lines).encode() + content)
+        yield
+
+
+@contextmanager
+def held(client, tokens):
+    """Inside, the engine takes commands but no step once an answer has that many tokens, so no test races it."""
+    core, step = client.service.core, client.service.core.step
+
+    def holding():
+        if any(len(request.output) >= tokens for request in core.scheduler.running):
+            core.settle()
+            time.sleep(0.01)
+        else:
+            step()
+
+    with patch.object(core, "step", holding):
         yield
 
 
