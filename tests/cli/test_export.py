@@ -41,6 +41,8 @@ def test_an_earlier_checkpoint_of_any_layout_gives_that_step_s_export(recipe, tm
         for path in ours.iterdir():
             if path.suffix == ".safetensors":
                 torch.testing.assert_close(load_file(path), load_file(theirs / path.name), atol=1e-6, rtol=0)
+            elif path.name == "README.md":  # the card tells of its own run
+                assert "Step 1 of 2" in path.read_text()
             else:
                 assert path.read_text() == (theirs / path.name).read_text()
 
