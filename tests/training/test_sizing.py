@@ -145,6 +145,16 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
     assert [traffic.tensor, traffic.expert] == pytest.approx([sent["tensor"], sent["expert"]], rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("device", "vision", "expected"), [("cuda", "full", [8]), ("cpu", "frozen", [8]), ("cpu", "full", [1] * 8)]
+)
+def test_a_cpu_takes_fewer_records_at_once_if_their_activations_are_large(reference, device, vision, expected):
+    folder = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct")
+    recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, tune={"vision": vision})
+    setting = Setting(recipe, folder, 1, torch.device(device), torch.bfloat16)
+    assert list(map(len, setting.micro_batches([20] * 8, [1024] * 8))) == expected
+
+
 def test_qlora_on_a_7b_model_is_planned_within_16_gb(reference):
     folder, plans = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct"), {}
     for quantize in (None, "nf4"):
@@ -179,11 +189,7 @@ def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
         ("trashnet", []),
         ("trashnet", ["tune={vision: full, connector: full, language: full}"]),
         ("granitemoe", []),
-        pytest.param(
-            "granitemoe",
-            ["tune.quantize=nf4"],
-            marks=pytest.mark.xfail(reason="on a CPU, a mixture takes nearly 2 GB more than is planned", strict=True),
-        ),
+        ("granitemoe", ["tune.quantize=nf4"]),
     ],
     ids=str,
 )

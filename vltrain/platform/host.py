@@ -5,12 +5,15 @@ import mmap
 import os
 import platform
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 from torch import Tensor
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 65536
 _HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None)
 
@@ -55,3 +58,19 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
+    """Inside, a CPU's tensors of all sizes share one heap that never shrinks, so only the first step faults pages."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    _LIBC.mallopt(_M_MMAP_MAX, 0)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+        reuse_freed_memory()
+        _LIBC.malloc_trim(0)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.plan import fill_bins
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.errors import UserError
 from vltrain.training.micro_batch import Example, MicroBatch, load_example
 from vltrain.training.recipe import Recipe
+from vltrain.training.sizing.setting import Setting
 from vltrain.training.tasks import Task
 from vltrain.training.work import shares_of
 from vltrain.training.world import World
@@ -45,7 +45,7 @@ class Loader:
     dataset: Dataset
     plan: StepPlan
     task: Task
-    recipe: Recipe
+    setting: Setting
     cache: FeatureCache
     world: World
 
@@ -56,7 +56,7 @@ class Loader:
         try:
             for number in range(first, last + 1):
                 for ahead in range(number + len(loading), min(number + _STEPS_AHEAD, last) + 1):
-                    share = own_share(self.dataset, self.plan.records_of(ahead), self.recipe, self.world)
+                    share = own_share(self.dataset, self.plan.records_of(ahead), self.setting.recipe, self.world)
                     loading.append([pool.submit(load_example, self.dataset, index, self.cache) for index in share])
                 yield self._assemble(number, loading.popleft())
         finally:
@@ -70,7 +70,7 @@ class Loader:
             except UserError as fault:  # some damage shows only in a full decode
                 faults.append(str(fault))
         lengths = [example.item.tokens for example in examples]
-        bins = fill_bins(lengths, self.recipe.train.micro_batch_tokens)
+        bins = self.setting.micro_batches(lengths, [self.dataset.patches[example.index] for example in examples])
         weight, media = sum(self.task.weight(e.item) for e in examples), sum(e.learns_from_media for e in examples)
         ranks = self.world.gather((faults, len(bins), (len(examples), sum(lengths), weight, media)))
         peers = self.world.mesh.tensor.size

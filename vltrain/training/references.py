@@ -58,7 +58,7 @@ def store_references(path: Path, tables: Sequence[np.ndarray]) -> None:
 @torch.no_grad()
 def fill_references(table: np.ndarray, wanted: Sequence[int], loader: Loader, zero: Zero) -> None:
     """Through the training ranks themselves, so that no layout needs room for a second model."""
-    plan = _InOrder([index for index in wanted if np.isnan(table[index, 0])], loader.recipe.train.batch_size)
+    plan = _InOrder([index for index in wanted if np.isnan(table[index, 0])], loader.setting.recipe.train.batch_size)
     if plan.indices:
         logger.info("Computing the reference log-probabilities of %d pair(s).", len(plan.indices))
     for step in replace(loader, plan=plan).steps(1, plan.steps):

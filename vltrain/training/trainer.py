@@ -18,6 +18,7 @@ from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, memory
+from vltrain.platform.host import keeping_freed_memory
 from vltrain.training import guards
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin, Progress
 from vltrain.training.evaluation import Evaluator
@@ -33,6 +34,7 @@ from vltrain.training.recipe import Recipe
 from vltrain.training.references import REFERENCES_FILE, fill_references, store_references, stored_references
 from vltrain.training.run_folder import RunFolder
 from vltrain.training.sizing.memory import gathered_bytes
+from vltrain.training.sizing.setting import Setting
 from vltrain.training.state import write_state
 from vltrain.training.tasks import AnswerLogprobs, make_task
 from vltrain.training.tuning import (
@@ -64,6 +66,7 @@ class Trainer:
         settings, source = recipe.train, materials.pipeline.folder
         self.plan = materials.train.plan(settings.batch_size, settings.seed)
         self.dtype = DTYPES[origin.dtype]
+        self.setting = Setting(recipe, source, world.size, world.device, self.dtype)
         self.cache = FeatureCache(recipe.media.feature_cache_mb)
         shared_cache = self.cache if frozen_stages(recipe) == 2 else None
         held_out = materials.validation
@@ -108,8 +111,8 @@ class Trainer:
         elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
             self.progress.loss_scale = guards.FIRST_LOSS_SCALE
         self._open_folder()
-        loader = Loader(self.materials.train, self.plan, self.tasks[0], recipe, self.cache, world)
-        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display:
+        loader = Loader(self.materials.train, self.plan, self.tasks[0], self.setting, self.cache, world)
+        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display, keeping_freed_memory(world.device):
             if recipe.eval.at_start and not resumed:
                 self._evaluate(0, display)
             started = time.perf_counter()
@@ -234,7 +237,7 @@ class Trainer:
         self._references = self.world.on_first(lambda: stored_references(path if done else None, datasets))
         self.objective.task = task = AnswerLogprobs()
         for dataset, table in zip(datasets, self._references, strict=True):
-            loader = Loader(dataset, self.plan, task, self.recipe, self.cache, self.world)
+            loader = Loader(dataset, self.plan, task, self.setting, self.cache, self.world)
             fill_references(
                 table, needed if dataset is self.materials.train else range(len(dataset)), loader, self.zero
             )

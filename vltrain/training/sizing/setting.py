@@ -1,5 +1,7 @@
 """A recipe on some hardware: rank 0's parameters, and its largest micro-batch."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,9 +18,12 @@ from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe import Recipe
 from vltrain.training.recipe_sections import Parallel, Train
+from vltrain.training.sizing.stacks import stack_bytes
 from vltrain.training.tuning import recomputes, trainable_skeleton, under_zero
 from vltrain.training.work import shares_of
 
+# A CPU gains little from larger micro-batches, and pays for them in page faults and in gaps in its heap.
+_MOST_KEPT_ON_A_CPU = 1e9  # bytes
 _STEPS_LOOKED_AT = 200
 _PATCHES_PER_SLICE = 1024  # of MiniCPM-V's
 
@@ -94,6 +99,26 @@ class Setting:
             for name, parameter in model.named_parameters()
         ]
 
+    def micro_batches(self, tokens: Sequence[int], patches: Sequence[int]) -> list[list[int]]:
+        """Of records with these sizes, by their places. Every rank comes to the same result."""
+        return fill_bins(list(map(self._room_taken, tokens, patches)), self.recipe.train.micro_batch_tokens)
+
+    def _room_taken(self, tokens: int, patches: int) -> int:
+        """Of `micro_batch_tokens`."""
+        if self.device.type != "cpu":
+            return tokens
+        per_token, per_patch = self._kept_bytes
+        share = (tokens * per_token + patches * per_patch) / _MOST_KEPT_ON_A_CPU
+        return max(tokens, math.ceil(share * self.recipe.train.micro_batch_tokens))
+
+    @cached_property
+    def _kept_bytes(self) -> tuple[float, float]:
+        """For the backward pass, by each token and by each patch."""
+        model, size = self.skeleton, self.dtype.itemsize
+        trains_tower = model.config.tower and self.recipe.tune.vision != "frozen"
+        per_patch = stack_bytes(model.tower.layers, size, self.recomputes).kept if trains_tower else 0
+        return stack_bytes(model.decoder.layers, size, self.recomputes).kept, per_patch
+
     @cached_property
     def load(self) -> Load:
         return self._measured_load(self.data) if self.data else self._largest_load()
@@ -103,11 +128,12 @@ class Setting:
         length = min(self.recipe.data.max_length, config.decoder.max_length)
         length *= 2 if self.recipe.task in PAIR_TASKS else 1
         records = -(-settings.batch_size // self.mesh.data.size)
-        together = max(1, min(records, settings.micro_batch_tokens // length))
-        tokens = max(length, min(records * length, settings.micro_batch_tokens))
         per_token = config.tower.merge**2 if config.tower else 0
         if isinstance(config.connector, ResamplerConfig):
             per_token = _PATCHES_PER_SLICE // config.connector.queries
+        most = settings.micro_batch_tokens
+        most = most * length // self._room_taken(length, length * per_token)
+        together, tokens = max(1, min(records, most // length)), max(length, min(records * length, most))
         return Load(tokens, tokens, tokens * per_token, -(-records // together))
 
     def _measured_load(self, data: Dataset) -> Load:
@@ -116,7 +142,7 @@ class Setting:
         batches, most = [], 1
         for step in range(1, min(steps, _STEPS_LOOKED_AT) + 1):
             for share in shares_of(data, plan.records_of(step), self.recipe, self.mesh.data.size):
-                bins = fill_bins([data.lengths[index] for index in share], settings.micro_batch_tokens)
+                bins = self.micro_batches([data.lengths[at] for at in share], [data.patches[at] for at in share])
                 batches += [[share[item] for item in items] for items in bins]
                 most = max(most, len(bins))
         counts = (data.lengths, data.targets, data.patches)
