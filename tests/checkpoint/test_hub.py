@@ -1,6 +1,7 @@
 """A hub mirror that serves files, but no list of them."""
 
 import hashlib
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,7 +17,8 @@ with command_line():
 
 
 def test_files_are_fetched_by_name_and_a_fault_is_not_taken_for_absence(tiny, tmp_path):
-    folder, denied = tiny("llama"), {"generation_config.json"}
+    folder, denied = shutil.copytree(tiny("llama"), tmp_path / "model"), {"generation_config.json"}
+    (folder / "tokenizer_config.json").unlink()
 
     class Mirror(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -27,6 +29,7 @@ def test_files_are_fetched_by_name_and_a_fault_is_not_taken_for_absence(tiny, tm
                 "Content-Length": len(content),
                 "ETag": hashlib.sha256(content).hexdigest(),
                 "X-Repo-Commit": REVISION,
+                **({"X-Error-Code": "EntryNotFound"} if "/resolve/" in self.path and not content else {}),
             }.items():
                 self.send_header(*header)
             self.end_headers()
@@ -43,3 +46,4 @@ def test_files_are_fetched_by_name_and_a_fault_is_not_taken_for_absence(tiny, tm
         server.shutdown()
     assert failed.returncode == 2 and "the hub did not give it" in failed.stderr
     assert done.stdout.split() == sorted(path.name for path in folder.iterdir()), done.stderr
+    assert call("python", "-c", PROGRAM, **variables, HF_HUB_OFFLINE="1").stdout == done.stdout

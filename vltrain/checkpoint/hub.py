@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import tqdm, validate_repo_id
 
@@ -54,6 +54,8 @@ def _download_by_name(repository: str, names: Sequence[str], revision: str | Non
     """All of one revision. The first must be there."""
     folder = Path(hf_hub_download(repository, names[0], revision=revision, tqdm_class=_BarForLongWaits)).parent
     for name in names[1:]:
+        if try_to_load_from_cache(repository, name, revision=folder.name) is _CACHED_NO_EXIST:
+            continue  # so that a model without it opens offline too
         try:
             hf_hub_download(repository, name, revision=folder.name, tqdm_class=_BarForLongWaits)
         except EntryNotFoundError as error:  # also raised when the network fails, and that must not pass for absence
