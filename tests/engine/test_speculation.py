@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import product
 
@@ -10,9 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.adapters import tuned
 from tests.support.oracle import Oracle
 from tests.support.samples import chat, noise
-from tests.support.server import running
+from tests.support.server import eventually, held, running
 from vltrain import Engine, UserError
 from vltrain.engine.lookup import Lookup
 
@@ -84,6 +86,23 @@ def test_the_answers_are_the_same(tiny, name, options):
         assert [each.logprob for each in ours.logprobs] == pytest.approx(
             [each.logprob for each in plain.logprobs], abs=1e-4
         )
+
+
+def test_guesses_pass_through_each_request_s_own_adapter(tiny, tmp_path):
+    folder, question = tiny("llama"), chat([LETTERS])
+    made, settings = tuned(folder, tmp_path, 0), {**biased(folder), "max_tokens": 50}
+    expected = {
+        name: [each.logprob for each in answers(own, [question], [settings])[0][0].logprobs]
+        for name, own in (("tiny", folder), ("x", made.merged))
+    }
+    with running(folder, speculative="ngram", lora_modules={"x": made.adapter}) as client, ThreadPoolExecutor() as pool:
+        with held(client, 0):
+            replies = {name: pool.submit(client.logprobs, question, model=name, **settings) for name in expected}
+            scheduler = client.service.core.scheduler
+            eventually(lambda: len(scheduler.running) + len(scheduler.waiting) == 2)
+        for name, reply in replies.items():
+            assert reply.result() == pytest.approx(expected[name], abs=1e-4)
+        assert client.service.core.confirmed_tokens and expected["x"] != pytest.approx(expected["tiny"], abs=1e-3)
 
 
 def test_a_later_prompt_finds_the_guessed_tokens_in_the_cache(tiny):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.support import quantisers
 from tests.support.oracle import Oracle, ScoreOracle
 from tests.support.ours import Ours, assert_all_close
+from tests.support.ranks import run_ranks
 from tests.support.runs import (
     LORA,
     assert_same_update,
@@ -111,6 +112,18 @@ def test_resume_adapter_and_quantised_export(tiny, tmp_path, caplog):
     assert 0 < float(re.search(r"differ from the trainer's by (\S+)\.", (out / "README.md").read_text())[1]) < 0.05
     found = Ours(finished.export, quantisation="int8").packed(RECORDS)
     assert_all_close(found, list(map(Oracle(out).logits, RECORDS)), 1e-4)
+
+
+@pytest.mark.full
+def test_resume_on_other_ranks(tiny, rounded, tmp_path):
+    data, model = write_records(tmp_path / "train.jsonl", RECORDS), tiny("qwen2_moe")
+
+    def recipe(output, **layout):
+        return recipe_for(model, data, tmp_path / output, tune=QLORA, train={"save_every": 1}, parallel=layout)
+
+    run_ranks(2, train_before, 2, recipe("cut", expert=2, zero=1))
+    resumed = run(recipe("cut", tensor=2), ranks=2)
+    assert_same_update(resumed, rounded("qwen2_moe")[1], outcome(run(recipe("whole"))))
 
 
 @pytest.mark.parametrize(
