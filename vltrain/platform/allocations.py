@@ -18,8 +18,8 @@ class PeakBytes(TorchDispatchMode):
         self._counts_meta = counts_meta
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given, made = self._storages((args, kwargs)), self._storages(result)
+        given = self._storages((args, kwargs))
+        made = self._storages(result := func(*args, **(kwargs or {})))
         for key in made.keys() - given.keys():
             self._add(made[key].nbytes())
             weakref.finalize(made[key], self._add, -made[key].nbytes())

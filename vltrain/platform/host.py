@@ -1,20 +1,21 @@
 """Process-wide settings for the host's cores, memory and network."""
 
 import ctypes
+import math
 import mmap
 import os
 import platform
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_USUAL_MMAP_MAX = 65536
-_HUGE_PAGE = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HUGE_PAGE, _CACHE_LINE = 2 << 20, 64
+_WORTH_REUSING = 1 << 18  # bytes
 _LIBC = ctypes.CDLL(None)
 
 
@@ -53,24 +54,22 @@ def on_huge_pages(untouched: Tensor) -> Tensor:
     return untouched
 
 
+def reusable_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`torch.empty`, in memory that the next tensor of its size can have.
+
+    For an aligned block, glibc before 2.38 looks for a larger gap than such a block leaves, so a pass's heap grows to
+    twice what it holds. NumPy asks for plain memory, on huge pages if it is large, and we align that ourselves.
+    """
+    if (size := math.prod(shape) * dtype.itemsize) < _WORTH_REUSING:
+        return torch.empty(shape, dtype=dtype)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(storage, 0, shape, ())  # autograd lets nobody change a kernel's view
+
+
 def reuse_freed_memory() -> None:
     """Stop glibc from returning each large temporary to the kernel, which costs a page fault per 4 KiB reused."""
     if platform.libc_ver()[0] == "glibc":
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-@contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """Inside, a CPU's tensors of all sizes share one heap that never shrinks, so only the first step faults pages."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    _LIBC.mallopt(_M_MMAP_MAX, 0)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        _LIBC.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
-        reuse_freed_memory()
-        _LIBC.malloc_trim(0)

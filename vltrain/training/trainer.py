@@ -18,7 +18,6 @@ from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, memory
-from vltrain.platform.host import keeping_freed_memory
 from vltrain.training import guards
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin, Progress
 from vltrain.training.evaluation import Evaluator
@@ -112,7 +111,7 @@ class Trainer:
             self.progress.loss_scale = guards.FIRST_LOSS_SCALE
         self._open_folder()
         loader = Loader(self.materials.train, self.plan, self.tasks[0], self.setting, self.cache, world)
-        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display, keeping_freed_memory(world.device):
+        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display:
             if recipe.eval.at_start and not resumed:
                 self._evaluate(0, display)
             started = time.perf_counter()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vltrain.ops.cpp.build import library
-from vltrain.platform.host import on_huge_pages
+from vltrain.platform.host import reusable_empty
 
 Argument = Tensor | int | float | None
 
@@ -41,7 +41,7 @@ recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 def fresh(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """For a kernel's output."""
     recording = recorder.get()
-    return recording.fresh(shape, dtype) if recording else on_huge_pages(torch.empty(shape, dtype=dtype))
+    return recording.fresh(shape, dtype) if recording else reusable_empty(shape, dtype)
 
 
 def call(kernel: str, *arguments: Argument) -> None:
