@@ -57,8 +57,8 @@ def on_huge_pages(untouched: Tensor) -> Tensor:
 def reusable_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`torch.empty`, in memory that the next tensor of its size can have.
 
-    For an aligned block, glibc before 2.38 looks for a larger gap than such a block leaves, so a pass's heap grows to
-    twice what it holds. NumPy asks for plain memory, on huge pages if it is large, and we align that ourselves.
+    For an aligned block, glibc looks for a larger gap than such a block leaves, so a pass's heap can grow to twice
+    what it holds. NumPy asks for plain memory, on huge pages if it is large, and we align that ourselves.
     """
     if (size := math.prod(shape) * dtype.itemsize) < _WORTH_REUSING:
         return torch.empty(shape, dtype=dtype)
