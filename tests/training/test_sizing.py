@@ -146,7 +146,8 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
 
 
 @pytest.mark.parametrize(
-    ("device", "vision", "expected"), [("cuda", "full", [8]), ("cpu", "frozen", [8]), ("cpu", "full", [1] * 8)]
+    ("device", "vision", "expected"),
+    [("cuda", "lora", [8]), ("cpu", "frozen", [8]), ("cpu", "lora", [1] * 8), ("cpu", "full", [8])],
 )
 def test_a_cpu_takes_fewer_records_at_once_if_their_activations_are_large(reference, device, vision, expected):
     folder = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct")

@@ -105,7 +105,8 @@ class Setting:
 
     def _room_taken(self, tokens: int, patches: int) -> int:
         """Of `micro_batch_tokens`."""
-        if self.device.type != "cpu":
+        # In full tuning each micro-batch writes a whole gradient, which costs more than the fresh memory saved.
+        if self.device.type != "cpu" or "full" in self.recipe.tune.trained().values():
             return tokens
         per_token, per_patch = self._kept_bytes
         share = (tokens * per_token + patches * per_patch) / _MOST_KEPT_ON_A_CPU
