@@ -42,7 +42,8 @@ def test_a_disconnect_frees_the_request(tiny, stream):
             eventually(lambda: client.metric("vllm:generation_tokens_total"))
             assert not client.is_idle()
         eventually(client.is_idle)
-        eventually(lambda: client.site.gate.taken == {"answers": 0, "bytes": 0})
+        assert 0 < client.metric("vllm:generation_tokens_total") < 32 * 2000
+        assert client.site.gate.taken == {"answers": 0, "bytes": 0}
 
 
 def test_a_disconnect_ends_the_scoring(server):

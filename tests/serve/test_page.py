@@ -45,7 +45,7 @@ def test_a_dropped_image_is_answered_in_a_stream_and_text_stays_text(page, serve
     with saying(MARKUP):
         with held(server, 4):
             say(page, MARKUP)
-            expect(page.locator(".assistant")).to_contain_text(MARKUP[:4])
+            expect(page.locator(".assistant")).to_have_text(MARKUP[:4])
         expect(page.locator(".assistant")).to_have_text(MARKUP)
         expect(page.get_by_role("button", name="Send")).to_be_visible()
     expect(page.locator(".user")).to_have_text(MARKUP)
@@ -75,3 +75,4 @@ def test_stop_frees_the_request(page, server, saying):
         eventually(server.is_idle)
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     expect(page.locator(".assistant")).to_contain_text("word")
+    assert len(page.locator(".assistant").inner_text()) < 2000
