@@ -199,6 +199,16 @@ def test_residual_and_norm(backend, rows, width, has_update):
     trial.check(lambda x, y: add(x, y, 0.22), lambda x, y: x + 0.22 * y, inputs[0], trial.draw(rows, width))
 
 
+@ragged
+@given(st.integers(0, 9), st.integers(1, 9000))
+def test_a_float32_sum_keeps_what_the_update_s_dtype_would_lose(backend, rows, width):
+    trial = Trial(*backend)
+    total, update = trial.draw(rows, width).float(), trial.draw(rows, width) / 1024
+    expected = (total.double() + update.double()).float()
+    trial.kernels.accumulate(total, update)
+    assert total.equal(expected)
+
+
 FORMULAS = {
     "silu": lambda x: x / (1 + torch.exp(-x)),
     "quick_gelu": lambda x: x / (1 + torch.exp(-1.702 * x)),

@@ -146,13 +146,19 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
 
 
 @pytest.mark.parametrize(
-    ("device", "vision", "expected"),
-    [("cuda", "lora", [8]), ("cpu", "frozen", [8]), ("cpu", "lora", [1] * 8), ("cpu", "full", [8])],
+    ("device", "vision", "ranks", "expected"),
+    [
+        ("cuda", "lora", 1, [8]),
+        ("cpu", "frozen", 1, [8]),
+        ("cpu", "lora", 2, [1] * 8),
+        ("cpu", "full", 1, [1] * 8),
+        ("cpu", "full", 2, [8]),
+    ],
 )
-def test_a_cpu_takes_fewer_records_at_once_if_their_activations_are_large(reference, device, vision, expected):
+def test_a_cpu_takes_fewer_records_at_once_if_their_activations_are_large(reference, device, vision, ranks, expected):
     folder = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct")
     recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, tune={"vision": vision})
-    setting = Setting(recipe, folder, 1, torch.device(device), torch.bfloat16)
+    setting = Setting(recipe, folder, ranks, torch.device(device), torch.bfloat16)
     assert list(map(len, setting.micro_batches([20] * 8, [1024] * 8))) == expected
 
 

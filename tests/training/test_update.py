@@ -1,6 +1,7 @@
 """No layout changes the update: each one equals a plain torch loop over transformers (T12, T13, T14)."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 
@@ -71,6 +72,19 @@ def test_the_two_ranks_differ_in_images_and_in_micro_batches(tiny, data, tmp_pat
 def test_full_tuning(check, zero, layout):
     ranks, settings = LAYOUTS[layout]
     check("full", ranks, train=settings, parallel={"zero": zero})
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_norms_taken_in_pieces(check, zero):
+    with patch("vltrain.training.zero.norm_piece", return_value=1001) as piece:
+        check("full", 1, parallel={"zero": zero})
+    assert piece.called
+
+
+def test_a_lone_rank_reduces_no_gradient(check):
+    reduction = "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer.allreduce_bucket"
+    with patch(reduction, side_effect=AssertionError):
+        check("full", 1, train=UNEVEN)
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])

@@ -27,7 +27,7 @@ KERNELS = {
     "decode_attention": Kernel(("decode_attention",)),
     "write_kv": Kernel(("write_kv",)),
     "rotary": Kernel(("rotate",)),
-    "norm": Kernel(("add", "add_norm", "norm_backward")),
+    "norm": Kernel(("add", "accumulate", "add_norm", "norm_backward")),
     "activation": Kernel(("activate", "activate_backward")),
     "cross_entropy": Kernel(("log_totals", "softmax_gradient")),
     "routing": Kernel(("choose_experts", "sort_by_expert", "sum_rows")),

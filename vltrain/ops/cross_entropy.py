@@ -43,9 +43,11 @@ def _losses_and_gradients(
     """Each row's loss, and if `wanted` the gradients of their weighted sum, still to be multiplied by `scale`."""
     group = vocabulary.group
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
-    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
-    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     chunk = rows_per_chunk(vocabulary.local, hidden.device.type)
+    # Several chunks need float32 for their sum, and float16 needs its range until the loss scale is applied.
+    needs_float32 = len(hidden) > chunk or weight.dtype == torch.float16
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32 if needs_float32 else None) if wanted[1] else None
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
         logits = kernels.matmul(hidden[rows], weight.T)

@@ -138,6 +138,11 @@ def add(x: Tensor, update: Tensor, scale: float) -> Tensor:
     return x.add(update, alpha=scale)
 
 
+def accumulate(total: Tensor, update: Tensor) -> None:
+    """`total += update` [T, width], where `total` is float32."""
+    total.add_(update)
+
+
 def add_norm(x: Tensor, update: Tensor | None, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """`x + scale·update` [T, width], and its RMSNorm."""
     summed = x if update is None else add(x, update, scale)

@@ -96,7 +96,9 @@ def _rotary(kernels: Any, values: Values) -> Sequence[Tensor]:
 
 def _norm(kernels: Any, values: Values) -> Sequence[Tensor]:
     x, update, grad, weight = values(7, 100), values(7, 100), values(7, 100), values(100)
+    kernels.accumulate(total := values(7, 100).float(), update)
     return [
+        total,
         kernels.add(x, update, 0.3),
         *kernels.add_norm(x, update, 0.3, weight, 0.1),
         *kernels.add_norm(x, None, 1.0, weight, 0.1),

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from vltrain.models.model import Model
+
+
+def norm_piece(device: torch.device) -> int:
+    """The elements of a gradient that are copied to float64 at once, for its norm. A CPU's heap can reuse so many."""
+    return 1 << 21 if device.type == "cpu" else 1 << 25
 
 
 @dataclass(frozen=True)

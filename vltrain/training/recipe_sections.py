@@ -131,7 +131,7 @@ class Train(Section):
     batch_size: PositiveCount = 8
     """Records per optimizer step, over all ranks. An epoch's last batch is short"""
     micro_batch_tokens: PositiveCount = 4096
-    """The most in one pass. Changes memory, never the result. A longer record goes alone. LoRA on a CPU also stops at
+    """The most in one pass. Changes memory, never the result. A longer record goes alone. A CPU may stop sooner, at
     about 1 GB of activations"""
     lr: Amount | dict[Component, Amount] | None = None
     """One rate, or `{vision: ..., connector: ..., language: ..., head: ...}`. By default 2e-4 for LoRA and 2e-5 in

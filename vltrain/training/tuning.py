@@ -66,6 +66,11 @@ def recomputes(recipe: Recipe, device: torch.device) -> bool:
     return device.type != "cpu" if setting == "auto" else setting
 
 
+def adds_gradients_in_place(recipe: Recipe, mesh: Mesh) -> bool:
+    """With no other rank or device to send them to, a further micro-batch costs only an addition."""
+    return recipe.parallel.zero == 2 and mesh.data.size == 1 and not recipe.parallel.offload
+
+
 def under_zero(model: Model, recipe: Recipe) -> list[nn.Module]:
     """DeepSpeed neither divides nor waits for the frozen front of the vision path, so a cache hit may skip it."""
     *vision, language = model.components().values()

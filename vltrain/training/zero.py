@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,13 +21,14 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups as deepspeed_groups
 
 from vltrain.models.model import Model
+from vltrain.ops.kernels import kernels_for
 from vltrain.ops.linear import Weight
 from vltrain.parallel.collectives import all_gather
 from vltrain.parallel.mesh import Mesh
-from vltrain.training.buckets import Buckets
+from vltrain.training.buckets import Buckets, norm_piece
 from vltrain.training.recipe import Recipe
 from vltrain.training.state import Fragment
-from vltrain.training.tuning import ParameterGroup, under_zero
+from vltrain.training.tuning import ParameterGroup, adds_gradients_in_place, under_zero
 
 _EXPERTS = "experts"  # DeepSpeed finds the process groups of expert parameters by a name
 
@@ -104,6 +106,13 @@ def _settle_deepspeed(mesh: Mesh) -> None:
     deepspeed_groups._EXPERT_DATA_PARALLEL_GROUP[_EXPERTS] = mesh.expert_data.handle
 
 
+def _with_equal_norm(gradient: Tensor) -> Tensor:
+    """A small stand-in for a large gradient, which DeepSpeed would copy to float64 whole."""
+    if gradient.numel() <= (piece := norm_piece(gradient.device)) or hasattr(gradient, "_zero_padding"):
+        return gradient
+    return torch.stack([torch.linalg.vector_norm(part.double()) for part in gradient.flatten().split(piece)])
+
+
 class Zero:
     """A model under DeepSpeed's engine, with AdamW. Every rank must make the same calls."""
 
@@ -158,10 +167,36 @@ class Zero:
         # Stage 3 takes experts to be whole within a tensor-parallel group, and would leave out the other slices.
         self._optimizer._grad_norm_counts_every_rank = lambda *parameters_and_group: False
         self._watch_norms()
+        if adds_gradients_in_place(self.recipe, self.model.mesh):
+            self._add_gradients_in_place()
         # Made now rather than in the first step, so that a checkpoint can fill it and free memory is known.
         for master in self._masters():
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+
+    def _add_gradients_in_place(self) -> None:
+        """Straight into stage 2's float32 sums. Its reduction copies each gradient four times, even on one rank."""
+        optimizer, kernels = self._optimizer, kernels_for(self.model.decoder.norm.weight)
+
+        def add(parameter: Tensor, group: int) -> None:
+            if (gradient := parameter.grad) is not None:
+                total = optimizer._get_compact_grad_partition_slice(
+                    group, 0, optimizer.get_param_id(parameter), gradient.numel()
+                )
+                rows = torch.atleast_2d(gradient).flatten(0, -2)
+                kernels.accumulate(total.view(rows.shape), rows)
+                parameter.grad = None
+
+        def emptied(group: int) -> Any:
+            sums = build_once(group)
+            sums.flat_partition.zero_()
+            return sums
+
+        optimizer._use_compact_grad_partition_buffer = lambda group: True
+        optimizer.reduce_ready_partitions_and_remove_grads = add
+        if device_type() == "cpu":  # where fresh memory for each step's sums would cost page faults
+            build_once = cache(optimizer._build_compact_grad_partition_buffer)
+            optimizer._build_compact_grad_partition_buffer = emptied
 
     def _watch_norms(self) -> None:
         """DeepSpeed takes one norm per group, in order, on its way to the global one, and keeps none of them."""
@@ -176,6 +211,10 @@ class Zero:
 
         for name in ("get_grad_norm_direct", "complete_grad_norm_calculation_for_cpu_offload"):
             setattr(self._optimizer, name, watched(getattr(self._optimizer, name)))
+        of_whole = self._optimizer.get_grad_norm_direct
+        self._optimizer.get_grad_norm_direct = lambda gradients, *args, **kwargs: of_whole(
+            list(map(_with_equal_norm, gradients)), *args, **kwargs
+        )
 
     def __call__(self, *inputs: Any) -> Any:
         return self._engine(*inputs)

@@ -24,10 +24,11 @@ def _has_tiles(dtype: torch.dtype) -> bool:
 
 
 @cache
-def _torch_is_faster(dtype: torch.dtype) -> bool:
-    """On many rows. In float32 it is, a little, unless MKL leaves half of each register unused, as it does on AMD's."""
-    is_held_back = cpu_facts().vendor == "AuthenticAMD" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return not is_held_back if dtype == torch.float32 else runs_natively(dtype, torch.device("cpu"))
+def _torch_is_faster(dtype: torch.dtype, is_forward: bool) -> bool:
+    """On many rows. On AMD's AVX-512, MKL leaves half of each register unused, and oneDNN is slow to transpose."""
+    if cpu_facts().vendor == "AuthenticAMD" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return dtype == torch.bfloat16 and not is_forward
+    return dtype == torch.float32 or runs_natively(dtype, torch.device("cpu"))
 
 
 def _either_way(matrices: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ def _either_way(matrices: Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
     out = fresh((a.shape[0], b.shape[1]), a.dtype) if into is None else into
-    if a.shape[0] <= _MANY_ROWS or not _torch_is_faster(a.dtype):
+    if a.shape[0] <= _MANY_ROWS or not _torch_is_faster(a.dtype, b.stride(0) == 1):
         call("matmul", _either_way(a), _either_way(b), bias, out, into is not None)
         return out
     if into is not None:
@@ -120,6 +121,10 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: float) -> 
 def add(x: Tensor, update: Tensor, scale: float) -> Tensor:
     call("add", in_rows(x), in_rows(update), out := fresh(x.shape, x.dtype), float(scale))
     return out
+
+
+def accumulate(total: Tensor, update: Tensor) -> None:
+    call("add", total, in_rows(update), total, 1.0)  # torch would first copy the update to float32
 
 
 def add_norm(x: Tensor, update: Tensor | None, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,10 @@ from vltrain.ops.gpu.paged import decode_attention, write_kv
 from vltrain.ops.gpu.quantised import dequantise, quantised_matmul
 from vltrain.ops.gpu.rotary import rotate
 from vltrain.ops.gpu.routing import choose_experts, sort_by_expert, sum_rows
-from vltrain.ops.reference import add  # one torch kernel already
+from vltrain.ops.reference import accumulate, add  # each is one torch kernel already
 
 __all__ = [
+    "accumulate",
     "activate",
     "activate_backward",
     "add",

@@ -7,11 +7,11 @@ import torch
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.models.model import Model
-from vltrain.training.buckets import Buckets
+from vltrain.training.buckets import Buckets, norm_piece
 from vltrain.training.recipe import Recipe
 from vltrain.training.sizing.activations import activation_bytes
 from vltrain.training.sizing.setting import Setting, held_bytes
-from vltrain.training.tuning import under_zero
+from vltrain.training.tuning import adds_gradients_in_place, under_zero
 
 # On a CPU the interpreter with its libraries loaded; on a GPU the CUDA context, and cuBLAS's and NCCL's buffers.
 RUNTIME_BYTES = {"cpu": 1.1e9, "cuda": 1.5e9}
@@ -55,15 +55,18 @@ def plan_memory(setting: Setting) -> Memory:
     in_backward: float = size * buckets.gradients * 2 + max(
         size * largest, head.is_trained * head.elements * (4 + size)
     )
-    if stage == 2 and size == 4 and setting.load.micro_batches > 1:
+    sums_apart = size == 4 and not adds_gradients_in_place(setting.recipe, setting.mesh)  # a tensor per parameter
+    if stage == 2 and sums_apart and setting.load.micro_batches > 1:
         in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
     if stage == 3 and setting.mesh.data.size > 1:
         in_backward += size * max(3 * buckets.prefetch, head.elements + buckets.prefetch)
     # A quantised weight is decoded for the length of a product.
     in_backward += max((size * each.elements for each in held if each.bytes < size * each.elements), default=0)
     # DeepSpeed takes each parameter's norm in float64, and copies the gradients into one float32 tensor.
-    copied = {1: own * (4 + size * (size < 4)), 2: own * 4 * (size == 4), 3: 4 * min(own, buckets.update + largest)}
-    in_update = max(8 * max(each.elements / each.replicas for each in trained), copied[stage] * (not layout.offload))
+    copied = {1: own * (4 + size * (size < 4)), 2: own * 4 * sums_apart, 3: 4 * min(own, buckets.update + largest)}
+    widened = max(each.elements / each.replicas for each in trained)
+    widened = widened if layout.offload else min(widened, norm_piece(setting.device))
+    in_update = max(8 * widened, copied[stage] * (not layout.offload))
     evaluates = bool(setting.recipe.data.validation)
     in_evaluation = gathered_bytes(setting.skeleton, setting.recipe, setting.folder, setting.dtype) * evaluates
 

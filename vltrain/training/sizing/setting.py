@@ -19,7 +19,7 @@ from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe import Recipe
 from vltrain.training.recipe_sections import Parallel, Train
 from vltrain.training.sizing.stacks import stack_bytes
-from vltrain.training.tuning import recomputes, trainable_skeleton, under_zero
+from vltrain.training.tuning import adds_gradients_in_place, recomputes, trainable_skeleton, under_zero
 from vltrain.training.work import shares_of
 
 # A CPU gains little from larger micro-batches, and pays for them in page faults and in gaps in its heap.
@@ -105,8 +105,9 @@ class Setting:
 
     def _room_taken(self, tokens: int, patches: int) -> int:
         """Of `micro_batch_tokens`."""
-        # In full tuning each micro-batch writes a whole gradient, which costs more than the fresh memory saved.
-        if self.device.type != "cpu" or "full" in self.recipe.tune.trained().values():
+        # To reduce a whole model's gradient once more costs more than the fresh memory saved.
+        is_full = "full" in self.recipe.tune.trained().values()
+        if self.device.type != "cpu" or (is_full and not adds_gradients_in_place(self.recipe, self.mesh)):
             return tokens
         per_token, per_patch = self._kept_bytes
         share = (tokens * per_token + patches * per_patch) / _MOST_KEPT_ON_A_CPU
