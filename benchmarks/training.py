@@ -47,10 +47,10 @@ def train_ours(recipe: Recipe) -> float:
     return sum(row["seconds"] for row in job.run.metrics)
 
 
-def train_trl(accumulation: int, recipe: Recipe) -> float:
+def train_trl(accumulation: int, weights: str, recipe: Recipe) -> float:
     from benchmarks.trl_peer import train
 
-    return train(recipe, accumulation)
+    return train(recipe, accumulation, weights)
 
 
 def measured(train: Callable[[Recipe], float], recipe: Recipe) -> tuple[float, float]:
@@ -69,6 +69,12 @@ def main() -> None:
     parser.add_argument(
         "--accumulation", type=int, nargs="+", default=[1], help="TRL runs once with each; more means less padding"
     )
+    parser.add_argument(
+        "--peer-weights",
+        nargs="+",
+        choices=["bfloat16", "float32"],
+        help="TRL runs once with each; by default the training dtype. In float32 it updates as exactly as vltrain",
+    )
     parser.add_argument("--rounds", type=int, default=3, help="the sides alternate, and the median ratio is given")
     options = parser.parse_args()
     recipe = Recipe.from_file(
@@ -83,7 +89,11 @@ def main() -> None:
         ],
     )
     recipe.train.dtype = choose_dtype(recipe.train.dtype, torch.bfloat16, claim_device()).name  # type: ignore[assignment]
-    peers = {f"TRL, accumulating {count}": partial(train_trl, count) for count in options.accumulation}
+    peers = {
+        f"TRL, {weights} weights, accumulating {count}": partial(train_trl, count, weights)
+        for weights in options.peer_weights or [recipe.train.dtype]
+        for count in options.accumulation
+    }
     sides: dict[str, Callable[[Recipe], float]] = {**peers, "vltrain": train_ours}
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     with tempfile.TemporaryDirectory() as scratch:
@@ -96,7 +106,7 @@ def main() -> None:
                     seconds, gigabytes = process.submit(measured, train, recipe).result()
                 shutil.rmtree(recipe.output, ignore_errors=True)
                 results[name].append((records / seconds, gigabytes))
-                print(f"{name:<20} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
+                print(f"{name:<40} {records / seconds:6.2f} records/s  {gigabytes:5.2f} GB at peak", flush=True)
     for peer in peers:
         speed, memory = (ratio_of(*([row[i] for row in results[side]] for side in ("vltrain", peer))) for i in (0, 1))
         print(f"{records} records, {recipe.train.dtype}, beside {peer}: speed {speed}, memory {memory}")

@@ -38,11 +38,13 @@ def _prompt_and_completion(line: str) -> dict[str, Any]:
     return {"prompt": [question], "completion": [answer], "images": record["images"]}
 
 
-def _vision_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
+def _vision_trainer(
+    recipe: Recipe, weights: str, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]
+) -> Any:
     if recipe.media.max_image_tokens != 64:
         raise SystemExit("The TRL side of SFT is set up only for SmolVLM with max_image_tokens: 64.")
     return SFTTrainer(
-        AutoModelForImageTextToText.from_pretrained(recipe.model, dtype=recipe.train.dtype),
+        AutoModelForImageTextToText.from_pretrained(recipe.model, dtype=weights),
         SFTConfig(**settings),
         train_dataset=Dataset.from_list(list(map(_prompt_and_completion, lines))).cast_column("images", List(Image())),
         processing_class=AutoProcessor.from_pretrained(
@@ -52,10 +54,12 @@ def _vision_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], 
     )
 
 
-def _text_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
+def _text_trainer(
+    recipe: Recipe, weights: str, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]
+) -> Any:
     records = [{"prompt": each["prompt"], "completion": each["chosen"]} for each in map(json.loads, lines)]
     return SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(recipe.model, dtype=recipe.train.dtype),
+        AutoModelForCausalLM.from_pretrained(recipe.model, dtype=weights),
         SFTConfig(**settings),
         train_dataset=Dataset.from_list(records),
         processing_class=AutoTokenizer.from_pretrained(recipe.model),
@@ -67,9 +71,11 @@ def _modules(recipe: Recipe) -> str:
     return f".*({'|'.join(TARGETS[target] for target in recipe.tune.lora.targets if target in TARGETS)})"
 
 
-def _reward_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]) -> Any:
+def _reward_trainer(
+    recipe: Recipe, weights: str, lines: list[str], settings: dict[str, Any], lora: dict[str, Any]
+) -> Any:
     return RewardTrainer(
-        AutoModelForSequenceClassification.from_pretrained(recipe.model, num_labels=1, dtype=recipe.train.dtype),
+        AutoModelForSequenceClassification.from_pretrained(recipe.model, num_labels=1, dtype=weights),
         RewardConfig(**settings),
         train_dataset=Dataset.from_list(list(map(json.loads, lines))),
         processing_class=AutoTokenizer.from_pretrained(recipe.model),
@@ -77,8 +83,8 @@ def _reward_trainer(recipe: Recipe, lines: list[str], settings: dict[str, Any], 
     )
 
 
-def train(recipe: Recipe, accumulation: int) -> float:
-    """Seconds from the start of the first step to the end of the last."""
+def train(recipe: Recipe, accumulation: int, weights: str) -> float:
+    """Seconds from the start of the first step to the end of the last. It holds its weights in the dtype `weights`."""
     is_lora = recipe.tune.trained() == {"language": "lora"}
     if not (is_lora or list(recipe.tune.trained().values()) == ["full"] * 3) or recipe.task not in ("sft", "reward"):
         raise SystemExit("The TRL side is set up for sft and reward, with LoRA on the language model or all in full.")
@@ -103,7 +109,7 @@ def train(recipe: Recipe, accumulation: int) -> float:
     lines = Path(str(recipe.data.train)).read_text("utf-8").splitlines()
     lora = {"r": recipe.tune.lora.rank, "lora_alpha": recipe.tune.lora.alpha} if is_lora else {}
     supervised = _vision_trainer if "images" in json.loads(lines[0]) else _text_trainer
-    trainer = (supervised if recipe.task == "sft" else _reward_trainer)(recipe, lines, settings, lora)
+    trainer = (supervised if recipe.task == "sft" else _reward_trainer)(recipe, weights, lines, settings, lora)
     trainer.add_callback(clock := Clock())
     trainer.train()
     assert not trainer.model.is_gradient_checkpointing, "TRL did extra work"
