@@ -9,6 +9,13 @@ from vltrain.errors import UserError, suggestion
 if TYPE_CHECKING:
     from vltrain.data.reading import Reading
 
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 8k is 8000 and 8K is 8192."""
+    unit = {"k": 1000, "K": 1024}.get(text[-1:])
+    return int(text[:-1]) * unit if unit else int(text)
+
+
 Model = Annotated[str, typer.Argument(help="A model's folder, or a hub id.", show_default=False)]
 Dtype = Annotated[
     str, typer.Option(help="auto (the checkpoint's, if the device runs it), float32, bfloat16 or float16.")
@@ -28,6 +35,11 @@ Kernels = Annotated[
 ]
 Collectives = Annotated[Literal["auto", "nccl", "gloo"], typer.Option(help="The library that connects the ranks.")]
 MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]
+MaxModelLen = Annotated[
+    int | None, typer.Option(parser=_tokens, metavar="<int>", help="Tokens of prompt and answer. Default: the model's.")
+]
+MaxNumBatchedTokens = Annotated[int | None, typer.Option(help="Tokens per step. Default: 2048.")]
+GpuMemoryUtilization = Annotated[float | None, typer.Option(help="The share of each GPU to use. Default: 0.9.")]
 Columns = Annotated[
     list[str] | None, typer.Option("--column", help="Names a column, as in question=ask; may be repeated.")
 ]

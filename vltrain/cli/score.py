@@ -10,8 +10,11 @@ from vltrain.cli.options import (
     BoxesInText,
     Columns,
     Dtype,
+    GpuMemoryUtilization,
     Kernels,
     MaxImageTokens,
+    MaxModelLen,
+    MaxNumBatchedTokens,
     Model,
     Quantization,
     Question,
@@ -30,6 +33,9 @@ def score(
     kernels: Kernels = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
     max_image_tokens: MaxImageTokens = None,
+    max_model_len: MaxModelLen = None,
+    max_num_batched_tokens: MaxNumBatchedTokens = None,
+    gpu_memory_utilization: GpuMemoryUtilization = None,
     columns: Columns = None,
     question: Question = None,
     boxes: BoxesInText = None,
@@ -50,6 +56,9 @@ def score(
             "kernels": kernels,
             "tensor_parallel_size": tensor_parallel_size,
             "max_image_tokens": max_image_tokens,
+            "max_model_len": max_model_len,
+            "max_num_batched_tokens": max_num_batched_tokens,
+            "gpu_memory_utilization": gpu_memory_utilization,
         }
         read = read_records(records, reading_of(columns, question, boxes))
         with closing(Service(model, EngineOptions.of(options))) as service:

@@ -11,8 +11,11 @@ from typer.core import TyperCommand
 from vltrain.cli.options import (
     Collectives,
     Dtype,
+    GpuMemoryUtilization,
     Kernels,
     MaxImageTokens,
+    MaxModelLen,
+    MaxNumBatchedTokens,
     Model,
     Quantization,
     Speculative,
@@ -38,12 +41,6 @@ class ServeCommand(TyperCommand):
             goes_on = flag in _TAKES_SEVERAL and not word.startswith("-") and _TAKES_SEVERAL[flag](word)
             words += [flag, word] if goes_on else [word]
         return super().parse_args(ctx, words)
-
-
-def _tokens(text: str) -> int:
-    """As in vLLM, 8k is 8000 and 8K is 8192."""
-    unit = {"k": 1000, "K": 1024}.get(text[-1:])
-    return int(text[:-1]) * unit if unit else int(text)
 
 
 def serve(
@@ -74,13 +71,11 @@ def serve(
     enable_expert_parallel: Annotated[
         bool, Option("--enable-expert-parallel", help="The tensor-parallel ranks each hold whole experts.")
     ] = False,
-    max_model_len: Annotated[
-        int | None, Option(parser=_tokens, metavar="<int>", help="Tokens of prompt and answer. Default: the model's.")
-    ] = None,
+    max_model_len: MaxModelLen = None,
     max_num_seqs: Annotated[int | None, Option(help="Requests that run at once. Default: 64.")] = None,
-    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens per step. Default: 2048.")] = None,
+    max_num_batched_tokens: MaxNumBatchedTokens = None,
     kv_cache_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None,
-    gpu_memory_utilization: Annotated[float | None, Option(help="The share of each GPU to use. Default: 0.9.")] = None,
+    gpu_memory_utilization: GpuMemoryUtilization = None,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on a prompt's known beginning.")] = True,
     encoder_cache_mb: Annotated[int | None, Option(help="Host memory for image features. Default: 1024.")] = None,
     api_key: Annotated[

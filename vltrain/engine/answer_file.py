@@ -56,7 +56,7 @@ def answer_file(
 ) -> None:
     """Goes on after the lines that `target` already has, if the same command wrote them."""
     made_by = {**_identity(model), **settings, **options.model_dump(include={"dtype", "max_image_tokens"})}
-    made_by |= {"quantization": options.quantization} if options.quantization else {}
+    made_by |= options.model_dump(include={"quantization", "max_model_len"}, exclude_none=True)
 
     def stamp(record: Record) -> dict[str, Any]:
         """The file is part of it, since a record names its media from there."""
