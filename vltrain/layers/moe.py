@@ -57,13 +57,14 @@ class ExpertLinear(Linear):
         for rows, twin in self.twins_in(adapters):
             assert tokens is not None and isinstance(twin, ExpertLinear)
             y += twin.update(x, ends).where(((tokens >= rows.start) & (tokens < rows.stop))[:, None], 0)
-        return y if self.lora is None else y + self.update(x, ends)
+        return y if self.lora is None else y.add_(self.update(x, ends))
 
     def update(self, x: Tensor, ends: Tensor) -> Tensor:
         a, b = cast(tuple[Tensor, Tensor], self.lora_factors())
         low = grouped_linear(x, a, ends) * self.lora_scale
         parts = zip(low.chunk(len(self.lora_widths), 1), b.split(self.lora_widths, 1), strict=True)
-        return torch.cat([grouped_linear(low_part, b_part, ends) for low_part, b_part in parts], 1)
+        updates = [grouped_linear(low_part, b_part, ends) for low_part, b_part in parts]
+        return torch.cat(updates, 1) if updates[1:] else updates[0]
 
 
 class MoE(nn.Module):
