@@ -39,8 +39,8 @@ docs: setup
 bench: setup
 	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml --images 16
 	$(BIN)/python -m benchmarks.training recipes/receipts.yaml --images 8
-	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml tune.vision=full tune.connector=full tune.language=full train.lr=1e-5 --images 8 --accumulation 1 8
-	$(BIN)/python -m benchmarks.training recipes/granitemoe.yaml tune.lora.targets=attention train.router_aux_loss=0 --pairs 8 --accumulation 8 2
+	$(BIN)/python -m benchmarks.training recipes/trashnet.yaml tune.vision=full tune.connector=full tune.language=full train.lr=1e-5 --images 24 --accumulation 1 8
+	$(BIN)/python -m benchmarks.training recipes/granitemoe.yaml tune.lora.targets=attention train.router_aux_loss=0 --pairs 16 --accumulation 8
 	$(BIN)/python -m benchmarks.training recipes/hh-reward.yaml --pairs 24 --accumulation 1 8
 	$(BIN)/python -m benchmarks.evaluation recipes/receipts.yaml
 	$(BIN)/python -m benchmarks.caches

@@ -1,5 +1,6 @@
 """The plan against a dry run of one rank of a large job: our real layers, on fake tensors and a fake process group."""
 
+import os
 import re
 import shutil
 from collections import Counter
@@ -196,18 +197,14 @@ def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
         ("trashnet", []),
         ("trashnet", ["tune={vision: full, connector: full, language: full}"]),
         ("granitemoe", []),
-        pytest.param(
-            "granitemoe",
-            ["tune.quantize=nf4"],
-            marks=pytest.mark.xfail(reason="on a CPU, LoRA on experts takes about 1 GB more than planned", strict=True),
-        ),
+        ("granitemoe", ["tune.quantize=nf4"]),
     ],
     ids=str,
 )
 def test_the_plan_is_near_the_peak_of_a_real_model(reference, name, overrides):
     data = reference / "data" / ("trashnet" if name == "trashnet" else "hh-helpful") / "train.jsonl"
     arguments = [f"recipes/{name}.yaml", f"data.train={data}", "train.batch_size=3", *overrides]
-    result = call("python", "-m", "benchmarks.memory", *arguments)
+    result = call("python", "-m", "benchmarks.memory", *arguments, CXX=os.environ.get("CXX", "g++"))
     print(result.stdout)
     planned, measured = map(float, re.findall(r"([\d.]+) GB", result.stdout))
     assert planned == pytest.approx(measured, rel=0.15)
