@@ -100,9 +100,25 @@ def awq(source, folder):
     return _each_matrix(source, folder, config, pack)
 
 
+@cache
+def _use_portable_decoder():
+    """bitsandbytes' own in plain torch. Its AVX-512 one takes wrong scales where a block runs on into the next row."""
+    from bitsandbytes.backends.default.ops import _dequantize_4bit_compute
+    from bitsandbytes.backends.utils import _get_4bit_code
+
+    def decode(codes, scales, block, kind, shape, dtype):
+        table = _get_4bit_code(kind, codes.device)
+        return _dequantize_4bit_compute(codes.view(torch.uint8).flatten(), scales, table, block, shape, dtype)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    library.impl("dequantize_4bit", decode, "CPU", allow_override=True)
+    return library  # the override lasts while it lives
+
+
 def nf4(weight):
     from bitsandbytes import functional
 
+    _use_portable_decoder()
     codes, state = functional.quantize_4bit(weight, quant_type="nf4", blocksize=64)
     tensors = {f"weight.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
     return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state)
@@ -119,6 +135,7 @@ def _loader(source):
 
 
 def bitsandbytes(source, folder, **settings):
+    _use_portable_decoder()
     config = hf.BitsAndBytesConfig(**settings)
     model = _loader(source).from_pretrained(source, quantization_config=config, dtype=torch.float32, device_map="cpu")
     model.save_pretrained(shutil.copytree(source, folder))
