@@ -24,6 +24,12 @@ struct Array {
   }
   INLINE Array transposed() const { return {data, bytes, {size[1], size[0], size[2]}, {stride[1], stride[0], stride[2]}}; }
 
+  // For a block of a matrix, whose rows are too short for the hardware's prefetcher. It may lie past the end.
+  INLINE void prefetch() const {
+    for (Int row = 0; row < size[0]; row++)
+      for (Int at = 0; at < size[1] * bytes; at += 64) __builtin_prefetch(data + row * stride[0] * bytes + at, 0, 2);
+  }
+
   // By offset in elements.
   INLINE Vector get(Int at, Int count) const {
     return bytes == 2 ? load(as<uint16_t>() + at, count) : load(as<float>() + at, count);

@@ -91,9 +91,11 @@ struct Product {
     for (Int done = 0; done < depth; done += deepest) {
       const Array a_part = a.slice(1, done, deepest), b_part = b.slice(0, done, deepest);
       const Int deep = a_part.size[1], run = b.stride[1] == 1 ? 8 : deepest;
-      for (Int top = 0; top < deep; top += run)
+      for (Int top = 0; top < deep; top += run) {
+        if (b.stride[1] == 1) b_part.slice(0, top + 2 * run, run).prefetch();
         for (Int left = 0; left < columns; left += PANEL)
           factors.pack(b_part.slice(0, top, run).slice(1, left, PANEL), 0, panels + left * held + factors.room(top) * PANEL, PANEL);
+      }
       for (Int row = 0; row < rows; row += TILE_ROWS) {
         Strided own = {lines + row % group * stride, stride, 1};
         if (factors.takes_as_it_is(a_part)) own = {a_part[row].as<float>(), factors.room(a.stride[0]), 1};
