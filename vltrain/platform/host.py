@@ -73,3 +73,9 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def return_freed_memory() -> None:
+    """Give the kernel back the gaps in glibc's heap."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)

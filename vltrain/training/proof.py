@@ -20,6 +20,7 @@ from vltrain.layers.block import Block
 from vltrain.models.model import Model
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype
+from vltrain.platform.host import return_freed_memory
 from vltrain.training.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Tally
 from vltrain.training.probes import Probe, Probing, media_digests, probe_example, token_digest
@@ -103,6 +104,8 @@ def _streamed(weights: Weights, dtype: torch.dtype, device: torch.device) -> Mod
     def hold(names: Sequence[str], is_needed: bool, *_: Any) -> None:
         for name in names:
             model.set_parameter(name, weights.parameter(name, dtype, device) if is_needed else torch.empty(0))
+        if not is_needed:
+            return_freed_memory()  # the next block's aligned tensors may not fit the gaps that these leave
 
     block: nn.Module
     for path, block in model.named_modules():
