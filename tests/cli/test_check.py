@@ -138,6 +138,7 @@ def test_the_data_is_checked_without_weights(checked, tiny, tmp_path):
         ("qwen3_moe", ["parallel.expert=6"], {}, "at most 5"),
         ("qwen3_moe", ["parallel.expert=2", "parallel.tensor=2"], {"gpus": 6}, "a multiple of 4"),
         ("llama", ["eval.best=loss"], {}, "never measured"),
+        ("llama", ["export.checkpoint=best"], {}, "Set eval.best"),
         ("llama", [f"output={__file__}"], {}, "is a file"),
         ("llama", [], {"gpu_memory": "lots"}, "Write it as 80GB"),
         ("llama", [], {"gpu": "h1000"}, "Did you mean 'h100'"),

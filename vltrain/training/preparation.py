@@ -109,6 +109,11 @@ def check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
                 else f"Choose from: {', '.join(own if recipe.scores else [*own, *ANSWER_METRICS])}."
             )
             raise UserError(f"{recipe.where('eval.metrics')}: this run can't measure {name}. {cure}")
+    if recipe.export.checkpoint == "best" and not recipe.eval.best:
+        raise UserError(
+            f"{recipe.where('export.checkpoint')}: export.checkpoint is best, but nothing says which step that is. Set "
+            f"eval.best to one of: {', '.join(name for name in measured if name != 'confusion_matrix')}."
+        )
     if (best := recipe.eval.best) and (
         not recipe.data.validation or best not in measured or best == "confusion_matrix"
     ):

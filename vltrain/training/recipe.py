@@ -95,6 +95,10 @@ class Recipe(Section):
         """Whether the task trains a score head."""
         return self.task in ("reward", "classify")
 
+    @property
+    def exports_best(self) -> bool:
+        return bool(self.eval.best) and self.export.checkpoint != "last"
+
     def answer_metrics(self) -> list[str]:
         """Those that need generated answers, as the recipe spells them."""
         listed: list[str] = (

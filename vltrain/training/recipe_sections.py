@@ -219,10 +219,12 @@ class Eval(Section):
     reward_model: Place | None = None
     """A reward model's export, which scores the generated answers as `eval/reward`"""
     best: Name | None = None
-    """`loss` or one of the metrics: the checkpoint that scores best is kept"""
+    """`loss` or one of the metrics: the checkpoint that scores best is kept, and exported"""
 
 
 class Export(Section):
+    checkpoint: Literal["auto", "last", "best"] = "auto"
+    """The step that is exported. `auto` is the `best` if `eval.best` is set, and else the `last`"""
     dtype: Dtype = "auto"
     """`auto` is the training dtype"""
     check: bool = True
