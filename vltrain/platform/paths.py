@@ -1,7 +1,17 @@
-"""Paths as users type them, and files that survive a crash."""
+"""Paths as users type them, files that survive a crash, and what to say when a file can't be used."""
 
+import errno
 import os
 from pathlib import Path
+
+_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its permissions and those of its folders"),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files"),
+    errno.EFBIG: "Raise the limit on a file's size",
+    errno.EROFS: "Use a file system that can be written",
+    errno.EIO: "Check the disk",
+}
 
 
 def typed_path(text: str | Path) -> Path:
@@ -35,3 +45,8 @@ def write_whole(path: Path, text: str) -> None:
     sync(partial)
     partial.replace(path)
     sync(path.parent)
+
+
+def cause_and_cure(error: OSError) -> str:
+    """The end of a message such as "x can't be written", without its full stop: "(Disk full). Free some space"."""
+    return f"({error.strerror or error}). {_CURES.get(error.errno or 0, 'Check that path')}"
