@@ -1,0 +1,57 @@
+"""Tell one model's weights from another's by the first rows of every tensor, which is a few MB of any model.
+
+Adapters store the result, so it must stay the same from one version to the next.
+"""
+
+import hashlib
+import zlib
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+
+AS_STORED = "weights"
+_ROWS = 8
+
+Fingerprint = dict[str, str]
+"""A digest of the weights `AS_STORED`, and one for each scheme that they could be quantised to."""
+
+
+def fingerprint(folder: ModelFolder, schemes: Collection[str] = tuple(ROUNDINGS)) -> Fingerprint:
+    """The same at any path, in any shards and layout of names, and once widened or converted to bfloat16."""
+    weights = Weights(ModelFolder(folder.weight_files()[0].parent))  # without a head that a run has laid over it
+    quantisable = weights.skeleton.quantisable()
+    digests: dict[str, list[bytes]] = {key: [] for key in (AS_STORED, *(() if folder.quantisation else schemes))}
+    for parameter, rows in _samples(weights):
+        for key, own in digests.items():
+            is_rounded = key != AS_STORED and parameter in quantisable
+            values = ROUNDINGS[key].apply(rows.nan_to_num(0, 0, 0)).values() if is_rounded else rows
+            # What both 16-bit dtypes can hold. Adding zero takes the sign off a zero.
+            own.append(hashlib.sha256((values.bfloat16().half() + 0).numpy().tobytes()).digest())
+    return {key: hashlib.sha256(b"".join(sorted(own))).hexdigest() for key, own in digests.items()}
+
+
+def _samples(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Of each projection, however it is stored. One expert stands for a stack, and another in the next layer."""
+    for tensor in weights.stored.values():
+        for piece in tensor.pieces:
+            shape = piece.placement.shape
+            index = [slice(0, min(size, _ROWS)) for size in shape[:-1]] + [slice(0, shape[-1])]
+            if len(shape) == 3:
+                layer = "".join(filter(str.isdigit, piece.parameter))
+                expert = zlib.crc32(layer.encode()) % shape[0]
+                if tensor.expert not in (None, expert):
+                    continue
+                index[:1] = [slice(expert, expert + 1)] if tensor.expert is None else []
+            index[piece.dim] = slice(piece.offset, piece.offset + index[piece.dim].stop)
+            if tensor.kernel:
+                rows = weights.read(tensor.name, (index[0],))
+            elif tensor.transposed:
+                rows = weights.read(tensor.name, (*index[:-2], index[-1], index[-2])).mT
+            else:
+                rows = weights.read(tensor.name, tuple(index))
+            yield piece.parameter, rows.to(torch.float32).reshape(-1, shape[-1])
