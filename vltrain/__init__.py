@@ -1,5 +1,15 @@
 """Fine-tune and serve vision-language and mixture-of-experts models. What is exported here is public."""
 
+# ruff: noqa: PTH113, PTH118, PTH119, PTH120
+import os
+import sys
+
+# Python puts a script's folder first on the import path. That of a model's server.py may hold anyone's code.
+if os.path.basename(sys.argv[0] if sys.argv else "") == "server.py":
+    _folder = os.path.dirname(os.path.realpath(sys.argv[0]))
+    if os.path.isfile(os.path.join(_folder, "config.json")):
+        sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _folder]
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,7 @@ import typer
 
 from vltrain.errors import UserError, command_line
 from vltrain.training.distributed.placement import check_world_size, read_placement
+from vltrain.training.stopping import Stopped, stop_on_signals
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +23,15 @@ Overrides = Annotated[
 _SECONDS_FOR_THE_FIRST_RANK = 20
 
 
+@contextmanager
+def _stoppable(verbose: bool = True) -> Iterator[None]:
+    try:
+        with command_line(verbose), stop_on_signals(is_command=True):
+            yield
+    except Stopped as stop:
+        raise SystemExit(128 + stop.signal) from None
+
+
 def train(
     recipe: RecipeFile,
     overrides: Overrides = None,
@@ -29,15 +41,16 @@ def train(
     ] = None,
 ) -> None:
     """Fine-tune a model as a recipe says."""
-    from vltrain.training.distributed.processes import ranks_to_start, run_ranks
+    with _stoppable():
+        from vltrain.training.distributed.processes import ranks_to_start, run_ranks
 
-    with command_line():
         task = read_placement()
         if (count := ranks_to_start(task, num_gpus)) > 1:
             check_world_size(task, count)
             if task.warning:
                 logger.warning(task.warning)
-            raise typer.Exit(run_ranks(task, count, ["-m", "vltrain.training", "--", str(recipe), *(overrides or ())]))
+    if count > 1:
+        raise typer.Exit(run_ranks(task, count, ["-m", "vltrain.training", "--", str(recipe), *(overrides or ())]))
     train_rank(recipe, overrides)
 
 
@@ -47,11 +60,11 @@ def train_rank(
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # also in the environment
 ) -> None:
     """Fine-tune a model as a recipe says."""
-    from vltrain.training.recipe import Recipe
-
     with command_line():
         placement = read_placement()
-    with command_line(verbose=placement.rank == 0):
+    with _stoppable(verbose=placement.rank == 0):
+        from vltrain.training.recipe import Recipe
+
         try:
             parsed = Recipe.from_file(recipe, overrides or ())
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from vltrain.errors import UserError
+from vltrain.training.stopping import Stopped, StopRequest, current_request
 
 _TICK = 0.25
 _SECONDS_TO_LEAVE = 8  # for a rank to raise the error in the ordinary way, before it is ended
@@ -25,6 +26,7 @@ class Failure(NamedTuple):
     rank: int
     is_user_error: bool
     text: str
+    signal: int | None = None  # if it has not failed, but was stopped by this
 
     def error(self) -> Exception:
         if self.is_user_error:
@@ -40,6 +42,7 @@ class Watch:
         self._failure: Failure | None = None
         self._silence = 0.0  # counted in ticks, so that suspending the whole job does no harm
         self._size = 1
+        self._stop = current_request() or StopRequest()
 
     def start(self, job: str) -> None:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
@@ -57,9 +60,14 @@ class Watch:
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
-        """Tell the other ranks of an error raised inside. If it only follows from theirs, raise that instead."""
+        """Tell the other ranks of an error or a stop inside. If an error only follows from theirs, raise that."""
         try:
             yield
+        except Stopped as stop:
+            if self._size > 1:
+                self._post(Failure(self._rank, False, "", stop.signal))
+                self._wait_until_known()
+            raise
         except Exception as error:
             if self._size == 1:
                 raise
@@ -67,6 +75,8 @@ class Watch:
             text = str(error) if is_user_error else "".join(traceback.format_exception(error))
             first = self._failure or self._post(self._vanished(text) or Failure(self._rank, is_user_error, text))
             self._wait_until_known()
+            if first.signal:
+                raise self._stop.stopped(first.signal) from None
             if first.text == text:
                 raise
             raise first.error() from None
@@ -123,8 +133,12 @@ class Watch:
             self._silence += _TICK
             if self._silence > self._patience + _SECONDS_TO_SPREAD:
                 self._failure = self._silent(0)
+        if self._failure.signal:
+            self._stop.ask(self._failure.signal)
         # The launcher ends a host's ranks as soon as one has left, so the one that reports goes first.
         if self._closed.wait(_SECONDS_TO_LEAVE + (0 if self._is_first_on_host else _SECONDS_TO_SPREAD)):
             return
+        if self._failure.signal:
+            self._stop.exit()
         print(f"error: {self._failure.error()}", file=sys.stderr, flush=True)
         os._exit(2 if self._failure.is_user_error else 1)
