@@ -4,12 +4,15 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support import tiny as tiny_models
+from vltrain.parallel.codec import decode, encode
+from vltrain.training.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -26,6 +29,14 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpus"):
         if 0 < torch.cuda.device_count() < marker.args[0]:
             pytest.skip(f"needs {marker.args[0]} GPUs, or none")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_rank_gathers_as_several_do():
+    """A lone rank encodes nothing, so a value that can't go between ranks would otherwise fail only on two."""
+    gather = World.gather
+    with patch.object(World, "gather", lambda world, value: gather(world, decode(encode(value)))):
+        yield
 
 
 @pytest.fixture

@@ -22,8 +22,10 @@ from vltrain.checkpoint.loading import Weights
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.rank import Plan, Rank
 from vltrain.engine.runner import Pending, Work
+from vltrain.engine.work_message import WorkMessage
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
+from vltrain.parallel.codec import decode, encode
 from vltrain.platform.device import choose_collectives, claim_device, require_devices
 
 T = TypeVar("T")
@@ -63,7 +65,7 @@ class Ranks:
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         connection = Connection(ours.detach())
         self._followers.append((process, connection))
-        connection.send((plan, number))
+        connection.send_bytes(encode((plan, number)))
 
     def _start_first(self, folder: ModelFolder, plan: Plan) -> Rank:
         """On a thread, since it would wait for half an hour for a rank that has died."""
@@ -82,7 +84,7 @@ class Ranks:
             for number, (_, connection) in enumerate(self._followers, 1):
                 with suppress(EOFError, ConnectionError):
                     if connection.poll():
-                        raise UserError(f"rank {number}: {connection.recv()}")
+                        raise UserError(f"rank {number}: {_receive(connection)}")
         if not started.done():
             raise UserError(
                 f"rank {self.first_dead()} died while starting. Its output is above; it may have run out of memory."
@@ -96,16 +98,16 @@ class Ranks:
 
     def start(self, work: Work) -> Pending:
         if followers := self._followers[: self._peers] if work.media_alone else self._followers:
-            outline = work.outline()
+            message = encode(WorkMessage.of(work))
             for _, connection in followers:
-                connection.send(outline)
+                connection.send_bytes(message)
         return self.first.runner.start(work)
 
     def command(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         """Each rank's result of a method of `Rank`. If one refuses, so does this, once all have answered."""
         for _, connection in self._followers:
-            connection.send((method, arguments))
-        results = [_outcome(self.first, method, arguments), *(connection.recv() for _, connection in self._followers)]
+            connection.send_bytes(encode((method.__name__, arguments)))
+        results = [_outcome(self.first, method, arguments), *(_receive(each) for _, each in self._followers)]
         for result in results:
             if isinstance(result, UserError):
                 raise result
@@ -123,6 +125,10 @@ class Ranks:
             connection.close()
         self._scratch.cleanup()
         torch.set_num_threads(self._threads)
+
+
+def _receive(connection: Connection) -> Any:
+    return decode(connection.recv_bytes())
 
 
 def _outcome(rank: Rank, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -144,16 +150,17 @@ def _follow(connection: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with suppress(EOFError, ConnectionError):  # rank 0 has gone
-        plan, number = connection.recv()
+        plan, number = _receive(connection)
         try:
             rank = Rank(ModelFolder(plan.model), plan, number)
         except UserError as error:
-            return connection.send(str(error))
+            return connection.send_bytes(encode(str(error)))
         while True:
-            if isinstance(message := connection.recv(), Work):
-                rank.runner.start(message)
+            if isinstance(message := _receive(connection), WorkMessage):
+                rank.runner.start(message.work())
             else:
-                connection.send(_outcome(rank, *message))
+                name, arguments = message
+                connection.send_bytes(encode(_outcome(rank, vars(Rank)[name], arguments)))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from vltrain.errors import UserError, located
+from vltrain.parallel.codec import decode, encode
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.device import Choice, choose_collectives, claim_device, device_count, use_expandable_segments
 from vltrain.platform.host import choose_interface, own_cores, reuse_freed_memory, share_cores
@@ -42,12 +43,16 @@ class World:
     host_group: Any  # on the CPU, so that exchanging small Python values never waits for the device
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Every rank's value, which must be one that `parallel.codec` carries."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.host_group)
-        return values
+        message = encode(value)
+        lengths = torch.empty((self.size, 1), dtype=torch.int64)
+        dist.all_gather(list(lengths), torch.tensor([len(message)]), self.host_group)
+        own = torch.frombuffer(bytearray(message.ljust(int(lengths.max()))), dtype=torch.uint8)
+        padded = own.new_empty(self.size, len(own))
+        dist.all_gather(list(padded), own, self.host_group)
+        return [decode(row[:length].data) for row, [length] in zip(padded.numpy(), lengths.tolist(), strict=True)]
 
     def gather_shares(self, value: T) -> list[T]:
         """One value for each data-parallel rank; tensor-parallel peers hold the same."""
