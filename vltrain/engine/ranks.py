@@ -60,7 +60,8 @@ class Ranks:
     def _start_follower(self, plan: Plan, number: int) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+            # -P keeps the working directory, which may be a model's folder, off the import path.
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             # A session of its own keeps Ctrl-C from reaching it while rank 0 finishes a step.
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         connection = Connection(ours.detach())

@@ -78,7 +78,7 @@ def _trial(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) ->
 def _launch(ranks: int, task: Path) -> None:
     with task.with_suffix(".log").open("w+", errors="replace") as log:
         # A job of its own, even if this process is a task of another.
-        if run_ranks(Placement(), ranks, ["-m", __name__, str(task)], log):
+        if run_ranks(Placement(), ranks, ["-P", "-m", __name__, str(task)], log):
             log.seek(0)
             ending = log.read()[-4000:]
             raise UserError(f"training on {ranks} rank(s) failed on this installation. It ended with:\n{ending}")
