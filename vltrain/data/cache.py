@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from vltrain.errors import UserError
-from vltrain.platform.paths import cache_folder, typed_path
+from vltrain.platform.paths import cache_folder, cause_and_cure, typed_path
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +36,20 @@ def _code() -> bytes:
 
 @contextmanager
 def cached(key: Any, write: Callable[[Path], None], is_current: Callable[[Path], bool]) -> Iterator[Path]:
-    """A folder that `write` has filled, now or earlier. Of ranks that start together, only one writes."""
-    name = hashlib.sha256(_code() + ascii(key).encode()).hexdigest()[:32]
+    """A folder that `write` has filled, now or earlier. Of ranks that start together, only one writes.
+
+    It holds records, so it is private, and users who share the cache have entries of their own.
+    """
+    name = hashlib.sha256(_code() + ascii((os.getuid(), key)).encode()).hexdigest()[:32]
     root = typed_path(os.environ.get("VLTRAIN_DATA_CACHE") or cache_folder() / "data")
     with ExitStack() as stack:
         try:
             root.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(root / f"{name}.lock"))
+            stack.enter_context(FileLock(root / f"{name}.lock", mode=0o600))
+            if not os.access(root, os.W_OK) or any(
+                path.lstat().st_uid != os.getuid() for path in root.glob(f"{name}.*")
+            ):
+                raise PermissionError("it is another user's")
         except (OSError, NotImplementedError) as error:
             logger.warning("Can't use %s (%s), so each start checks the data. Set VLTRAIN_DATA_CACHE.", root, error)
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vltrain-")))
@@ -52,14 +59,14 @@ def cached(key: Any, write: Callable[[Path], None], is_current: Callable[[Path],
                 _remove_unused(root)
                 for old in (entry, partial):
                     shutil.rmtree(old, ignore_errors=True)
-                partial.mkdir(mode=0o700)  # it holds the user's records
+                partial.mkdir(mode=0o700)
                 write(partial)
                 partial.rename(entry)
             entry.touch()
         except OSError as error:
             raise UserError(
-                f"the data's index can't be written to {root} ({error.strerror}). Free some space there, or name "
-                "another folder in VLTRAIN_DATA_CACHE."
+                f"the data's index can't be written to {root} {cause_and_cure(error)}, or name another folder in "
+                "VLTRAIN_DATA_CACHE."
             ) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)

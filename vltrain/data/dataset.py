@@ -1,18 +1,21 @@
 """A checked, indexed set of examples."""
 
+import hashlib
+import json
 import logging
 import os
+import tempfile
 from array import array
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from vltrain.data.cache import cached
 from vltrain.data.files import DataFile
-from vltrain.data.index import ROW, Facts, Scope, is_current, skippable, write_index
+from vltrain.data.index import ROW, BadRecord, Facts, Scope, is_current, write_index
 from vltrain.data.items import Item, ItemReader
 from vltrain.data.plan import Plan, Portion
 from vltrain.data.records import Record
@@ -21,6 +24,21 @@ from vltrain.errors import UserError, located
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 1 << 16
+_READINGS = 3
+
+
+class Listed(NamedTuple):
+    """Where a record is, and what it held when it was checked."""
+
+    file: int
+    line: int
+    entry: int
+    digest: str  # of its text
+    media: list[tuple[str, str]]  # each file's path and digest
+
+
+class _Changed(UserError):
+    pass
 
 
 class Dataset:
@@ -40,27 +58,50 @@ class Dataset:
     ) -> None:
         """`on_fault` hears of each bad record. `weights` has the file count and weight of each part of a mixture."""
         self.files, self.reader, self.pipeline, self._skips = files, reader, reader.pipeline, skip_faults
-        only = None if scope.only is None else sorted(scope.only)
-        key = ([(file, Path.cwd() / file.path, file.state()) for file in files], reader.fingerprint)
-        write = partial(write_index, files=files, reader=reader, scope=scope, stops=not skip_faults)
-        with cached((key, scope.max_records, scope.decode, only), write, is_current) as folder:
-            self.facts = facts = Facts.model_validate_json((folder / "facts.json").read_bytes())
-            self._index, self._copy = ((folder / name).open("rb") for name in ("index", "records"))
+        self._weights = weights or [(len(files), 1.0)]
+        for readings_left in reversed(range(_READINGS)):
+            try:
+                self._open(scope)
+                break
+            except _Changed:
+                if not readings_left:
+                    raise
+        self.total = self.facts.total
         self.skipped: dict[str, None] = {}  # the faults, in order, each once
+        self.lost: dict[int, str] = {}  # records that keep their place but can't be used, and why
         try:
-            for fault in facts.faults:
+            for fault in self.facts.faults:
                 self.report(fault)
                 if on_fault:
                     on_fault(fault)
-            self._portions = self._weighed(weights or [(len(files), 1.0)])
+            self._measure()
         except UserError:
             self.close()
             raise
+        for note, (count, first) in self.facts.notes.items():
+            logger.warning("%d record(s), the first at %s, %s.", count, first, note)
+
+    def _open(self, scope: Scope) -> None:
+        files, states = self.files, [file.state() for file in self.files]
+
+        def write(folder: Path) -> None:
+            write_index(folder, files, self.reader, scope, stops=not self._skips)
+            for file, state in zip(files, states, strict=True):
+                if file.state() != state:  # its digest may then be of other records than were read
+                    raise _Changed(f"{file.path} keeps changing while it is read. Wait until it is written.")
+
+        places = [(file, Path.cwd() / file.path) for file in files]
+        taken = (scope.sample, scope.first, scope.decode, None if scope.only is None else sorted(scope.only))
+        with cached((places, states, self.reader.fingerprint, taken), write, is_current) as folder:
+            self.facts = Facts.model_validate_json((folder / "facts.json").read_bytes())
+            self._index: BinaryIO = (folder / "index").open("rb")
+            self._copy, self._stamps = ((folder / name).open("rb") for name in ("records", "stamps"))
+
+    def _measure(self) -> None:
+        self._portions = self._weighed(self._weights)
         self.lengths, self.targets, self.patches = (
             array("i", self.column(name).tobytes()) for name in ("tokens", "targets", "patches")
         )
-        for note, (count, first) in facts.notes.items():
-            logger.warning("%d record(s), the first at %s, %s.", count, first, note)
 
     def _weighed(self, weights: Sequence[tuple[int, float]]) -> tuple[Portion, ...]:
         portions = []
@@ -77,8 +118,8 @@ class Dataset:
         return len(self.lengths)
 
     def close(self) -> None:
-        self._index.close()
-        self._copy.close()
+        for file in (self._index, self._copy, self._stamps):
+            file.close()
 
     def plan(self, batch_size: int, seed: int) -> Plan:
         return Plan(len(self), batch_size, seed, self._portions if len(self._portions) > 1 else ())
@@ -92,9 +133,33 @@ class Dataset:
 
     def record(self, index: int) -> Record:
         (row,) = self._rows(index, 1)
-        content, file = os.pread(self._copy.fileno(), row["size"] - 1, row["offset"]), self.files[row["file"]]
-        text = content.decode(errors="surrogatepass")
-        return Record(file.path, int(row["line"]), text, int(row["entry"]), reading=file.reading)
+        text, file = self._text(row).decode(errors="surrogatepass"), self.files[row["file"]]
+        return Record(file.path, int(row["line"]), text, int(row["entry"]), self.lost.get(index), file.reading)
+
+    def _text(self, row: np.void) -> bytes:
+        return os.pread(self._copy.fileno(), row["size"] - 1, row["offset"])
+
+    def listing(self) -> Iterator[Listed]:
+        self._stamps.seek(0)
+        stamps = dict(map(json.loads, self._stamps))
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            for row in self._rows(start, _ROWS_AT_ONCE):
+                place = int(row["file"]), int(row["line"]), int(row["entry"])
+                digest = hashlib.blake2b(self._text(row), digest_size=12).hexdigest()
+                yield Listed(*place, digest, list(map(tuple, stamps.get(int(row["offset"]), ()))))
+
+    def rearrange(self, order: Sequence[int], lost: Mapping[int, tuple[Listed, str]]) -> None:
+        """Record `order[i]` becomes record i, unless `lost` has a record and its fault for that place."""
+        rows = np.concatenate([self._rows(start, _ROWS_AT_ONCE) for start in range(0, len(self), _ROWS_AT_ONCE)])[order]
+        for index, (record, fault) in lost.items():
+            rows[["size", "file", "line", "entry"]][index] = 1, record.file, record.line, record.entry
+            self.lost[index] = fault
+        self._index.close()
+        self._index = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the dataset)
+        self._index.write(rows.tobytes())
+        self._index.flush()
+        self.facts.counts = np.bincount(rows["file"], minlength=len(self.files)).tolist()
+        self._measure()
 
     def item(self, index: int) -> Item:
         with located((record := self.record(index)).where):
@@ -103,5 +168,5 @@ class Dataset:
     def report(self, fault: str) -> None:
         """Stop at a bad record, or note that it is skipped."""
         if not self._skips:
-            raise skippable(fault) from None
+            raise BadRecord(fault) from None
         self.skipped[fault] = None

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -20,6 +21,7 @@ from vltrain.data.files import DataFile, file_state, stamp
 from vltrain.data.items import ItemReader, Parsed
 from vltrain.data.reading import folded
 from vltrain.data.records import Record
+from vltrain.data.sampling import in_sample_order
 from vltrain.errors import UserError, suggestion
 from vltrain.inputs.conversation import Source, media_contents, sources
 
@@ -39,6 +41,8 @@ class Facts(BaseModel):
     """Of all records together."""
 
     counts: list[int]  # of good records, for each file
+    total: int = 0  # with the bad ones, and those that a sample left out
+    digests: list[str] = []  # of each file, as it was read
     media_fingerprints: list[str] = []  # for each file
     fingerprint: str = ""
     shapes: dict[str, int] = {}
@@ -54,9 +58,16 @@ class Facts(BaseModel):
 class Scope:
     """Which records are taken, and how closely they are looked at."""
 
-    max_records: int | None = None
+    sample: int | None = None  # so many, drawn from all files
     decode: bool = False  # all media are decoded, and no length is estimated
     only: Collection[str] | None = None  # as `Record.where` names them
+    first: int | None = None  # so many, without reading the rest
+
+
+class BadRecord(UserError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} To leave out such records, set data.on_error to skip.")
+        self.fault = fault
 
 
 def is_current(folder: Path) -> bool:
@@ -64,7 +75,11 @@ def is_current(folder: Path) -> bool:
     sizes = [(folder / name).stat().st_size for name in ("index", "records")]
     with (folder / "media").open() as media:
         is_unchanged = all(file_state(path) == state for path, state in map(json.loads, media))
-    return is_unchanged and sizes == [sum(facts.counts) * ROW.itemsize, facts.copied_bytes]
+    return (
+        is_unchanged
+        and (folder / "stamps").is_file()
+        and sizes == [sum(facts.counts) * ROW.itemsize, facts.copied_bytes]
+    )
 
 
 def write_index(folder: Path, files: Sequence[DataFile], reader: ItemReader, scope: Scope, stops: bool) -> None:
@@ -73,13 +88,12 @@ def write_index(folder: Path, files: Sequence[DataFile], reader: ItemReader, sco
         (folder / "index").open("wb") as index,
         (folder / "records").open("wb") as copy,
         (folder / "media").open("w") as media,
+        (folder / "stamps").open("w") as stamps,
     ):
-        facts = _Indexer(reader, scope, index, copy, media).run(files, stops)
+        facts = _Indexer(reader, scope, index, copy, media, stamps).run(files, stops)
+    if scope.sample:  # those that stand in for bad records came last
+        np.sort(np.fromfile(folder / "index", ROW), order=["file", "line", "entry"]).tofile(folder / "index")
     (folder / "facts.json").write_text(facts.model_dump_json(), "utf-8")
-
-
-def skippable(fault: str) -> UserError:
-    return UserError(f"{fault} To leave out such records, set data.on_error to skip.")
 
 
 def _printable(text: str) -> str:
@@ -99,37 +113,47 @@ def _with_named_columns(file: DataFile) -> Iterator[Record]:
 
 
 class _Indexer:
-    def __init__(self, reader: ItemReader, scope: Scope, index: BinaryIO, copy: BinaryIO, media: TextIO) -> None:
-        self._reader, self._scope, self._index, self._copy, self._media = reader, scope, index, copy, media
+    def __init__(
+        self, reader: ItemReader, scope: Scope, index: BinaryIO, copy: BinaryIO, media: TextIO, stamps: TextIO
+    ) -> None:
+        self._reader, self._scope, self._index, self._copy = reader, scope, index, copy
+        self._media, self._stamps = media, stamps
         self._estimates, self._facts = Estimates(reader), Facts(counts=[])
-        self._digest, self._media_digest = hashlib.sha256(), hashlib.sha256()
+        self._digest = hashlib.sha256()
         self._shapes: Counter[str] = Counter()
         self._label_sum: np.ndarray | float = 0.0
         self._offset = self._count = self._estimated = 0
 
     def run(self, files: Sequence[DataFile], stops: bool) -> Facts:
         facts, scope, told = self._facts, self._scope, time.monotonic()
-        for number, file in enumerate(files):
-            before, self._media_digest = self._count, hashlib.sha256()
-            for record in _with_named_columns(file) if self._count != scope.max_records else ():
-                try:
-                    if scope.only is None or record.where in scope.only:
-                        self._add(number, record)
-                except UserError as error:
-                    facts.faults.append(_printable(f"{record.where}: {error}"))
-                    if stops:
-                        raise skippable(facts.faults[0]) from None
-                if self._count == scope.max_records:
-                    break
-                if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
-                    told = time.monotonic()
-                    logger.info("Checked %s records; at %s.", f"{self._count:,}", record.where)
-            facts.counts.append(self._count - before)
-            facts.media_fingerprints.append(self._media_digest.hexdigest())
+        facts.counts, self._media_digests = [0] * len(files), [hashlib.sha256() for _ in files]
+        facts.digests = [] if scope.first else [file.digest() for file in files]
+        read = partial(self._records, files)
+        for number, record in in_sample_order(read, scope.sample) if scope.sample else read():
+            try:
+                if scope.only is None or record.where in scope.only:
+                    self._add(number, record)
+            except UserError as error:
+                facts.faults.append(_printable(f"{record.where}: {error}"))
+                if stops:
+                    raise BadRecord(facts.faults[0]) from None
+            if self._count == (scope.sample or scope.first):
+                break
+            if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
+                told = time.monotonic()
+                logger.info("Checked %s records; at %s.", f"{self._count:,}", record.where)
+        facts.media_fingerprints = [digest.hexdigest() for digest in self._media_digests]
         facts.fingerprint, facts.shapes = self._digest.hexdigest(), dict(self._shapes)
         facts.label_sum, facts.copied_bytes = np.atleast_1d(self._label_sum).tolist(), self._offset
         facts.estimated = self._estimated
         return facts
+
+    def _records(self, files: Sequence[DataFile]) -> Iterator[tuple[int, Record]]:
+        self._facts.total = 0
+        for number, file in enumerate(files):
+            for record in _with_named_columns(file):
+                self._facts.total += 1
+                yield number, record
 
     def _add(self, number: int, record: Record) -> None:
         parsed = self._reader.parse(record, self._watch)
@@ -137,12 +161,13 @@ class _Indexer:
         if size:
             self._estimated += 1
         else:
-            size, patches, media_tokens = self._measure(record, parsed)
+            size, patches, media_tokens = self._measure(number, record, parsed)
         self._take_notes(record, parsed)
         content, question = record.text.encode(errors="surrogatepass") + b"\n", self._question_key(parsed)
         place = (len(content), number, record.line, record.entry)
         self._index.write(_PACK(self._offset, question, *place, *size, patches, media_tokens))
         self._offset, self._count = self._offset + self._copy.write(content), self._count + 1
+        self._facts.counts[number] += 1
         self._digest.update(content)
         if len(parsed.label):
             self._label_sum += parsed.label
@@ -153,7 +178,7 @@ class _Indexer:
             if isinstance(path, Path):
                 print(json.dumps([str(path.absolute()), file_state(path)]), file=self._media)
 
-    def _measure(self, record: Record, parsed: Parsed) -> tuple[Size, int, int]:
+    def _measure(self, number: int, record: Record, parsed: Parsed) -> tuple[Size, int, int]:
         item = self._reader.encode(parsed)
         for source in (media := sources(item.turns)):
             source.check()
@@ -162,9 +187,9 @@ class _Indexer:
         self._estimates.learn(parsed, item)
         self._facts.has_video |= any(source.kind == "video" for source in media)
         self._shapes[record.shape] += 1
-        for path in media_contents(media):
-            if isinstance(path, Path):
-                self._media_digest.update(stamp(path))
+        if stamps := [(str(path), stamp(path)) for path in media_contents(media) if isinstance(path, Path)]:
+            self._media_digests[number].update(b"".join(each for _, each in stamps))
+            print(json.dumps([self._offset, [(path, each.hex()[:16]) for path, each in stamps]]), file=self._stamps)
         if item.was_cut:
             self._note(_CUT, record)
         patches = sum(rows * columns for layout in item.layouts for rows, columns in layout.grids)

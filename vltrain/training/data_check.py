@@ -47,7 +47,7 @@ def report_data(recipe: Recipe, materials: Materials, faults: Faults, decode: bo
         with closing(Dataset(evaluated.files, evaluated.reader, True, Scope(decode=decode), faults)) as whole:
             _describe("Validation", whole)
             if len(whole) > len(evaluated):
-                print(f"  The first {len(evaluated):,} are evaluated (eval.max_records).")
+                print(f"  A sample of {len(evaluated):,} of {evaluated.total:,} is evaluated (eval.max_records).")
             _report_overlap(train, whole)
     steps, per_epoch = recipe.total_steps(len(train)), train.plan(settings.batch_size, settings.seed).steps_per_epoch
     print(f"\nSteps: {steps:,} of {settings.batch_size} records, which is {steps / per_epoch:.3g} epoch(s).")
