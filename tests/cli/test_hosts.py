@@ -4,12 +4,14 @@ import ctypes
 import json
 import os
 import shutil
+import socket
 import subprocess
 
 import pytest
 import torch
 
 from tests.support.commands import BIN, call, write_recipe
+from tests.support.exposure import beyond_loopback, listening
 from tests.support.launchers import open_mpi, run_tasks, srun
 from tests.support.runs import FULL, assert_same_update, outcome, recipe_for, run
 from tests.support.samples import conversations, write_records
@@ -20,6 +22,7 @@ from vltrain.training.world import join_world
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="both hosts would take the same GPU")
 
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
+CLONE_NEWUTS = 0x04000000
 # Stand-ins for Slurm's two commands. This srun leaves the other host running when one fails.
 SCONTROL = f"#!/bin/sh\nprintf '%s\\n' {' '.join(ADDRESSES)}\n"
 SRUN = """#!/bin/bash
@@ -62,8 +65,12 @@ def sbatch(hosts, tmp_path):
     return lambda slots, *words: call("bash", "launch/slurm.sbatch", *words, SLURM_GPUS_ON_NODE=str(slots), **job)
 
 
-def ranks_seen_from(host, output):
+def enter(host):
     assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{host}", os.O_RDONLY), 0) == 0
+
+
+def ranks_seen_from(host, output):
+    enter(host)
     with join_world(Parallel(), output) as world:
         return world.gather(world.rank)
 
@@ -81,6 +88,25 @@ def ranks_seen_from(host, output):
 def test_tasks_find_the_first_host(hosts, launcher, tmp_path):
     tasks = [(launcher(rank), f"{hosts}{rank // 2}", tmp_path) for rank in range(4)]
     assert run_tasks(ranks_seen_from, tasks) == [[0, 1, 2, 3]] * 4
+
+
+def addresses_on(host, output):
+    """On a host whose name leads to its cable, as on a cluster."""
+    enter(host)
+    assert ctypes.CDLL(None).unshare(CLONE_NEWUTS) == 0
+    socket.sethostname(ADDRESSES[0])
+    with join_world(Parallel(), output):
+        return listening()
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [[{}], [{**srun(rank, 2), "MASTER_ADDR": ADDRESSES[0]} for rank in range(2)]],
+    ids=["one-process", "named-by-its-address"],
+)
+def test_a_job_on_one_host_keeps_off_its_network(hosts, ranks, tmp_path):
+    for addresses in run_tasks(addresses_on, [(variables, f"{hosts}0", tmp_path) for variables in ranks]):
+        assert addresses and not beyond_loopback(addresses)
 
 
 @pytest.mark.full

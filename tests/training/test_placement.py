@@ -181,8 +181,8 @@ def cards(monkeypatch):
 
 @pytest.mark.parametrize(("visible", "index"), [(8, 3), (1, 0)])
 def test_a_rank_takes_its_own_gpu_and_tells_deepspeed(cards, visible, index):
-    claimed, variables, form = cards(visible), open_mpi(3, 8), world._form_group
-    alone = patch.object(world, "_form_group", lambda *_: form(Placement(), device.Choice("gloo", ""), None, 0))
+    claimed, variables, form = cards(visible), open_mpi(3, 8), world._own_group
+    alone = patch.object(world, "_own_group", lambda *_: form(Placement(), device.Choice("gloo", ""), None, 0))
     with patch.dict(os.environ, variables), alone:
         with world.join_world(Parallel(collectives="gloo"), Path()) as joined:
             assert claimed == [index] and joined.device == torch.device("cuda", index)

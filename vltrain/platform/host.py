@@ -29,23 +29,17 @@ def share_cores(ranks: int) -> None:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(own_cores()) // ranks)))
 
 
-def choose_interface(first_host: str) -> None:
-    """Point gloo at the network that leads to the first host.
-
-    By itself it takes the address of this host's name, which on many systems is loopback.
-    """
-    if "GLOO_SOCKET_IFNAME" in os.environ:
-        return
+def interface_towards(host: str) -> str | None:
+    """The name of the network interface that leads there, if one does."""
     try:
-        family, kind, _, _, address = socket.getaddrinfo(first_host, 1, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)  # only looks up the route; nothing is sent
             own = probe.getsockname()[0]
     except OSError:
-        return  # gloo's own choice may still do
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == own for each in addresses):
-            os.environ["GLOO_SOCKET_IFNAME"] = name
+        return None
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(each.address == own for each in addresses)), None)
 
 
 def on_huge_pages(untouched: Tensor) -> Tensor:

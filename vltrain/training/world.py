@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,8 +19,8 @@ from vltrain.errors import UserError, located
 from vltrain.parallel.codec import decode, encode
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.device import Choice, choose_collectives, claim_device, device_count, use_expandable_segments
-from vltrain.platform.host import choose_interface, own_cores, reuse_freed_memory, share_cores
-from vltrain.training.distributed.placement import Placement, check_world_size, read_placement
+from vltrain.platform.host import interface_towards, own_cores, reuse_freed_memory, share_cores
+from vltrain.training.distributed.placement import LOOPBACK, Placement, check_world_size, read_placement
 from vltrain.training.distributed.rendezvous import rendezvous
 from vltrain.training.recipe_sections import Parallel
 from vltrain.training.watch import Watch
@@ -111,12 +111,13 @@ def join_world(layout: Parallel, output: Path) -> Iterator[World]:
         reuse_freed_memory()
         watch = stack.enter_context(closing(Watch(layout.timeout)))  # it outlasts the group, whose end can hang
         if is_own_group := not dist.is_initialized():
-            _form_group(placement, collectives, output, _TIMEOUTS_TO_JOIN * layout.timeout)
-            stack.callback(dist.destroy_process_group)
+            stack.enter_context(_own_group(placement, collectives, output, _TIMEOUTS_TO_JOIN * layout.timeout))
         elif layout.collectives not in ("auto", backend := dist.get_backend()):
             raise UserError(
                 f"parallel.collectives is {layout.collectives}, but the caller's group uses {backend}. Use auto."
             )
+        elif placement.is_on_one_host and placement.size == dist.get_world_size():
+            stack.enter_context(_listening_towards(LOOPBACK, "GLOO", "NCCL"))
         host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         mesh = Mesh.over_world(layout.tensor, layout.expert)
         world = World(dist.get_rank(), dist.get_world_size(), device, mesh, host_group)
@@ -133,7 +134,8 @@ def join_world(layout: Parallel, output: Path) -> Iterator[World]:
             world.gather(None)  # no rank falls silent while another still works
 
 
-def _form_group(placement: Placement, collectives: Choice, output: Path, patience: float) -> None:
+@contextmanager
+def _own_group(placement: Placement, collectives: Choice, output: Path, patience: float) -> Iterator[None]:
     check_world_size(placement)
     if placement.warning:
         logger.warning(placement.warning)
@@ -143,11 +145,26 @@ def _form_group(placement: Placement, collectives: Choice, output: Path, patienc
             *(placement.launcher, placement.local_size, device_count()),
         )
     store, first_host = rendezvous(placement, output, patience)
-    if first_host:
-        choose_interface(first_host)
-    dist.init_process_group(collectives.name, store=store, rank=placement.rank, world_size=placement.size)
-    if placement.size > 1:
-        logger.info("Collectives: %s.", collectives)
+    # Between hosts NCCL knows best, but gloo takes the address of this host's name, which is often loopback.
+    towards = (LOOPBACK, "GLOO", "NCCL") if placement.keeps_to_loopback else (first_host, "GLOO")
+    with _listening_towards(*towards):
+        dist.init_process_group(collectives.name, store=store, rank=placement.rank, world_size=placement.size)
+        try:
+            if placement.size > 1:
+                logger.info("Collectives: %s.", collectives)
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def _listening_towards(host: str | None, *back_ends: str) -> AbstractContextManager[None]:
+    """The back ends listen on the interface that leads to the host, unless the user has named another.
+
+    On loopback NCCL's ranks only find each other. Their tensors still go by NVLink, PCIe or shared memory.
+    """
+    unset = [name for each in back_ends if not os.environ.get(name := f"{each}_SOCKET_IFNAME")]
+    interface = host and interface_towards(host)
+    return _variables(dict.fromkeys(unset, interface) if interface else {})
 
 
 def _check_gpus(world: World) -> None:

@@ -41,10 +41,17 @@ class Placement:
     job: str = ""  # the same on all of its ranks, and as different between jobs as the launcher allows
     may_be_alone: bool = False  # the variables would look the same if no other rank had been started
     warning: str | None = None
+    knows_local_size: bool = True
 
     @property
     def is_on_one_host(self) -> bool:
         return self.local_size == self.size
+
+    @property
+    def keeps_to_loopback(self) -> bool:
+        """Where the launcher doesn't say which ranks share a host, a loopback address for rank 0 says that all do."""
+        names_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|::1", self.address or "")
+        return self.is_on_one_host or bool(names_loopback and not self.knows_local_size)
 
     def divided(self, count: int) -> list["Placement"]:
         """The ranks of a task that starts `count` of them, as all the others do."""
@@ -99,6 +106,7 @@ def _torch_rank(variables: Variables, task: Placement | None) -> Placement:
     local_size = _number(variables, "LOCAL_WORLD_SIZE", _number(variables, "LOCAL_SIZE", 1))
     address, port, job = variables.get("MASTER_ADDR"), _port(variables), variables.get(JOB_ID, "")
     placement = Placement("RANK", rank, size, local_rank, min(local_size, size), address, port, job)
+    placement = replace(placement, knows_local_size=has_local_size)
     if job:
         return placement
     if task and task.size == size and not (address and port):
@@ -133,7 +141,7 @@ def _mpi_task(variables: Variables) -> Placement | None:
             port = port or _JOB_PORTS[zlib.crc32(job.encode()) % len(_JOB_PORTS)]
         elif port and task.is_on_one_host:
             address = LOOPBACK
-        return replace(task, address=address, port=port, job=job)
+        return replace(task, address=address, port=port, job=job, knows_local_size=names[3] in variables)
     return None
 
 

@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -39,7 +40,9 @@ def rendezvous(placement: Placement, output: Path, patience: float) -> tuple[dis
     """A store for one run, once every rank has come, and the address at which the others reach rank 0's host."""
     if placement.size == 1:
         return dist.HashStore(), None
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun has brought the hosts together, and may hold the store
+    # torchrun has brought the hosts together. Unless its agent holds the store, rank 0 opens one everywhere.
+    agent_holds_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if "TORCHELASTIC_RUN_ID" in os.environ and (agent_holds_store or not placement.keeps_to_loopback):
         return dist.PrefixStore(f"run {next(_runs)}", next(dist.rendezvous("env://"))[0]), placement.address
     if not placement.job and not (placement.address and placement.port):
         raise UserError(
@@ -80,10 +83,13 @@ class _Meeting:
             self._publish([LOOPBACK] if place.is_on_one_host else _own_addresses(), store.port)
         return store, LOOPBACK
 
-    @staticmethod
-    def _listen(port: int) -> dist.TCPStore | None:
-        with suppress(dist.DistNetworkError):  # it listens on every interface; the name is only for its own client
-            options = {"wait_for_workers": False, "multi_tenant": True}
+    def _listen(self, port: int) -> dist.TCPStore | None:
+        """Unless it is handed a socket, a store listens on every interface: the name is only for its own client."""
+        options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True}  # shared with the caller's own
+        with suppress(OSError, dist.DistNetworkError):
+            if self._place.keeps_to_loopback and port not in _own_ports():
+                listener = socket.create_server((LOOPBACK, port))
+                port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
             return dist.TCPStore(LOOPBACK, port, is_master=True, timeout=_STORE_TIMEOUT, **options)
         return None
 
@@ -98,7 +104,7 @@ class _Meeting:
 
     def _endpoints(self) -> list[tuple[str, int]]:
         if self._place.address and self._place.port:
-            return [(self._place.address, self._place.port)]
+            return [(LOOPBACK if self._place.keeps_to_loopback else self._place.address, self._place.port)]
         with suppress(OSError, ValueError):
             if self._file in self._file.parent.iterdir():  # NFS remembers for a while that a name was missing
                 return json.loads(self._file.read_text())
@@ -166,6 +172,9 @@ class _Meeting:
             if place.may_be_alone and self._waited > _SECONDS_IF_MAYBE_ALONE and len(missing()) == place.size - 1:
                 break
         cure = "See that they have started, and can reach rank 0's host; MASTER_ADDR names it."
+        if place.keeps_to_loopback:
+            cure = "See that they have started on this host. For several hosts, "
+            cure += "LOCAL_WORLD_SIZE must be the number of ranks on each."
         if place.launcher == "srun":
             cure += (
                 " A batch script or a shell must put srun before the command, or unset SLURM_PROCID to use one host."
@@ -190,6 +199,10 @@ class _Meeting:
 
 def _ranks(ranks: list[int], size: int) -> str:
     return f"{len(ranks)} of {size} ranks ({', '.join(map(str, ranks[:8]))}{', ...' if ranks[8:] else ''})"
+
+
+def _own_ports() -> set[int]:
+    return {each.laddr.port for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
 def _own_addresses() -> list[str]:
