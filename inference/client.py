@@ -31,7 +31,8 @@ def main() -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     parser.add_argument("--max-tokens", type=int, default=256)
     options = parser.parse_args()
-    client = OpenAI(base_url=options.url, api_key=os.environ.get("VLTRAIN_API_KEY", "none"))
+    key = os.environ.get("VLTRAIN_API_KEY") or os.environ.get("VLLM_API_KEY") or "none"
+    client = OpenAI(base_url=options.url, api_key=key.strip())
     for piece in ask(client, options.question, options.image, options.max_tokens):
         print(piece, end="", flush=True)
     print()

@@ -77,11 +77,11 @@ def _answers(
 ) -> tuple[list[list[Answer]], int]:
     """Those of each turn's weights and adapter, and how many steps were replayed."""
     (weights, adapter), answers = turns[0], []
-    with Engine(weights, enforce_eager=is_eager, **options) as engine:
+    with Engine(weights, enforce_eager=is_eager, allow_other_base=True, **options) as engine:
         catalog = engine._service.catalog  # what the server's routes for updates call
         for turn in turns:
             if turn[0] != weights:
-                catalog.load_weights(catalog.check_weights(str(turn[0])))
+                catalog.load_weights(str(turn[0]))
             if turn[1] not in (None, adapter):
                 catalog.load_adapter("tuned", str(turn[1]), replaces=True)
             weights, adapter = turn

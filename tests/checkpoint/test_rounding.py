@@ -109,6 +109,7 @@ def test_a_server_takes_adapters_and_new_weights(tiny, tmp_path):
         assert client.metric("vltrain:weight_bytes") < 0.7 * (tiny(name) / "model.safetensors").stat().st_size
         assert client.logprobs(ask) == answer_of(tiny(name))
         assert client.logprobs(ask, model="x") == answer_of(tiny(name), made)
+        client.post("/v1/unload_lora_adapter", lora_name="x")
         assert client.post("/update_weights_from_disk", model_path=str(made.merged)).json()["success"]
         assert client.logprobs(ask) == answer_of(made.merged)
         export(made.merged, tmp_path / "fp8", quantize="fp8")

@@ -75,7 +75,8 @@ def test_graphs_follow_adapters_and_new_weights(tiny, tmp_path):
         assert_same(server.answers(asked), before)
         adapted = replace(server.served, adapter=server.rank.add_adapter(1, str(adapter)))
         assert_same(server.answers([(messages, {**own, "served": adapted}) for messages, own in asked]), after)
-        server.rank.load_weights(str(merged))
+        server.rank.read_weights(str(merged))
+        server.rank.swap_weights()
         server.served = replace(server.served, weights_version=1)
         assert_same(server.answers(asked), after)
         assert server.runner.graphs.replays >= 9

@@ -77,15 +77,15 @@ def test_an_adapter_replaced_under_its_name(tiny, made, tmp_path, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_new_weights_answer_as_a_fresh_server(tiny, made, tmp_path, layout):
-    """S3. The new folder has other defaults too, and the adapter stays."""
+    """S3. The new folder has other defaults too, and the adapter stays when that is asked for."""
     new = edited_copy(made[0].merged, tmp_path / "new", "generation_config.json", repetition_penalty=3.0)
     modules = {"x": made[1].adapter}
-    expected = {name: fresh(new, name, lora_modules=modules) for name in (None, "x")}
+    expected = {name: fresh(new, name, lora_modules=modules, allow_other_base=True) for name in (None, "x")}
     damaged = shutil.copytree(new, tmp_path / "damaged")
     (damaged / "model.safetensors").write_bytes((new / "model.safetensors").read_bytes()[:-9])
     long = {"max_tokens": 150, "ignore_eos": True}
     with (
-        running(tiny(NAME), allows_updates=True, lora_modules=modules, **layout) as client,
+        running(tiny(NAME), allows_updates=True, lora_modules=modules, allow_other_base=True, **layout) as client,
         ThreadPoolExecutor(2) as pool,
     ):
         old = client.logprobs(ASK, **long)

@@ -102,7 +102,7 @@ def running(model, **given):
 def unread(client, path, **body):
     """A request whose client hangs up at the end."""
     content = json.dumps(body).encode()
-    headers = {**client.http.headers, "host": "a", "content-length": len(content)}
+    headers = {**client.http.headers, "host": "localhost", "content-length": len(content)}
     lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     with socket.create_connection(("127.0.0.1", int(client.url.rpartition(":")[2]))) as connection:
         connection.sendall("\r\n".join(lines).encode() + content)

@@ -86,7 +86,7 @@ def test_every_task(tiny, rounded, tmp_path, task):
     assert_same_update(finished, start, outcome(plain, oracle), oracle)
 
 
-def test_resume_adapter_and_quantised_export(tiny, tmp_path, caplog):
+def test_resume_adapter_and_quantised_export(tiny, tmp_path):
     data, model = write_records(tmp_path / "train.jsonl", RECORDS), tiny("wide")
     whole, cut = (recipe_for(model, data, tmp_path / name, tune=QLORA, train={"save_every": 1}) for name in "ab")
     train_before(2, cut)
@@ -103,9 +103,8 @@ def test_resume_adapter_and_quantised_export(tiny, tmp_path, caplog):
 
     expected, adapters = pytest.approx(logprobs(finished.export), abs=1e-4), {"x": finished.adapter}
     assert logprobs(model, "x", lora_modules=adapters, quantization="nf4") == expected
-    assert "rounded to nf4" not in caplog.text
-    assert logprobs(model, "x", lora_modules=adapters) != expected
-    assert "rounded to nf4" in caplog.text
+    assert logprobs(model, "x", lora_modules=adapters) == expected
+    assert logprobs(model, "x", lora_modules=adapters, allow_other_base=True) != expected
 
     export(finished.folder, out := tmp_path / "exports/int8", quantize="int8")
     assert list(out.parent.iterdir()) == [out]

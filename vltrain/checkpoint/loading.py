@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from vltrain.ops import reference
 from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE, Mesh
+from vltrain.platform.device import dtype_name
 from vltrain.platform.host import on_huge_pages
 
 logger = logging.getLogger(__name__)
@@ -101,12 +103,17 @@ class Weights:
                 model.set_parameter(name, self.held(name, dtype, device))
         return model
 
-    def load_into(self, model: Model) -> None:
-        """In place, a parameter at a time, so that there need be no room for two models."""
-        like = model.decoder.norm.weight
-        for name, _ in self.skeleton.named_parameters():
-            if model.holds(name):
-                model.value_of(name).copy_(self.held(name, like.dtype, like.device))  # type: ignore[arg-type]
+    def checked(self, name: str, dtype: torch.dtype) -> Weight:
+        """As `held` on the host, but refused unless every value is finite in `dtype`."""
+        value = self.held(name, dtype, torch.device("cpu"))
+        if all(map(is_finite, _decoded(value, dtype))):
+            return value
+        names = list(dict.fromkeys(tensor.name for tensor, _ in self._sources[name]))
+        faulty = next((each for each in names if not is_finite(self.read(each).to(dtype))), names[0])
+        raise UserError(
+            f"{faulty} holds values that are not finite in {dtype_name(dtype)}: NaN, inf or an overflow. Use the "
+            "weights of an earlier step, or for an overflow a wider --dtype."
+        )
 
     def log_skipped(self) -> None:
         if skipped := [*self.unused, *self.dropped, *([self.tied_copy] if self.tied_copy else [])]:
@@ -174,6 +181,22 @@ class Weights:
             raise UserError(
                 f"{self.folder.name}: {fault} {some_of(names)}. Use weights and a config.json that belong together."
             )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Without a mask of the tensor's size. A NaN shows in both bounds."""
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
+
+
+def _decoded(value: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
+    """All that it computes with, an expert at a time."""
+    if isinstance(value, Tensor):
+        yield value
+        return
+    for expert in range(value.shape[0]):
+        yield reference.dequantise(value.of_experts(itemgetter(slice(expert, expert + 1))), dtype)
+    if value.input_scales is not None:
+        yield value.input_scales
 
 
 def read_piece(value: Tensor, tensor: Stored, piece: Piece, read: Callable[[str, tuple[slice, ...]], Tensor]) -> None:

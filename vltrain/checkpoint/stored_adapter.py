@@ -18,15 +18,17 @@ from torch import Tensor
 from vltrain.checkpoint.adapter import ADAPTER_FORMAT, PREFIX
 from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, read_json
 from vltrain.checkpoint.hub import find_folder
-from vltrain.checkpoint.loading import read_piece, some_of
+from vltrain.checkpoint.loading import is_finite, read_piece, some_of
 from vltrain.checkpoint.names import Piece, Stored, stored_tensors
 from vltrain.errors import UserError, located
 from vltrain.layers.linear import Linear, Lora
 from vltrain.models.family import Names
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
+from vltrain.platform.device import dtype_name
+from vltrain.platform.paths import cause_and_cure
 
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 # Each of these changes what the factors mean, and some leave no trace in the tensors' names.
 _NOT_IMPLEMENTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
@@ -45,7 +47,7 @@ class _Update:
 
 
 def find_adapter(name: str) -> Path:
-    return find_folder(name, (_CONFIG, _TENSORS), (SETTINGS_FILE,))
+    return find_folder(name, (CONFIG_FILE, _TENSORS), (SETTINGS_FILE,))
 
 
 @contextmanager
@@ -56,6 +58,8 @@ def adapter_faults(path: str) -> Iterator[None]:
             yield
         except UserError:
             raise
+        except OSError as error:
+            raise UserError(f"it can't be read {cause_and_cure(error)}.") from None
         except Exception as error:
             raise UserError(f"it can't be loaded ({error!r:.200}). Check its files, and the free memory.") from None
 
@@ -70,7 +74,6 @@ class StoredAdapter:
             settings = read_json(folder / SETTINGS_FILE)
             if settings.get("format", ADAPTER_FORMAT) != ADAPTER_FORMAT:
                 raise UserError(f"it has format {settings['format']}. Upgrade vltrain to open it.")
-            self.trained_on = settings.get("quantize")  # the rounding of the weights under it
             self.folder = self._with_own_head(base.overlaid(settings.get("files", {})))
             skeleton = Model(self.folder.config)
             readings = [(self._match(skeleton, names), names) for names in base.family.layouts]
@@ -133,7 +136,7 @@ class StoredAdapter:
         except (re.error, AttributeError, TypeError, ValueError):
             alpha = math.nan
         if not abs(alpha) < 1e9:
-            raise UserError(f"lora_alpha or alpha_pattern in {_CONFIG} can't be read. Restore the file.")
+            raise UserError(f"lora_alpha or alpha_pattern in {CONFIG_FILE} can't be read. Restore the file.")
         return alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
 
     def _check_whole_parameters(self, skeleton: Model, base: ModelFolder) -> None:
@@ -151,10 +154,20 @@ class StoredAdapter:
                 f"it lacks {some_of(missing)}, which belong with the weights that it holds. Merge it first."
             )
 
+    def _check_range(self, dtype: torch.dtype) -> None:
+        values = [(target.name, self._tensors[target.name]) for target in self._whole]
+        values += [(update.target.name, factor) for update in self._updates for factor in (update.a, update.b)]
+        if faulty := sorted({name for name, value in values if not is_finite(value.to(dtype))}):
+            raise UserError(
+                f"its values for {some_of(faulty)} overflow {dtype_name(dtype)}. Check lora_alpha, or serve it with a "
+                "wider --dtype."
+            )
+
     def over(self, base: Model) -> Model:
         """This rank's share, as a twin that has the base's storage for all that the adapter leaves alone."""
         decoder = replace(base.config.decoder, score=self.folder.config.decoder.score, tied=False)
         twin, like = Model(replace(base.config, decoder=decoder), base.mesh), base.decoder.norm.weight
+        self._check_range(like.dtype)
         stored = stored_tensors(twin, self._names)  # which projections are fused depends on the layout
         whole = [stored[target.name] for target in self._whole]
         replaced = _parameters_of(whole)
@@ -197,10 +210,10 @@ def _set_factors(twin: Model, path: str, updates: Sequence[tuple[Piece, _Update]
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / _CONFIG)
+    config = read_json(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA":
         raise UserError(
-            f"it has no {_CONFIG} of peft_type LORA. Give a LoRA adapter's folder, such as a run's adapter/."
+            f"it has no {CONFIG_FILE} of peft_type LORA. Give a LoRA adapter's folder, such as a run's adapter/."
         )
     for key in _NOT_IMPLEMENTED:
         if config.get(key):
@@ -215,6 +228,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     try:
         stored = load(file.read_bytes())  # not mapped: the file may be overwritten while it is served
+    except PermissionError as error:
+        raise UserError(f"{file.name} can't be read {cause_and_cure(error)}.") from None
     except (SafetensorError, OSError) as error:
         raise UserError(f"{file.name} is missing or damaged ({error}). Save the adapter as safetensors.") from None
     if faulty := [

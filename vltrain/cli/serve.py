@@ -1,6 +1,7 @@
 """`vltrain serve`, and the `server.py` scripts. Flags have vLLM's names where it has one."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,6 +27,7 @@ from vltrain.errors import UserError, command_line
 _TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
     "--lora-modules": lambda word: "=" in word or word.startswith("{"),
     "--allowed-media-domains": lambda word: "/" not in word and not Path(word).is_dir(),
+    "--allowed-origins": lambda word: "://" in word,
 }
 
 
@@ -53,6 +55,9 @@ def serve(
     lora_modules: Annotated[
         list[str] | None, Option(help="NAME=PATH for each adapter; requests choose by model.")
     ] = None,
+    allow_other_base: Annotated[
+        bool, Option("--allow-other-base", help="Serve adapters on weights that they were not trained on.")
+    ] = False,
     chat_template: Annotated[Path | None, Option(help="A Jinja file, in place of the model's template.")] = None,
     max_image_tokens: MaxImageTokens = None,
     dtype: Dtype = "auto",
@@ -79,7 +84,11 @@ def serve(
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on a prompt's known beginning.")] = True,
     encoder_cache_mb: Annotated[int | None, Option(help="Host memory for image features. Default: 1024.")] = None,
     api_key: Annotated[
-        str | None, Option(envvar="VLTRAIN_API_KEY", help="Needed on all routes but /health and the chat page.")
+        str | None,
+        Option(help="Needed on all routes but /health and the chat page. Default: $VLTRAIN_API_KEY or $VLLM_API_KEY."),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, Option(help="Other sites whose pages may call the server, and a proxy's public address.")
     ] = None,
     enable_runtime_updates: Annotated[
         bool, Option("--enable-runtime-updates", help="Turn on the routes that load adapters and new weights.")
@@ -107,26 +116,49 @@ def serve(
     flags = dict(locals())
     with command_line():
         flags["lora_modules"], counts = _adapters(lora_modules or []), _counts(limit_mm_per_prompt)
+        key = _key(api_key)
 
         from vltrain.engine.options import EngineOptions
         from vltrain.inputs.access import MediaAccess
         from vltrain.inputs.images import MAX_PIXELS
         from vltrain.platform.paths import typed_path
         from vltrain.serve import server
+        from vltrain.serve.origins import read_origin
         from vltrain.serve.site import Settings
 
         folders = [typed_path(folder).absolute() for folder in allowed_local_media_path or ()]
         hosts = [name.strip() for names in allowed_media_domains or () for name in names.split(",")]
         settings = Settings(
             names=served_model_name or [model, Path(model).name],
-            api_key=api_key,
+            api_key=key,
             access=MediaAccess(folders, hosts, counts, max_image_pixels or MAX_PIXELS),
             max_body_bytes=max_body_mb << 20,
             max_queued_requests=max_queued_requests,
             allows_updates=enable_runtime_updates,
+            allowed_origins=[read_origin(each) for text in allowed_origins or () for each in _origins(text)],
         )
         options = EngineOptions.of({name: flags[name] for name in EngineOptions.model_fields})
         server.serve(model, options, settings, host, port, shutdown_timeout)
+
+
+def _key(flag: str | None) -> str | None:
+    """The first that is set. Typer would take an empty variable, such as a secret that failed to load, for none."""
+    sources = {"--api-key": flag, **{name: os.environ.get(name) for name in ("VLTRAIN_API_KEY", "VLLM_API_KEY")}}
+    for source, key in sources.items():
+        if key is None:
+            continue
+        if not (key := key.strip()):  # a header loses the space around it too
+            raise UserError(f"the API key in {source} is empty. Give one, or unset {source} to serve without a key.")
+        return key
+    return None
+
+
+def _origins(text: str) -> list[str]:
+    """A JSON list as in vLLM, or names with commas between them."""
+    try:
+        return [str.strip(each) for each in (json.loads(text) if text.lstrip().startswith("[") else text.split(","))]
+    except (ValueError, TypeError):
+        raise UserError(f"""--allowed-origins is '{text}'. Write it as '["https://app.example.com"]'.""") from None
 
 
 def _adapters(entries: list[str]) -> dict[str, str]:

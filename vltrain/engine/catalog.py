@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
+from vltrain.checkpoint.adapter_base import ServedBase, TrainedOn
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.loading import Weights, some_of
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults, find_adapter
 from vltrain.engine.core import Core
 from vltrain.engine.grammar import Grammars
@@ -19,6 +20,7 @@ from vltrain.engine.rank import Rank, serving_dtype
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.runner import Adapter
 from vltrain.engine.served import Served, warn_of_unapplied_settings
+from vltrain.engine.weight_update import update_faults
 from vltrain.errors import UnknownModel, UserError, suggestion
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import Arrangement, MediaSettings
@@ -48,12 +50,17 @@ def largest_input(pipeline: Pipeline, adapters: Sequence[str], options: EngineOp
 
 
 class Catalog:
-    def __init__(self, base: Served, options: EngineOptions, ranks: Ranks, core: Core, loop: Loop) -> None:
+    def __init__(
+        self, base: Served, weights: ServedBase, options: EngineOptions, ranks: Ranks, core: Core, loop: Loop
+    ) -> None:
         self.base, self.adapters = base, dict[str, Served]()  # replaced and never changed, so readers need no lock
-        self._options, self._ranks, self._core, self._loop = options, ranks, core, loop
+        self._weights, self._options, self._ranks, self._core, self._loop = weights, options, ranks, core, loop
         self._numbers, self._changing = count(len(options.lora_modules) + 1), threading.Lock()
         for name in options.lora_modules:
             self._add(name, ranks.first.adapters.pop(0))
+
+    def expect_updates(self) -> None:
+        self._weights.remember()
 
     def adapter(self, name: str) -> Served:
         if (served := self.adapters.get(name)) is None:
@@ -68,6 +75,8 @@ class Catalog:
             number, folder = next(self._numbers), str(find_adapter(path))
             try:
                 adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
+                if not self._options.allow_other_base:
+                    self._weights.check(TrainedOn(folder))
             except UserError:
                 _drop(self._loop, self._ranks, number)
                 raise
@@ -83,9 +92,22 @@ class Catalog:
             self.adapter(name)
             self.adapters = {other: served for other, served in self.adapters.items() if other != name}
 
-    def check_weights(self, model: str) -> Pipeline:
-        """All that can be refused, before anything is changed."""
-        folder, runner = ModelFolder(model), self._ranks.first.runner
+    def check_weights(self, model: str) -> tuple[Pipeline, ServedBase]:
+        """All that can be refused without reading the weights whole."""
+        with update_faults(model):
+            self._check_fit(folder := ModelFolder(model))
+            pipeline, weights = open_pipeline(folder, self._options), self._weights.replaced_by(folder)
+            names = [] if self._options.allow_other_base else list(map(repr, self.adapters))
+            is_other = names and weights.fingerprint != self._weights.fingerprint
+        if is_other:
+            raise UserError(
+                f"{model} has other weights than the base model of the adapter {some_of(names)}. "
+                "Unload the adapters first, or start the server with --allow-other-base."
+            )
+        return pipeline, weights
+
+    def _check_fit(self, folder: ModelFolder) -> None:
+        model, runner = folder.name, self._ranks.first.runner
         if folder.config != runner.model.config:
             raise UserError(f"{model} has another architecture than the model being served. Start a new server.")
         options = self._options
@@ -98,22 +120,28 @@ class Catalog:
         options.check_quantisation(folder, runner.device)
         if Weights(folder, runner.model.mesh, options.quantization).quantised != self._ranks.first.quantised:
             raise UserError(f"{model} has other layers quantised than the model being served. Start a new server.")
-        return open_pipeline(folder, self._options)
 
-    def load_weights(self, pipeline: Pipeline) -> None:
-        """Those of the pipeline's folder. The caller sees to it that no request is under way."""
+    def load_weights(self, model: str) -> None:
+        """On all ranks or on none. The caller sees to it that no request is under way."""
         with self._changing:
-            Weights(pipeline.folder)  # the wait for those requests may have been long
+            pipeline, weights = self.check_weights(model)  # the wait for those requests may have been long
+            with update_faults(model):
+                weights.remember()
             version = self.base.weights_version + 1
             base = replace(self.base, pipeline=pipeline, grammars=Grammars(pipeline), weights_version=version)
             adapters: dict[str, Served] = {}
             for name, served in self.adapters.items():
                 adapters[name] = _with_adapter(base, served.adapter, adapters, self._options)
-            self._loop.call(partial(self._swap_weights, pipeline.folder.name))
-            self.base, self.adapters = base, adapters
+            self._loop.call(partial(self._swap_weights, model))
+            self.base, self.adapters, self._weights = base, adapters, weights
 
     def _swap_weights(self, model: str) -> None:
-        self._ranks.command(Rank.load_weights, model)
+        try:
+            self._ranks.command(Rank.read_weights, model)
+        except UserError:
+            self._ranks.command(Rank.discard_weights)
+            raise
+        self._ranks.command(Rank.swap_weights)
         self._core.scheduler.blocks.forget()
         self._core.cache.clear()
 

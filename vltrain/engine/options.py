@@ -60,6 +60,7 @@ class EngineOptions(Options):
     enable_prefix_caching: bool = True
     encoder_cache_mb: NonNegativeInt = DEFAULT_CACHE_MB
     lora_modules: dict[str, str | Path] = Field(default_factory=dict)
+    allow_other_base: bool = False
 
     @property
     def ranks(self) -> int:

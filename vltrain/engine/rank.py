@@ -11,13 +11,13 @@ import torch.distributed as dist
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults
 from vltrain.engine.graphs import reason_to_stay_eager
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.pool_size import least_of_ranks, packed_capacity, pool_blocks, working_bytes
 from vltrain.engine.runner import Adapter, Runner
 from vltrain.engine.scoring import ANSWER_TOKENS_PER_PROMPT
+from vltrain.engine.weight_update import WeightUpdate
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
 from vltrain.ops.kernels import choose_kernels
@@ -53,6 +53,7 @@ class Rank:
     def __init__(self, folder: ModelFolder, plan: Plan, number: int) -> None:
         self._folder, options, device = folder, plan.options, claim_device(number)
         self._options = options
+        self._update: WeightUpdate | None = None
         share_cores(options.ranks)
         reuse_freed_memory()
         dtype = serving_dtype(folder.stored_dtype, options.dtype, options.kernels, device)
@@ -93,14 +94,6 @@ class Rank:
 
     def add_adapter(self, number: int, path: str) -> Adapter:
         stored = StoredAdapter(path, self._folder)
-        published = self._folder.quantisation
-        rounding = choose_rounding(self._options.quantization, published)
-        if stored.trained_on not in (None, rounding.name if rounding else published and published.scheme):
-            logger.warning(
-                "The adapter %s was trained on weights rounded to %s, and will answer differently on these. Serve with "
-                "--quantization %s, or serve its run's export.",
-                *(path, stored.trained_on, stored.trained_on),
-            )
         with adapter_faults(path):
             self.runner.add_adapter(number, stored.over(self.runner.model))
         head = stored.folder.config.decoder.score
@@ -109,12 +102,17 @@ class Rank:
     def drop_adapter(self, number: int) -> None:
         self.runner.drop_adapter(number)
 
-    def load_weights(self, model: str) -> None:
-        try:
-            self._folder = ModelFolder(model)
-            Weights(self._folder, self.runner.model.mesh, self._options.quantization).load_into(self.runner.model)
-        except UserError as error:  # they were checked before, so the files have changed since
-            raise RuntimeError(f"the weights are only partly replaced: {error}") from None
+    def read_weights(self, model: str) -> None:
+        """Changes nothing yet, since another rank may refuse its share."""
+        self._update = WeightUpdate(model, self.runner.model, self._options)
+
+    def discard_weights(self) -> None:
+        self._update = None
+
+    def swap_weights(self) -> None:
+        assert self._update
+        self._update.apply()
+        self._folder, self._update = self._update.folder, None
         if self.runner.graphs and self.runner.model.quantised_bytes:  # they point at the old storage
             self.runner.replay_decoding(self._options.max_length(self._folder.config))
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from vltrain.checkpoint.adapter_base import ServedBase, TrainedOn
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.stored_adapter import find_adapter
 from vltrain.data.packing import Segment
@@ -51,10 +52,16 @@ class Started:
 
 class Service:
     def __init__(self, model: str | Path, options: EngineOptions) -> None:
-        self.options, folder = options, ModelFolder(model)
+        folder = ModelFolder(model)
         pipeline = open_pipeline(folder, options)
         adapters = [str(find_adapter(str(path))) for path in options.lora_modules.values()]
-        self.ranks = Ranks(folder, options, adapters, largest_input(pipeline, adapters, options))
+        largest = largest_input(pipeline, adapters, options)
+        trained_on = [] if options.allow_other_base else [TrainedOn(path) for path in adapters]
+        weights = ServedBase(folder, options.quantization, trained_on)
+        for adapter in trained_on:
+            weights.check(adapter)
+        self.options = options = options.model_copy(update={"quantization": weights.quantisation})
+        self.ranks = Ranks(folder, options, adapters, largest)
         rank, runner, max_length = self.ranks.first, self.ranks.first.runner, options.max_length(folder.config)
         cache = FeatureCache(options.encoder_cache_mb)
         self.core = Core(self.ranks.start, runner.blocks, cache, options, options.overlaps(runner.device))
@@ -66,7 +73,7 @@ class Service:
             base, max_input=min(max_length, rank.packed_capacity), shares_prefixes=options.enable_prefix_caching
         )
         try:
-            self.catalog = Catalog(base, options, self.ranks, self.core, self.loop)
+            self.catalog = Catalog(base, weights, options, self.ranks, self.core, self.loop)
         except BaseException:
             self.close()
             raise

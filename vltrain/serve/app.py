@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from vltrain import __version__
@@ -13,6 +14,7 @@ from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError
 from vltrain.serve import bodies
 from vltrain.serve.exchange import Exchange, Handler, KeyCheck
+from vltrain.serve.origins import OriginCheck
 from vltrain.serve.routes import generating, operating, page, pooling, tokens
 from vltrain.serve.site import Site
 from vltrain.serve.wire import Json, error_response
@@ -91,6 +93,12 @@ def create_app(site: Site) -> FastAPI:
 
     for fault in (HTTPException, UserError, EngineStopped, ClientDisconnect, Exception):
         app.add_exception_handler(fault, explain)
+    # The last one comes first. A browser's preflight carries no key.
     if site.settings.api_key is not None:
         app.add_middleware(KeyCheck, key=site.settings.api_key)
+    if origins := site.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
+        )
+    app.add_middleware(OriginCheck, origins, site.settings.loopback_name)
     return app

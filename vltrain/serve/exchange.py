@@ -1,6 +1,7 @@
 """What a request passes through on its way to its route."""
 
 import asyncio
+import os
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -26,7 +27,7 @@ class KeyCheck:
     """Stands before the routing, so that no route can be added without it."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+        self._app, self._key = app, os.fsencode(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app

@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -12,6 +13,7 @@ from vltrain.engine.options import EngineOptions
 from vltrain.engine.service import Service
 from vltrain.errors import UserError
 from vltrain.serve.app import create_app
+from vltrain.serve.origins import is_loopback
 from vltrain.serve.site import Settings, Site
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ def serve(model: str, options: EngineOptions, settings: Settings, host: str, por
         settings.check_adapter_name(name)
     # Bound first, so that a taken port is reported before a long load. It refuses connections until the model is ready.
     with closing(_bind(host, port)) as listener, closing(Service(model, options)) as service:
+        settings = replace(settings, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
         server = http_server(Site(service, settings), seconds_to_drain)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes the signal on here once it has drained
             signal.signal(number, server.handle_exit)

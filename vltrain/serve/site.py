@@ -28,10 +28,10 @@ class Settings:
     max_body_bytes: int = 128 << 20
     max_queued_requests: int = 1024
     allows_updates: bool = False
+    allowed_origins: Sequence[str] = ()
+    loopback_name: str | None = "localhost"  # that it listens on. Other hosts may know it by any name
 
     def __post_init__(self) -> None:
-        if self.api_key == "":
-            raise UserError("the API key is empty. Give one, or leave out --api-key.")
         self.access.check()
 
     def check_adapter_name(self, name: str) -> None:
@@ -42,6 +42,8 @@ class Settings:
 class Site:
     def __init__(self, service: Service, settings: Settings) -> None:
         self.service, self.settings = service, settings
+        if settings.allows_updates:
+            service.catalog.expect_updates()
         self.gate = Gate(service.options.max_num_seqs + settings.max_queued_requests, settings.max_body_bytes)
         self.metrics = Metrics(service, self.gate, settings.names[0])
         # Each kind of slow work has threads of its own, so that it holds up neither the loop nor another kind.

@@ -79,11 +79,11 @@ async def unload_adapter(site: Site, ticket: Ticket, body: UnloadAdapterBody) ->
 async def update_weights(site: Site, ticket: Ticket, body: WeightsBody) -> Response:
     """Serve another model of the same architecture, once the requests under way have ended."""
     catalog = site.service.catalog
-    pipeline = await site.off_loop("operating", catalog.check_weights, body.model_path)
+    await site.off_loop("operating", catalog.check_weights, body.model_path)  # a refusal here holds up no request
 
     async def update() -> None:
         async with site.gate.alone():
-            await site.off_loop("operating", catalog.load_weights, pipeline)
+            await site.off_loop("operating", catalog.load_weights, body.model_path)
 
     await asyncio.shield(update())  # a client that gives up must not let requests in halfway through
     return _done(f"Serving {body.model_path}.")

@@ -1,0 +1,133 @@
+"""An adapter answers as it was trained only on its own base, quantised as it was then."""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+
+from vltrain.checkpoint.fingerprint import AS_STORED, Fingerprint, fingerprint
+from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, read_json
+from vltrain.checkpoint.hub import is_folder
+from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.stored_adapter import CONFIG_FILE, adapter_faults
+from vltrain.errors import UserError
+from vltrain.platform.paths import typed_path
+
+logger = logging.getLogger(__name__)
+
+OTHER_BASE = "--allow-other-base serves it all the same."
+
+
+class TrainedOn:
+    """What an adapter's files say of its base."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with adapter_faults(path):
+            config, settings = (read_json(Path(path, name)) for name in (CONFIG_FILE, SETTINGS_FILE))
+            self.name, self._revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
+            self.scheme: str | None = settings.get("quantize")
+            self._stored: Fingerprint | None = settings.get("base")
+            is_whole = self._stored is None or (isinstance(self._stored, dict) and AS_STORED in self._stored)
+            if self.scheme not in (None, *ROUNDINGS) or not is_whole:
+                raise UserError(f"its {SETTINGS_FILE} is damaged. Export it again.")
+
+    def fingerprint(self, schemes: Collection[str]) -> Fingerprint | None:
+        """PEFT's adapters and our older ones only name their base, which is then read if it is on this host."""
+        if self._stored or not self.name:
+            return self._stored
+        if is_folder(local := typed_path(self.name)):
+            return _fingerprint_at(local, schemes)
+        with suppress(ValueError, TypeError, OSError):  # it is no hub id either
+            if isinstance(config := try_to_load_from_cache(self.name, "config.json", revision=self._revision), str):
+                return _fingerprint_at(Path(config).parent, schemes)
+        return None
+
+    def merged(self) -> Fingerprint | None:
+        """Of its run's export, which has the adapter in it already."""
+        run = Path(self.path).resolve().parent
+        return (
+            _fingerprint_at(run / "export", ()) if is_folder(run / "export") and (run / "run.json").exists() else None
+        )
+
+
+def _fingerprint_at(path: Path, schemes: Collection[str]) -> Fingerprint | None:
+    try:
+        return fingerprint(ModelFolder(path), schemes)
+    except (UserError, OSError):
+        return None
+
+
+class ServedBase:
+    """The weights that adapters are put on."""
+
+    def __init__(self, folder: ModelFolder, asked: str | None, adapters: Sequence[TrainedOn] = ()) -> None:
+        """Unless a quantisation is `asked` for, they get the one that all of the `adapters` were trained on."""
+        self._folder, self.quantisation = folder, asked
+        schemes = {adapter.scheme for adapter in adapters}
+        self._follows_adapters = not asked and not folder.quantisation and any(schemes)
+        if self._follows_adapters:
+            first = next(adapter for adapter in adapters if adapter.scheme)
+            if other := next((adapter for adapter in adapters if adapter.scheme != first.scheme), None):
+                raise UserError(
+                    f"the adapter {first.path} was trained on {_weights(first.scheme)}, and {other.path} on "
+                    f"{_weights(other.scheme)}. Give each a server of its own, or put both on one base with "
+                    f"--quantization {first.scheme}."
+                )
+            self.quantisation = first.scheme
+            logger.info("Quantising %s to %s, as the adapter %s was trained.", folder.name, first.scheme, first.path)
+        rounding = choose_rounding(self.quantisation, folder.quantisation)
+        self._rounded_to = [rounding.name] if rounding else []
+        self._stored_as = [each for each in ROUNDINGS if folder.quantisation and each == folder.quantisation.scheme]
+
+    def replaced_by(self, folder: ModelFolder) -> "ServedBase":
+        new = ServedBase(folder, self.quantisation)
+        new._follows_adapters = self._follows_adapters
+        return new
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self._folder, self._rounded_to)
+
+    def remember(self) -> None:
+        """For adapters that come later, when the folder may hold other weights than those in memory."""
+        _ = self.fingerprint
+
+    def check(self, adapter: TrainedOn) -> None:
+        self._check_weights(adapter)
+        held = next(iter(self._rounded_to + self._stored_as), None)
+        # A user who asks for a quantised base gets it under plain adapters too.
+        if adapter.scheme != held and (adapter.scheme or self._follows_adapters):
+            raise UserError(
+                f"the adapter {adapter.path} was trained on {_weights(adapter.scheme)}, and would answer differently "
+                f"on {self._folder.name} as it is served, with {_weights(held)}. Serve its base "
+                f"{f'with --quantization {adapter.scheme}' if adapter.scheme else 'unquantised'}, or its run's export. "
+                f"{OTHER_BASE}"
+            )
+
+    def _check_weights(self, adapter: TrainedOn) -> None:
+        named, served = adapter.name or "its base", self._folder.name
+        if own := adapter.fingerprint(self._stored_as):
+            # Either one may be stored with the codes that quantising the other gives.
+            is_other = not any(own.get(key) in self.fingerprint.values() for key in (AS_STORED, *self._stored_as))
+        else:
+            merged = adapter.merged()
+            is_other = merged is not None and merged[AS_STORED] == self.fingerprint[AS_STORED]
+        if is_other:
+            raise UserError(
+                f"the adapter {adapter.path} was trained on another base model than {served}: the weights differ. "
+                f"Serve it on {named} as that was in training, or serve its run's export without it. {OTHER_BASE}"
+            )
+        if not own:
+            logger.warning(
+                "The adapter %s has no fingerprint of its base, and %s is not on this host, so %s is taken to be it.",
+                *(adapter.path, named, served),
+            )
+
+
+def _weights(scheme: str | None) -> str:
+    return f"weights quantised to {scheme}" if scheme else "the weights as they are stored"
