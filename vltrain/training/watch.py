@@ -1,4 +1,4 @@
-"""Ends every rank when one fails, with that one's error. A rank that waits in a collective can't notice by itself."""
+"""Ends every rank when one fails or stops, as that one did. A rank that waits in a collective can't notice."""
 
 import json
 import os
@@ -134,11 +134,10 @@ class Watch:
             if self._silence > self._patience + _SECONDS_TO_SPREAD:
                 self._failure = self._silent(0)
         if self._failure.signal:
-            self._stop.ask(self._failure.signal)
+            self._stop.ask(self._failure.signal, _SECONDS_TO_LEAVE)
+            return
         # The launcher ends a host's ranks as soon as one has left, so the one that reports goes first.
         if self._closed.wait(_SECONDS_TO_LEAVE + (0 if self._is_first_on_host else _SECONDS_TO_SPREAD)):
             return
-        if self._failure.signal:
-            self._stop.exit()
         print(f"error: {self._failure.error()}", file=sys.stderr, flush=True)
         os._exit(2 if self._failure.is_user_error else 1)

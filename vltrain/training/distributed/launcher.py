@@ -5,7 +5,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,9 @@ class Launcher:
                 if str(process.pid) == parent or _program(words) in {*_DEEPSPEED, _DEEPSPEED_HOST, *_TORCH, *_MPI}:
                     chain[process] = words
         self._chain: dict[psutil.Process, list[str]] = chain  # from the innermost
+        self._cards = ""
+        with suppress(psutil.Error):  # as the user set it, before a launcher did
+            self._cards = [psutil.Process(), *chain][-1].environ().get("CUDA_VISIBLE_DEVICES", "")
         self._ranks: set[psutil.Process] = set()
         programs = {_program(words) for words in chain.values()}
         # `deepspeed` passes this option on to the launcher that is its own child, and not to those behind ssh.
@@ -52,25 +56,29 @@ class Launcher:
     def has_lost_a_rank(self) -> bool:
         return not all(map(_lives, self._ranks))
 
-    def pause(self) -> list[subprocess.Popen[bytes]]:
-        """Suspend DeepSpeed's launcher until the returned process's input closes, as it does if this one dies."""
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Suspend DeepSpeed's launcher, so that it can't kill this rank. It goes on even if this rank dies inside."""
         script = 'kill -STOP "$0"; read -r _; kill -CONT "$0"'
-        return [
-            subprocess.Popen(["sh", "-c", script, str(process.pid)], stdin=subprocess.PIPE, start_new_session=True)
-            for process in filter(_lives, self._deepspeed())
-        ]
+        with ExitStack() as stack:
+            for process in filter(_lives, self._deepspeed()):
+                command = ["sh", "-c", script, str(process.pid)]
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+            yield
 
-    def how_to_resume(self) -> str:
+    def how_to_resume(self, ranks: int) -> str:
         words = [sys.orig_argv, *self._chain.values()][-1]
         if command := os.environ.get(COMMAND):
             return f"To resume, run: {command}"
-        if self._was_gone or _program(words) == _DEEPSPEED_HOST:  # the user's command can't be seen from here
-            return "To resume, run the same command again."
         if _program(words) in {"", "-c", "ipython", "ipykernel_launcher"}:
             return "To resume, call vltrain.train with the same recipe."
-        if "SLURM_STEP_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ:
+        is_task = "SLURM_STEP_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ
+        if self._was_gone or _program(words) == _DEEPSPEED_HOST or (ranks > 1 and not self._chain and not is_task):
+            return "To resume, run the same command again."  # it can't be seen from here
+        if is_task:
             return f"To resume, run with the same options: srun {_as_typed(words)}"
-        return f"To resume, run: {_as_typed(words)}"
+        cards = f"CUDA_VISIBLE_DEVICES={shlex.quote(self._cards)} " if self._cards else ""
+        return f"To resume, run: {cards}{_as_typed(words)}"
 
     def _deepspeed(self) -> list[psutil.Process]:
         return [process for process, words in self._chain.items() if _program(words) == _DEEPSPEED_HOST]

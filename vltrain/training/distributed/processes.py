@@ -4,6 +4,7 @@ DeepSpeed's launcher reads CUDA_VISIBLE_DEVICES only as numbers, and not at all 
 """
 
 import logging
+import math
 import os
 import secrets
 import signal
@@ -11,8 +12,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from typing import IO
@@ -20,11 +21,16 @@ from typing import IO
 import torch
 
 from vltrain.errors import UserError
+from vltrain.training.distributed.launcher import PARENT
 from vltrain.training.distributed.placement import JOB_ID, LOOPBACK, Placement
+from vltrain.training.stopping import SIGNALS, handling, is_repeated
 
 logger = logging.getLogger(__name__)
 
+Rank = subprocess.Popen[bytes]
+
 _SECONDS_TO_END = 30
+_SECONDS_FOR_A_LAST_WORD = 0.5
 
 
 def _named_gpus() -> list[str]:
@@ -72,19 +78,19 @@ def run_ranks(task: Placement, count: int, arguments: Sequence[str], output: IO[
             outdated = ("TORCHELASTIC_",)  # these would send the ranks to an outer torchrun's store
             port = task.port or _reserve_port(stack.enter_context(socket.socket()))
             task = replace(task, address=LOOPBACK, port=port, job=secrets.token_hex(8))
-        processes: list[subprocess.Popen[bytes]] = []
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:  # and not ignored, as under nohup
-                stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: sys.exit(128 + caught)))
-        stack.callback(_end, processes)
+        processes: list[Rank] = []
+        stack.callback(_kill, processes)
+        caught = stack.enter_context(_passing_on_signals(processes))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(outdated)}
         for rank in task.divided(count):
-            variables = {**inherited, **rank.variables(), JOB_ID: task.job or task.launcher}
+            variables = {**inherited, **rank.variables(), JOB_ID: task.job or task.launcher, PARENT: str(os.getpid())}
             if instances := _mig_instances():
                 variables["CUDA_VISIBLE_DEVICES"] = instances[rank.local_rank % len(instances)]
             command = [sys.executable, "-u", *arguments]
             processes.append(subprocess.Popen(command, env=variables, stdout=output, stderr=output))
-        return _wait(processes, task.rank * count)
+            if caught:
+                raise SystemExit(128 + caught[0])
+        return _wait(processes, task.rank * count, caught)
 
 
 def _reserve_port(holder: socket.socket) -> int:
@@ -94,25 +100,55 @@ def _reserve_port(holder: socket.socket) -> int:
     return holder.getsockname()[1]
 
 
-def _wait(processes: Sequence[subprocess.Popen[bytes]], first_rank: int) -> int:
+@contextmanager
+def _passing_on_signals(processes: Sequence[Rank]) -> Iterator[list[int]]:
+    """The first asks the ranks to stop, and they take the time that they need to save. The second ends them."""
+    caught: list[int] = []
+    first_at = 0.0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal first_at
+        if not caught:
+            caught.append(number)
+            first_at = time.monotonic()
+            for process in processes:
+                process.terminate()
+        elif is_repeated(number, time.monotonic() - first_at):
+            for process in processes:
+                process.terminate()
+            time.sleep(_SECONDS_FOR_A_LAST_WORD)
+            raise SystemExit(128 + caught[0])
+
+    with handling(handle):
+        yield caught
+    if caught:
+        raise SystemExit(128 + caught[0])
+
+
+def _wait(processes: Sequence[Rank], first_rank: int, caught: Sequence[int]) -> int:
+    """A rank that was stopped has told the others, which may still be closing their logs."""
+    deadline, stopped = math.inf, {128 + number for number in SIGNALS}
     while True:
         statuses = [process.poll() for process in processes]
+        is_stopping = bool(caught) or deadline < math.inf
         for rank, status in enumerate(statuses, first_rank):
-            if status and status < 0:
+            if status and status < 0 and not (is_stopping and -status in SIGNALS):
                 hint = " The host may have run out of memory." if -status == signal.SIGKILL else ""
                 logger.error("error: rank %d was ended by a signal: %s.%s", rank, signal.strsignal(-status), hint)
                 return 128 - status
-        if None not in statuses or any(statuses):
-            return next(filter(None, statuses), 0)
+            if status and status > 0 and status not in stopped:
+                return status
+        if any(statuses) and deadline == math.inf:
+            deadline = time.monotonic() + _SECONDS_TO_END
+            for process in processes:
+                process.terminate()
+        if None not in statuses or time.monotonic() > deadline:
+            return max(status or 0 for status in statuses)
         time.sleep(0.1)
 
 
-def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+def _kill(processes: Sequence[Rank]) -> None:
     for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _SECONDS_TO_END
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - time.monotonic()))
         process.kill()
+    for process in processes:
         process.wait()
