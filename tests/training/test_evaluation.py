@@ -104,7 +104,7 @@ def test_a_rank_with_no_record_to_evaluate(tiny, data, tmp_path):
     finished = run(recipe_for(tiny("idefics3"), data, tmp_path, train={"batch_size": 1}, **settings), ranks=2)
     (row,) = read_rows(finished.folder / "generations/step-2.jsonl")
     with Engine(finished.export) as engine:
-        assert engine.chat([RECORDS[0][:-1]], max_tokens=4, temperature=0) == [row["answer"]]
+        assert engine.chat([RECORDS[row["line"] - 1][:-1]], max_tokens=4, temperature=0) == [row["answer"]]
 
 
 def test_a_truncated_record_is_asked_for_an_answer_that_it_kept(tiny, tmp_path):

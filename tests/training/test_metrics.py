@@ -86,7 +86,7 @@ def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
     evaluate(str(finished.export), str(data), metrics, "field", tmp_path / "rows.jsonl", max_new_tokens=5)
     printed = json.loads(capsys.readouterr().out)
     assert printed.pop("eval/loss") == pytest.approx(last.pop("eval/loss"), rel=1e-4)
-    assert {**printed, "step": 2} == {**last, "records": 3}
+    assert {**printed, "step": 2} == {**last, "records": 3} and last["eval/records"] == 3
     ours, theirs = read_rows(tmp_path / "rows.jsonl"), read_rows(finished.folder / "generations/step-2.jsonl")
     assert [(row["answer"], row.get("label")) for row in ours] == [(row["answer"], row.get("label")) for row in theirs]
 

@@ -29,8 +29,12 @@ def evaluate(
     ] = None,
     split_by: Annotated[str | None, typer.Option(help="A column: each metric is also given for each value.")] = None,
     output: Annotated[Path | None, typer.Option(help="A new file for each record's answer or scores.")] = None,
-    max_records: Annotated[int | None, typer.Option(min=1, help="The first so many. Default: all.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    max_records: Annotated[
+        int | None, typer.Option(min=1, help="A sample of so many, the same that a run takes. Default: all.")
+    ] = None,
+    max_new_tokens: Annotated[
+        str, typer.Option(metavar="<int|auto>", help="The longest answer. auto goes by the references.")
+    ] = "auto",
     reward_model: Annotated[str | None, typer.Option(help="A reward model's export, to score the answers.")] = None,
     split: Annotated[str | None, typer.Option(help="Of a folder or a hub dataset. Default: validation.")] = None,
     columns: Columns = None,
@@ -44,7 +48,7 @@ def evaluate(
     """Measure any model as the trainer does. Prints one JSON object."""
     with command_line():
         if output and output.exists():
-            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+            raise UserError(f"{output} already exists. Name another --output.")
 
         from vltrain.data.sources import find_files
         from vltrain.engine.options import EngineOptions

@@ -24,7 +24,7 @@ def init(
     """Write a starter recipe for a model and a dataset."""
     with command_line():
         if output.exists():
-            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+            raise UserError(f"{output} already exists. Name another --output.")
 
         from vltrain.training.starter import starter_recipe
 

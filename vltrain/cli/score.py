@@ -43,7 +43,7 @@ def score(
     """Give every record of a dataset its reward or its class scores."""
     with command_line():
         if output.exists():
-            raise UserError(f"{output} already exists. Remove it, or name another --output.")
+            raise UserError(f"{output} already exists. Name another --output.")
 
         from vltrain.engine.answer_file import read_records
         from vltrain.engine.options import EngineOptions

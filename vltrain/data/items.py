@@ -71,9 +71,9 @@ class ItemReader:
     def read(self, record: Record) -> Item:
         return self.encode(self.parse(record))
 
-    def conversation(self, record: Record) -> Conversation:
-        """Of a pair, the chosen one."""
-        return self._conversations(record, self.pipeline.processor)[0][0]
+    def as_written(self, record: Record) -> Conversation:
+        """Of a pair, the chosen one. Its boxes are not converted, so no media are opened."""
+        return self._conversations(record, None)[0][0]
 
     def _conversations(self, record: Record, processor: Processor | None) -> tuple[Sequence[Conversation], int]:
         if self.task not in PAIR_TASKS:

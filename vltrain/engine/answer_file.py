@@ -12,6 +12,7 @@ from vltrain.data.reading import Reading
 from vltrain.data.records import Record
 from vltrain.data.sources import find_files
 from vltrain.engine.options import EngineOptions
+from vltrain.engine.outputs import Answer
 from vltrain.engine.row_file import RowFile
 from vltrain.engine.service import Service
 from vltrain.errors import located
@@ -43,8 +44,9 @@ def question_row(record: Record, question: Conversation) -> dict[str, Any]:
     return {"file": str(record.file), "line": record.line, **entry, "prompt": prompt, "media": media}
 
 
-def answer_row(record: Record, question: Conversation, reference: str | None, answer: str) -> dict[str, Any]:
-    return {**question_row(record, question), "reference": reference, "answer": answer}
+def answer_row(record: Record, question: Conversation, reference: str | None, answer: Answer) -> dict[str, Any]:
+    given = {"answer": answer.text, "finish_reason": answer.finish_reason}
+    return {**question_row(record, question), "reference": reference, **given}
 
 
 def read_records(source: Path, reading: Reading) -> list[Record]:

@@ -2,8 +2,10 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,19 +13,20 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from vltrain.errors import UserError
+from vltrain.platform.paths import cause_and_cure
 
 Row = dict[str, Any]
 _LINE_START = b'{"file": '
 
 
 class RowFile:
-    """Locked while it is open. One that was made here and stays empty is removed again."""
+    """Locked while it is open. One that is made here is private, as it quotes records, and goes if left empty."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_new, self._count = path, not path.exists(), 0
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b")
+            self._file = open(path, "a+b", opener=partial(os.open, mode=0o600))  # noqa: SIM115 (closed on exit)
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"another command is writing {path}. Wait for it, or name another --output.") from None
@@ -43,7 +46,7 @@ class RowFile:
             if not isinstance(row, dict) or not is_ours(row, self._count):
                 raise UserError(
                     f"{self._path} already exists, and its line {self._count + 1} is not from this input, model and "
-                    "settings. Remove it, or name another --output."
+                    "settings. Name another --output."
                 )
             whole, self._count = whole + len(line), self._count + 1
         if self._file.tell() > whole:
@@ -58,7 +61,7 @@ class RowFile:
                     self._file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
                     self._file.flush()
                 except OSError as error:
-                    raise UserError(f"{self._path} can't be written ({error.strerror}). Free some space.") from None
+                    raise UserError(f"{self._path} can't be written {cause_and_cure(error)}.") from None
                 self._count += 1
                 progress.advance(task)
 

@@ -1,10 +1,10 @@
 """How well an answer matches its reference, from 0 to 1, and a user's own functions for that."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import json
-import logging
 import math
 import re
 import sys
@@ -20,10 +20,10 @@ from rapidfuzz.distance import Levenshtein
 
 from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
-
-logger = logging.getLogger(__name__)
+from vltrain.training.stopping import Stopped
 
 _ANLS_THRESHOLD, _RELAXED_SHARE = 0.5, Decimal("0.05")
+_THOUGHT_END = "</think>"
 _NUMBER = re.compile(
     r"[$€£¥]?\s*([-+]?(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]{1,3})?)\s*(%?)\.?"
 )
@@ -108,8 +108,9 @@ class AnswerMetric:
     """One of ours by name, or `file.py:function`, or `module:function`."""
 
     def __init__(self, spelling: str) -> None:
-        self.name, self._has_failed = metric_name(spelling), False
-        self._function: Callable[..., Any] = ANSWER_METRICS.get(spelling) or _load(spelling)
+        self.name, self._failure, self._is_ours = metric_name(spelling), "", spelling in ANSWER_METRICS
+        self._function: Callable[..., Any]
+        self._function, self.source_digest = (ANSWER_METRICS[spelling], "") if self._is_ours else _load(spelling)
         try:
             signature = inspect.signature(self._function)
             self._takes_record = "record" in signature.parameters
@@ -122,17 +123,33 @@ class AnswerMetric:
 
     def __call__(self, answer: str, references: Sequence[str], record: Mapping[str, Any], where: str) -> float | None:
         """Against the reference that suits it best. NaN if the function fails, which must not cost the run."""
+        if self._is_ours and not any(_THOUGHT_END in each for each in references):
+            answer = answer.rpartition(_THOUGHT_END)[2].strip()
         try:
-            scores = [self._function(answer, each, **self._extras(record)) for each in references]
-            return max((float(score) for score in scores if score is not None), default=None)
+            given = [self._function(answer, each, **self._extras(record)) for each in references]
+            scores = [float(score) for score in given if score is not None]
+            if not all(map(math.isfinite, scores)):
+                raise ValueError(f"it returned {next(score for score in scores if not math.isfinite(score))}")
+            return max(scores, default=None)
+        except Stopped:
+            raise
+        except SystemExit as error:
+            raise UserError(
+                f"{where}: the metric {self.name} called sys.exit({error.code!r}). Have it return a number, or None to "
+                "leave the record out."
+            ) from None
         except Exception as error:  # it is the user's code
-            if not self._has_failed:
-                logger.warning("%s: the metric %s failed (%r), and so has no value.", where, self.name, error)
-            self._has_failed = True
+            self._failure = self._failure or f"{where}: the metric {self.name} failed ({error!r}), and so has no value."
             return math.nan
 
+    def take_failure(self) -> str:
+        """The first since this was last asked, if any."""
+        failure, self._failure = self._failure, ""
+        return failure
 
-def _load(spelling: str) -> Any:
+
+def _load(spelling: str) -> tuple[Any, str]:
+    """The function, and a digest of the file that it came from."""
     home, _, name = spelling.rpartition(":")
     beside = Path(f"{home.replace('.', '/')}.py")  # a launcher doesn't put the working directory on the path
     path = typed_path(home) if home.endswith(".py") else beside
@@ -143,9 +160,12 @@ def _load(spelling: str) -> Any:
             spec.loader.exec_module(module)
         else:
             module = importlib.import_module(home)
-    except Exception as error:  # it is the user's code
+        source = Path(file).read_bytes() if (file := getattr(module, "__file__", None)) else home.encode()
+    except Stopped:
+        raise
+    except (Exception, SystemExit) as error:  # it is the user's code
         raise UserError(f"{home} can't be loaded ({error!r}). Name a metric as file.py:function.") from None
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise UserError(f"{home} has no function '{name}'. {suggestion(name, known)}")
-    return function
+    return function, hashlib.sha256(source).hexdigest()

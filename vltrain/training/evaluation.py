@@ -1,43 +1,43 @@
 """Evaluation during training: the task's loss and metrics, and answers from the serving engine, on the live weights."""
 
+import hashlib
+import logging
 import math
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from vltrain.data.answer_length import answer_limit, reference_tokens
 from vltrain.data.dataset import Dataset
-from vltrain.engine.answer_file import answer_row, question_and_reference
-from vltrain.engine.blocks import BLOCK_TOKENS
-from vltrain.engine.core import Core
-from vltrain.engine.graphs import reason_to_stay_eager
+from vltrain.data.items import Item
+from vltrain.engine.answer_file import answer_row
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
-from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer
-from vltrain.engine.pool_size import least_of_ranks, pool_blocks
-from vltrain.engine.runner import Runner
 from vltrain.engine.score_file import score_row
 from vltrain.engine.scoring import Score
-from vltrain.engine.served import Served, warn_of_unapplied_settings
+from vltrain.engine.served import warn_of_unapplied_settings
 from vltrain.errors import UserError, located, suggestion
-from vltrain.inputs.conversation import Conversation
 from vltrain.models.model import Model
 from vltrain.ops.runs import fill_in_order
-from vltrain.platform.device import choose_collectives, memory
 from vltrain.training.answer_metrics import AnswerMetric
+from vltrain.training.answering import Answerer, question_of
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
 from vltrain.training.metrics import Result, measure
-from vltrain.training.micro_batch import MicroBatch, load_example
+from vltrain.training.micro_batch import Example, MicroBatch, load_example
 from vltrain.training.objective import Objective, Tally
+from vltrain.training.readable import Readable
 from vltrain.training.recipe import Recipe
 from vltrain.training.tasks import Task
 from vltrain.training.tuning import frozen_stages
 from vltrain.training.world import World
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -51,8 +51,20 @@ class Evaluation:
     rows: list[Row]  # in the order of the records
 
 
+@dataclass
+class Findings:
+    """Of one rank's share of the records."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    digests: dict[int, str] = field(default_factory=dict)  # of each record that was measured
+    results: dict[int, Result] = field(default_factory=dict)
+    rows: dict[int, Row] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # by metric
+
+
 class Evaluator:
-    """Ranks take their shares without talking to each other, and meet once at the end."""
+    """Data-parallel ranks take their shares without talking to each other, and meet at the end."""
 
     def __init__(self, dataset: Dataset, recipe: Recipe, world: World, frozen_cache: FeatureCache | None) -> None:
         """`frozen_cache` is the trainer's, when neither tower nor connector trains and so its features stay true."""
@@ -60,8 +72,10 @@ class Evaluator:
         tokens = recipe.train.micro_batch_tokens
         self.pass_tokens = _PASS_TOKENS if tokens == "auto" else tokens
         self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world))
-        self.head, self.judge = dataset.pipeline.folder.config.decoder.score, None
-        self._groups = groups_of(dataset, recipe)
+        self.head = dataset.pipeline.folder.config.decoder.score
+        self.judge: Judge | None = None
+        self._answerer: Answerer | None = None
+        self._groups, self._measured = groups_of(dataset, recipe), ""
         self._metrics = [AnswerMetric(each) for each in recipe.answer_metrics() if each != "reward"]
         if not recipe.answer_metrics():
             return
@@ -69,38 +83,89 @@ class Evaluator:
         added, markers = dataset.pipeline.vocabulary.added, dataset.pipeline.format.tokenizer.aliases
         special = [token for token, entry in added.items() if entry.special and token not in markers]  # those are text
         self._special = re.compile("|".join(map(re.escape, special)))
-        self._turns_asked = [_turns_to_ask(dataset, index) for index in range(len(dataset))]
-        longest = max(len(dataset.pipeline.encode_prompt(self._question(index)[0])) for index in range(len(dataset)))
-        self.max_length = min(longest + recipe.eval.max_new_tokens, dataset.pipeline.folder.config.decoder.max_length)
+        given = recipe.eval.max_new_tokens
+        needed = max(map(self._reference_tokens, range(len(dataset)))) if given == "auto" else given
+        limit = answer_limit(needed, dataset.pipeline) if given == "auto" else given
         if recipe.eval.reward_model:
             with located(recipe.where("eval.reward_model")):
                 self.judge = Judge(recipe.eval.reward_model, world, self.pass_tokens)
-                for index in self.share:
-                    with located(dataset.record(index).where):
-                        self.judge.check(self._question(index)[0], recipe.eval.max_new_tokens)
+                self._check_judge(self.judge, needed)
+            limit = min(limit, self.judge.max_length)
+        self._answerer = Answerer(dataset, limit, self.pass_tokens, recipe.parallel.collectives)
+
+    def _reference_tokens(self, index: int) -> int:
+        record = self.dataset.record(index)
+        return reference_tokens(record, self.dataset.reader.as_written(record), self.dataset.pipeline)
+
+    def _check_judge(self, judge: Judge, answer_tokens: int) -> None:
+        for index in self.share:
+            try:
+                question = question_of(self.dataset, index)
+            except UserError:  # the evaluation reports it
+                continue
+            with located(self.dataset.record(index).where):
+                judge.check(question.turns, answer_tokens)
 
     @torch.no_grad()
     def __call__(self, twin: Model, task: Task) -> Evaluation:
-        cache = self.frozen_cache or FeatureCache(self.recipe.media.feature_cache_mb)
-        loss, weight, results = self._loss(twin, task, cache)
-        rows = self._answers(twin, cache) if self.recipe.answer_metrics() else self._scores(results)
-        if self.judge and rows:
-            rewards = self.judge([(self._question(index)[0], row["answer"]) for index, row in rows.items()])
-            for row, reward in zip(rows.values(), rewards, strict=True):
-                row["reward"] = reward
-        for index, row in rows.items() if self._metrics else ():
-            row["metrics"] = self._scored(index, row)
-        losses, weights, all_results, all_rows = zip(
-            *self.world.gather_shares((loss, weight, results, rows)), strict=True
+        """A record that can't be read now is reported to the dataset, which stops all ranks or lists it as skipped."""
+        readable = Readable(self.share, self.world)
+        own = self.world.together(lambda: self._findings(twin, task, readable))
+        for _, fault in sorted(ChainMap(*self.world.gather(readable.faults)).items()):
+            self.dataset.report(fault)
+        shares = self.world.gather_shares(own)
+        digests, results, rows, failures = (
+            dict(ChainMap(*(getattr(each, name) for each in shares)))
+            for name in ("digests", "results", "rows", "failures")
         )
-        by_record: tuple[Any, Any] = ChainMap(*all_results), ChainMap(*all_rows)
-        metrics = {"loss": sum(losses) / sum(weights), **self._measure(range(len(self.dataset)), *by_record, True)}
+        for failure in failures.values():
+            logger.warning("%s", failure)
+        self._measured = _digest(sorted(digests.values()))
+        weight = sum(each.weight for each in shares)
+        metrics = {"loss": sum(each.loss for each in shares) / weight if weight else None}
+        metrics |= self._measure(sorted(digests), results, rows, True)
         for value, indices in self._groups.items():
-            metrics |= {f"{name}/{value}": each for name, each in self._measure(indices, *by_record, False).items()}
-        ordered = [row for _, row in sorted(by_record[1].items())]
+            part = self._measure([index for index in indices if index in digests], results, rows, False)
+            metrics |= {f"{name}/{value}": each for name, each in part.items()}
+        ordered = [row for _, row in sorted(rows.items())]
         for row in ordered if self._metrics else ():
             row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}  # JSON has no NaN
+        metrics |= {"records": len(digests), "records_total": self.dataset.total}
+        if self._answerer:
+            metrics["cut_answers"] = sum(row["finish_reason"] == "length" for row in ordered)
         return Evaluation(metrics, ordered)
+
+    def fingerprint(self, metric: str) -> str:
+        """Of how the last evaluation measured it. Two scores can be compared only if theirs are equal."""
+        scorers = {each.name: each.source_digest for each in self._metrics}
+        scorers |= {"reward": self.judge.fingerprint} if self.judge and metric == "reward" else {}
+        answered = (self._answerer.limit, scorers[metric]) if self._answerer and metric in scorers else ()
+        return _digest((metric, self._measured, answered))
+
+    def _findings(self, twin: Model, task: Task, readable: Readable) -> Findings:
+        """The loss comes last, since a record that goes bad meanwhile can't be taken out of its sum."""
+        cache = self.frozen_cache or FeatureCache(self.recipe.media.feature_cache_mb)
+        answered = self._answered(self._answerer, twin, cache, readable) if self._answerer else {}
+        findings = self._loss(twin, task, cache, readable)
+        findings.rows |= {index: row for index, row in answered.items() if index in findings.digests}
+        for index, row in findings.rows.items() if self._metrics else ():
+            row["metrics"] = self._scored(index, row)
+        findings.failures = {each.name: failure for each in self._metrics if (failure := each.take_failure())}
+        return findings
+
+    def _answered(self, answerer: Answerer, twin: Model, cache: FeatureCache, readable: Readable) -> dict[int, Row]:
+        questions = readable.read(self.share, partial(question_of, self.dataset))
+        answers, rows = answerer(twin, questions, cache, readable), {}
+        for index, answer in answers.items():
+            rows[index] = answer_row(self.dataset.record(index), *questions[index][:2], answer)
+        if self.judge and rows:
+            judged = {
+                index: (self.dataset.record(index).where, questions[index].turns, answer.text)
+                for index, answer in answers.items()
+            }
+            for index, reward in self.judge(judged, readable).items():
+                rows[index]["reward"] = reward
+        return rows
 
     def _measure(
         self, indices: Sequence[int], results: Mapping[int, Result], rows: Mapping[int, Row], with_matrix: bool
@@ -119,66 +184,53 @@ class Evaluator:
         """Without what no answer shows: special tokens, and a thought that the template opens with."""
         return self._special.sub("", text).strip().removeprefix(self.dataset.pipeline.format.answer_opening).strip()
 
-    def _loss(self, twin: Model, task: Task, cache: FeatureCache) -> tuple[float, float, dict[int, Result]]:
+    def _loss(self, twin: Model, task: Task, cache: FeatureCache, readable: Readable) -> Findings:
         encoder = MediaEncoder(twin, cache)
         if self.recipe.task == "dpo" and not self.frozen_cache:  # with the adapters off, the features are others
             encoder = MediaEncoder(twin, FeatureCache(0), frozen_stages(self.recipe))
-        objective, tally, weight = Objective(encoder, task), Tally(), 0.0
-        lengths = [self.dataset.lengths[index] for index in self.share]
-        for group in fill_in_order(lengths, self.pass_tokens):
-            examples = [load_example(self.dataset, index) for index in self.share[group]]
-            for example in examples:
-                with located(self.dataset.record(example.index).where):
-                    cache.preload(example.media)
-            objective.sums(MicroBatch.of(examples), tally)
-            weight += sum(task.weight(example.item) for example in examples)
-        return float(tally.loss), weight, tally.results()
 
-    def _scores(self, results: dict[int, Result]) -> dict[int, Row]:
-        """As `vltrain score` gives them."""
-        rows = {}
-        for index, result in results.items() if self.head else ():
-            record, item = self.dataset.record(index), self.dataset.item(index)
-            conversations = item.conversations
-            logits = torch.from_numpy(result.outputs).view(len(conversations), -1)
-            rows[index] = score_row(record, conversations, [Score.of(own, self.head) for own in logits if self.head])
-            if item.was_cut:
-                rows[index]["truncated"] = True
-            if self.recipe.task == "classify":
-                rows[index]["reference"] = record.label()
-        return rows
+        def load(index: int) -> Example:
+            example = load_example(self.dataset, index)
+            with located(self.dataset.record(index).where):
+                encoder.cache.preload(example.media)
+            return example
 
-    def _answers(self, twin: Model, cache: FeatureCache) -> dict[int, Row]:
-        pipeline = self.dataset.pipeline
-        options = EngineOptions(max_model_len=self.max_length, max_num_batched_tokens=self.pass_tokens)
-        runner = Runner(twin)
-        runner.make_pool(pool_blocks(runner, options, working_bytes=memory(runner.device)[0] // 5))
-        collectives = choose_collectives(self.recipe.parallel.collectives, runner.device).name
-        if least_of_ranks(runner, not reason_to_stay_eager(runner.kernels, twin.mesh, collectives)):
-            runner.replay_decoding(self.max_length)
-        core = Core(runner.start, runner.blocks, cache, options, options.overlaps(runner.device))
-        served = Served.alone(pipeline, runner.device, self.max_length, runner.blocks * BLOCK_TOKENS)
-        pieces: dict[int, list[Any]] = {index: [] for index in self.share}
-        for index in self.share:
-            prompt = pipeline.encode_prompt(self._question(index)[0])
-            room = min(self.recipe.eval.max_new_tokens, self.max_length - len(prompt))
-            sampling = served.sampling({"temperature": 0, "max_tokens": room})
-            core.add(served.requests(prompt, sampling, [pieces[index].append]))
-        while core.busy:
-            core.step()
-        return {
-            index: answer_row(self.dataset.record(index), *self._question(index), Answer.from_pieces(own).text)
-            for index, own in pieces.items()
-        }
+        objective, tally, findings, scored = Objective(encoder, task), Tally(), Findings(), {}
+        for group in fill_in_order([self.dataset.lengths[index] for index in self.share], self.pass_tokens):
+            if examples := readable.read(self.share[group], load):
+                objective.sums(MicroBatch.of(list(examples.values())), tally)
+            for index, example in examples.items():
+                findings.weight += task.weight(example.item)
+                findings.digests[index] = self._record_digest(example)
+                scored |= {index: example.item} if self.head else {}
+        findings.loss, findings.results = float(tally.loss), tally.results()
+        findings.rows = {index: self._score_row(index, item, findings.results[index]) for index, item in scored.items()}
+        return findings
 
-    def _question(self, index: int) -> tuple[Conversation, str | None]:
-        return question_and_reference(
-            self.dataset.reader.conversation(self.dataset.record(index))[: self._turns_asked[index]]
-        )
+    def _record_digest(self, example: Example) -> str:
+        """Of what the model and the metrics see of it, wherever its file is kept."""
+        item = example.item
+        sequences = [(each.tokens.tolist(), each.trained.tolist()) for each in item.sequences]
+        media, text = [each.key for each in example.media], self.dataset.record(example.index).text.strip()
+        return _digest((text, sequences, item.label.tolist(), media))
+
+    def _score_row(self, index: int, item: Item, result: Result) -> Row:
+        """As `vltrain score` gives it."""
+        record, logits = self.dataset.record(index), torch.from_numpy(result.outputs).view(len(item.conversations), -1)
+        row = score_row(record, item.conversations, [Score.of(own, self.head) for own in logits if self.head])
+        if item.was_cut:
+            row["truncated"] = True
+        if self.recipe.task == "classify":
+            row["reference"] = record.label()
+        return row
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:
-    """Over the records to which a metric applies."""
+    """Over the records to which a metric applies. It has no value if the metric failed on any of them."""
     given = [score for score in scores if score is not None]
     return fmean(given) if given and all(map(math.isfinite, given)) else None
 
@@ -198,12 +250,3 @@ def groups_of(dataset: Dataset, recipe: Recipe) -> dict[str, list[int]]:
             f"{where}: '{column}' has {len(groups)} values, and the limit is {MAX_GROUPS}. Use another column."
         )
     return {value or "(none)": indices for value, indices in sorted(groups.items())}
-
-
-def _turns_to_ask(dataset: Dataset, index: int) -> int:
-    """Up to and including the last trained answer that begins within `data.max_length`."""
-    item = dataset.item(index)
-    turns, trained = item.conversations[0], item.sequences[0].trained
-    answers = [number for number, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
-    begun = int((trained[1:] & ~trained[:-1]).sum())
-    return answers[begun - 1] + 1

@@ -1,6 +1,8 @@
 """A reward model as a metric for another run's answers."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 
@@ -9,11 +11,13 @@ from vltrain.checkpoint.loading import Weights
 from vltrain.engine.runner import Runner, Work
 from vltrain.engine.scoring import Pooled, pool
 from vltrain.engine.served import Served
-from vltrain.errors import UserError
+from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.parallel.mesh import Mesh
 from vltrain.platform.device import DTYPES, choose_dtype
+from vltrain.training.identity import file_digest
+from vltrain.training.readable import Readable
 from vltrain.training.world import World
 
 _ANSWERS_AT_ONCE = 16  # each holds its pixels
@@ -36,19 +40,35 @@ class Judge:
         self._weights, self._pipeline = Weights(folder, Mesh(peers) if is_divided else Mesh()), Pipeline(folder)
         self._dtype = DTYPES[choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device).name]
         self.bytes = self._dtype.itemsize * sum(each.numel() for each in self._weights.skeleton.parameters())
+        self.max_length = folder.config.decoder.max_length
+
+    @cached_property
+    def fingerprint(self) -> str:
+        folder = self._pipeline.folder
+        return ascii((self._pipeline.fingerprint, folder.settings, list(map(file_digest, folder.weight_files()))))
 
     def check(self, question: Conversation, answer_tokens: int) -> None:
         """Before training: the question, with room for an answer of about that length."""
-        self._pooled(question, "", self._pipeline.folder.config.decoder.max_length - answer_tokens)
+        self._pooled(question, "", self.max_length - answer_tokens)
 
-    def __call__(self, answered: Sequence[tuple[Conversation, str]]) -> list[float]:
+    def __call__(self, answered: Mapping[int, tuple[str, Conversation, str]], readable: Readable) -> dict[int, float]:
+        """For each record's place, question and answer."""
+
+        def load(index: int) -> Pooled:
+            where, question, answer = answered[index]
+            with located(where):
+                # An answer is held to the limit already, and one that runs on is no reason to lose the run.
+                pooled = self._pooled(question, answer, sys.maxsize)
+                for item in pooled.media:
+                    item.load()
+            return pooled
+
         runner = Runner(self._weights.load(self._dtype, self._device))
-        max_length = self._pipeline.folder.config.decoder.max_length
-        rewards: list[float] = []
-        for start in range(0, len(answered), _ANSWERS_AT_ONCE):
-            # Two tokenizers count differently, and a little past the limit is no reason to lose the run.
-            sequences = [self._pooled(*each, 2 * max_length) for each in answered[start : start + _ANSWERS_AT_ONCE]]
-            rewards += map(float, pool(sequences, self._max_tokens, lambda own: runner.run(Work(own, wanted="scores"))))
+        indices, rewards = list(answered), dict[int, float]()
+        for start in range(0, len(indices), _ANSWERS_AT_ONCE):
+            if some := readable.read(indices[start : start + _ANSWERS_AT_ONCE], load):
+                scores = pool(list(some.values()), self._max_tokens, lambda own: runner.run(Work(own, wanted="scores")))
+                rewards |= zip(some, map(float, scores), strict=True)
         return rewards
 
     def _pooled(self, question: Conversation, answer: str, max_length: int) -> Pooled:

@@ -8,6 +8,8 @@ import numpy as np
 from vltrain.models.heads import ScoreConfig
 
 MAX_MATRIX_CLASSES = 200
+COUNTS = ("records", "records_total", "cut_answers")
+"""What an evaluation says beside its scores."""
 
 
 class Result(NamedTuple):
@@ -15,6 +17,12 @@ class Result(NamedTuple):
 
     outputs: np.ndarray
     label: np.ndarray
+
+
+def coverage(metrics: Mapping[str, Any]) -> list[str]:
+    """An evaluation's counts, in words."""
+    records, total, cut = (int(metrics.get(name, 0)) for name in COUNTS)
+    return [f"{records} of {total} records"] * bool(total) + [f"{cut} answer(s) cut at the length limit"] * bool(cut)
 
 
 def metric_names(head: ScoreConfig | None) -> list[str]:

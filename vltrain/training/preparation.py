@@ -23,7 +23,7 @@ from vltrain.platform.paths import typed_path
 from vltrain.training.answer_metrics import ANSWER_METRICS, AnswerMetric, metric_name
 from vltrain.training.evaluation import groups_of
 from vltrain.training.judge import open_judge
-from vltrain.training.metrics import metric_names
+from vltrain.training.metrics import COUNTS, metric_names
 from vltrain.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
     measured = ["loss", *own, *map(metric_name, recipe.answer_metrics())]
     for spelling in (each for each in recipe.answer_metrics() if ":" in each):
         with located(recipe.where("eval.metrics")):
-            if measured.count(AnswerMetric(spelling).name) > 1:
+            if [*measured, *COUNTS].count(AnswerMetric(spelling).name) > 1:
                 raise UserError(f"two metrics are named {metric_name(spelling)}. Rename the function.")
     if "reward" in measured and recipe.eval.reward_model:
         with located(recipe.where("eval.reward_model")):

@@ -8,6 +8,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from vltrain.training.metrics import COUNTS, coverage
+
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -45,6 +47,6 @@ class ProgressDisplay:
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._bar.update(self._task, description="")
-        self._console.print(
-            f"evaluation at step {step}:  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        )
+        scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name not in COUNTS)
+        notes = ", ".join(coverage(metrics))
+        self._console.print(f"evaluation at step {step}:  {scores}" + f"  ({notes})" * bool(notes))

@@ -208,9 +208,9 @@ class Eval(Section):
     at_start: bool = False
     """Also evaluate before training, as step 0"""
     max_records: PositiveCount = 200
-    """The first so many validation records"""
-    max_new_tokens: PositiveCount = 64
-    """The longest answer"""
+    """Of more validation records than this, a fixed random sample over all sources is measured"""
+    max_new_tokens: PositiveCount | Literal["auto"] = "auto"
+    """The longest answer. `auto` [goes by the references](evaluation.md#long-answers)"""
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] | None = None
     """[Metrics](evaluation.md#metrics) of generated answers; by default `[exact_match]` for `sft`. `[]` gives the loss
     alone, without generating. Other tasks always report [their own](scoring.md#metrics)"""
@@ -244,6 +244,8 @@ class Wandb(Section):
     """The run's"""
     mode: Literal["online", "offline"] | None = None
     """By default as `WANDB_MODE` says"""
+    answers: bool = True
+    """Sends a table of validation records, with their images and answers. `false` sends only numbers and the recipe"""
 
 
 def _switched(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """`vltrain eval`: the trainer's evaluation, of a model that is not being trained."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -24,11 +25,14 @@ from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, claim_device
 from vltrain.platform.host import reuse_freed_memory
 from vltrain.training.evaluation import Evaluator
+from vltrain.training.metrics import coverage
 from vltrain.training.preparation import check_metrics
 from vltrain.training.recipe import Recipe
 from vltrain.training.recipe_file import Origins
 from vltrain.training.tasks import make_task
 from vltrain.training.world import ONE_PROCESS
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -62,6 +66,9 @@ def evaluate_model(
             evaluation = evaluator(
                 Weights(folder, quantisation=options.quantization).load(dtype, device), make_task(recipe, data)
             )
+        for fault in data.skipped:
+            _refuse(fault)
+        logger.info("Measured %s.", ", with ".join(coverage(evaluation.metrics)))
         if file:
             file.write(evaluation.rows, "Writing", len(evaluation.rows))
     return {"records": len(data), **{f"eval/{name}": value for name, value in evaluation.metrics.items()}}

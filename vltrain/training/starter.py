@@ -91,7 +91,7 @@ def _room(folder: ModelFolder, files: Sequence[DataFile], task: TaskName, image_
     """For a record and for an answer, with some to spare for the records that weren't looked at."""
     positions = folder.config.decoder.max_length
     reader = ItemReader(task, Pipeline(folder, MediaSettings(image_tokens)), positions, False)
-    with closing(Dataset(files, reader, True, Scope(_LOOKED_AT))) as data:
+    with closing(Dataset(files, reader, True, Scope(first=_LOOKED_AT))) as data:
         length, answer = (1 << (max(each) * 3 // 2).bit_length() for each in (data.lengths, data.targets))
     return min(max(length, 2048), positions), 64 if task in SCORING_TASKS else min(max(answer, 16), 512)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from vltrain.training.checkpoints import Origin
 from vltrain.training.recipe import Recipe
 
 Row = Mapping[str, Any]
+Place = tuple[str, int, int]
 
 SHOWN_RECORDS, _SHOWN_MEDIA, _SIDE = 200, 4, 384
 
@@ -38,12 +40,17 @@ class Watched:
     folder: Path
     resumed_at: int
 
-    def thumbnails(self, index: int) -> list[Image.Image]:
+    @cached_property
+    def _indices(self) -> dict[Place, int]:
+        records = map(self.validation.record, range(len(self.validation))) if self.validation else ()
+        return {(str(record.file), record.line, record.entry): index for index, record in enumerate(records)}
+
+    def thumbnails(self, place: Place) -> list[Image.Image]:
         """Of a validation record's images, and of its videos' first frames."""
-        if not self.validation or index >= len(self.validation):
+        if not self.validation or (index := self._indices.get(place)) is None:
             return []
         try:
-            media = sources(self.validation.reader.conversation(self.validation.record(index)))[:_SHOWN_MEDIA]
+            media = sources(self.validation.reader.as_written(self.validation.record(index)))[:_SHOWN_MEDIA]
             images = [
                 each.load() if isinstance(each, ImageSource) else next(each.frames([0]))
                 for each in media
@@ -58,6 +65,15 @@ class Watched:
 
 def numbers_of(metrics: Row) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "step"}
+
+
+def place_of(row: Row) -> Place:
+    """Rows are matched by this, since a record may be skipped in one evaluation and not in the next."""
+    return row["file"], row["line"], row.get("record", 0)
+
+
+def is_cut(row: Row) -> bool:
+    return row.get("finish_reason") == "length"
 
 
 def prompt_of(row: Row) -> str:

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, numbers_of, prompt_of, reference_of
+from vltrain.training.monitors.base import (
+    SHOWN_RECORDS,
+    Row,
+    Watched,
+    answer_of,
+    numbers_of,
+    place_of,
+    prompt_of,
+    reference_of,
+)
 
 
 class TensorBoard:
@@ -14,7 +23,8 @@ class TensorBoard:
 
         # It hides what an interrupted run logged after its checkpoint.
         first = watched.resumed_at and watched.resumed_at + 1
-        self._writer = SummaryWriter(str(watched.folder / "tensorboard"), purge_step=first, flush_secs=20)
+        (folder := watched.folder / "tensorboard").mkdir(0o700, exist_ok=True)
+        self._writer = SummaryWriter(str(folder), purge_step=first, flush_secs=20)
 
     def metrics(self, metrics: Row) -> None:
         for name, value in numbers_of(metrics).items():
@@ -33,8 +43,10 @@ class WeightsAndBiases:
 
         assert watched.recipe.log.wandb
         self._wandb: Any = wandb
-        self._images = cache(lambda index: list(map(wandb.Image, watched.thumbnails(index))))
+        self._images = cache(lambda place: list(map(wandb.Image, watched.thumbnails(place))))
         folder, given = watched.folder.resolve(), watched.recipe.log.wandb.model_dump(exclude_none=True)
+        (folder / "wandb").mkdir(0o700, exist_ok=True)
+        self._sends_answers = given.pop("answers")
         self._run = wandb.init(
             **{"name": folder.name, **given},
             id=hashlib.sha256(ascii((folder.name, watched.origin.started)).encode()).hexdigest()[:16],  # as on resume
@@ -51,9 +63,11 @@ class WeightsAndBiases:
         self._run.log({"step": metrics["step"], **numbers_of(metrics)})
 
     def answers(self, step: int, rows: Sequence[Row]) -> None:
+        if not self._sends_answers:
+            return
         shown = [
-            [step, self._images(index), prompt_of(row), reference_of(row), answer_of(row)]
-            for index, row in enumerate(rows[:SHOWN_RECORDS])
+            [step, self._images(place_of(row)), prompt_of(row), reference_of(row), answer_of(row)]
+            for row in rows[:SHOWN_RECORDS]
         ]
         table = self._wandb.Table(["step", "images", "prompt", "reference", "answer"], shown, allow_mixed_types=True)
         self._run.log({"step": step, "answers": table})

@@ -15,7 +15,19 @@ import jinja2
 import yaml
 
 from vltrain.platform.paths import write_whole
-from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, numbers_of, prompt_of, reference_of
+from vltrain.training.metrics import COUNTS
+from vltrain.training.monitors.base import (
+    SHOWN_RECORDS,
+    Place,
+    Row,
+    Watched,
+    answer_of,
+    is_cut,
+    numbers_of,
+    place_of,
+    prompt_of,
+    reference_of,
+)
 
 _SECONDS_BETWEEN_WRITES = 60
 _SHOWN_CLASSES = 40
@@ -25,6 +37,16 @@ def _rows(path: Path) -> list[Row]:
     """The trainer may be in the middle of the last line."""
     with path.open("rb") as file:
         return [json.loads(line) for line in file if line.endswith(b"\n")]
+
+
+def _summary(evaluation: Row) -> dict[str, Any]:
+    numbers = {name.removeprefix("eval/"): value for name, value in numbers_of(evaluation).items()}
+    values = {name: f"{value:.4f}" for name, value in numbers.items() if name not in COUNTS}
+    if "records" in numbers:
+        values["records measured"] = f"{numbers['records']} of {numbers['records_total']}"
+    if "cut_answers" in numbers:
+        values["answers cut at the length limit"] = str(numbers["cut_answers"])
+    return {"step": evaluation["step"], "values": values}
 
 
 class Report:
@@ -56,7 +78,7 @@ class Report:
             name=folder.resolve().name,
             origin=origin,
             step=rows[-1]["step"] if rows else 0,
-            ends=[{"step": row["step"], "values": numbers_of(row)} for row in evaluations[:-1][:1] + evaluations[-1:]],
+            ends=[_summary(row) for row in evaluations[:-1][:1] + evaluations[-1:]],
             charts=list(charts(rows)),
             confusion=self._confusion(evaluations[-1]) if evaluations else None,
             gallery=self._gallery([row["step"] for row in evaluations]),
@@ -80,20 +102,24 @@ class Report:
 
     def _gallery(self, steps: Sequence[int]) -> list[dict[str, Any]]:
         paths = {step: self._watched.folder / "generations" / f"step-{step}.jsonl" for step in steps}
-        by_step = {step: _rows(path)[:SHOWN_RECORDS] for step, path in paths.items() if path.is_file()}
+        by_step = {
+            step: {place_of(row): row for row in _rows(path)[:SHOWN_RECORDS]}
+            for step, path in paths.items()
+            if path.is_file()
+        }
         cards = []
-        for index, last in enumerate(list(by_step.values())[-1] if by_step else ()):
-            own = [(step, answer_of(rows[index])) for step, rows in by_step.items() if index < len(rows)]
-            answers = [([step for step, _ in alike], text) for text, alike in groupby(own, lambda each: each[1])]
+        for place, last in list(by_step.values())[-1].items() if by_step else ():
+            own = [(step, answer_of(row), is_cut(row)) for step, rows in by_step.items() if (row := rows.get(place))]
+            answers = [([each[0] for each in alike], *said) for said, alike in groupby(own, lambda each: each[1:])]
             texts = {"prompt": prompt_of(last), "reference": reference_of(last), "answers": answers}
             cards.append(
-                {"where": f"{Path(last['file']).name}:{last['line']}", "pictures": self._pictures(index), **texts}
+                {"where": f"{Path(last['file']).name}:{last['line']}", "pictures": self._pictures(place), **texts}
             )
         return cards
 
-    def _pictures_of(self, index: int) -> list[str]:
+    def _pictures_of(self, place: Place) -> list[str]:
         urls = []
-        for image in self._watched.thumbnails(index):
+        for image in self._watched.thumbnails(place):
             image.save(content := io.BytesIO(), "JPEG", quality=75)
             urls.append(f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}")
         return urls
