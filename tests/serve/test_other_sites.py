@@ -166,3 +166,19 @@ def test_the_first_key_that_is_set_is_the_key(tiny, monkeypatch, variables, flag
     with started(tiny("llama"), flags) as http:
         replies = [ask(http), ask(http, Authorization="Bearer other"), ask(http, **KEY), http.get("/openapi.json")]
         assert [reply.status_code for reply in replies] == [401, 401, 200, 401]
+
+
+@pytest.mark.full
+def test_in_a_browser(tiny, plain, browser):
+    """A reply of the plain server stands in for another site's page."""
+    site, post = str(plain.base_url).rstrip("/"), "([url, options]) => fetch(url, options).then(reply => reply.status)"
+    simple = {"method": "POST", "body": ASK.decode(), "mode": "no-cors"}
+    keyed = {**simple, "mode": "cors", "headers": {**KEY, "Content-Type": "application/json"}}
+    with browser.new_page() as page:
+        page.goto(f"{site}/v1/models")
+        with started(tiny("llama")) as http:
+            page.evaluate(post, [f"{http.base_url}/v1/completions", simple])
+            assert 'vllm:prompt_tokens_total{model_name="' in (text := http.get("/metrics").text)
+            assert "vllm:request_success_total{" not in text
+        with started(tiny("llama"), f"--api-key secret --allowed-origins {site}") as http:
+            assert page.evaluate(post, [f"{http.base_url}/v1/completions", keyed]) == 200

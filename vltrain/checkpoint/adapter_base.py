@@ -40,25 +40,19 @@ class TrainedOn:
         """PEFT's adapters and our older ones only name their base, which is then read if it is on this host."""
         if self._stored or not self.name:
             return self._stored
-        if is_folder(local := typed_path(self.name)):
-            return _fingerprint_at(local, schemes)
-        with suppress(ValueError, TypeError, OSError):  # it is no hub id either
+        with suppress(ValueError, TypeError, OSError):  # it is gone, barred to us, or no model
+            if is_folder(local := typed_path(self.name)):
+                return fingerprint(ModelFolder(local), schemes)
             if isinstance(config := try_to_load_from_cache(self.name, "config.json", revision=self._revision), str):
-                return _fingerprint_at(Path(config).parent, schemes)
+                return fingerprint(ModelFolder(Path(config).parent), schemes)
         return None
 
     def merged(self) -> Fingerprint | None:
         """Of its run's export, which has the adapter in it already."""
         run = Path(self.path).resolve().parent
-        return (
-            _fingerprint_at(run / "export", ()) if is_folder(run / "export") and (run / "run.json").exists() else None
-        )
-
-
-def _fingerprint_at(path: Path, schemes: Collection[str]) -> Fingerprint | None:
-    try:
-        return fingerprint(ModelFolder(path), schemes)
-    except (UserError, OSError):
+        with suppress(UserError, OSError):
+            if (run / "run.json").is_file() and is_folder(run / "export"):
+                return fingerprint(ModelFolder(run / "export"), ())
         return None
 
 
