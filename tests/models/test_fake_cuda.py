@@ -16,11 +16,13 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
+from vltrain.engine.generation_config import GenerationConfig
 from vltrain.engine.graphs import Carried
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.runner import Runner, Work
 from vltrain.engine.sampler import sample
 from vltrain.engine.sampling import Sampling
+from vltrain.engine.token_biases import TokenBiases
 from vltrain.models.model import Model
 from vltrain.ops.quantised import InputRounding, Kind
 from vltrain.training.micro_batch import Example, MicroBatch
@@ -120,6 +122,11 @@ def test_sampling_never_waits():
     }
     constraint, prompt = SimpleNamespace(banned=torch.zeros(50, dtype=torch.bool)), SimpleNamespace(tokens=np.arange(3))
     state = {"output": [1], "prompt": prompt, "stop_ids": {2}, "generator": None, "constraint": constraint}
+    config = GenerationConfig(
+        **{"top_h": 0.9, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01, "suppress_tokens": [4]},
+        **{"min_new_tokens": 3, "encoder_repetition_penalty": 1.2, "exponential_decay_length_penalty": [0, 1.1]},
+    )
+    state |= {"config": config, "biases": TokenBiases(config, 50, [2], CUDA), "forced_tokens": [2]}
     requests = [
         SimpleNamespace(sampling=Sampling(temperature=t, logit_bias={3: 1}, **options), **state) for t in (0, 1)
     ]

@@ -92,7 +92,7 @@ def answer_file(
             sampling = (served := service.catalog.base).sampling(settings)
             for _ in prompts():  # find a bad record before any work is done
                 pass
-            answered = zip(left, service.answers(served, prompts(), sampling), strict=True)
+            answered = zip(left, service.answers(served, prompts(), sampling, first=done), strict=True)
             rows = (
                 answer_row(record, *asked(record), answer) | {"settings": stamp(record)} for record, answer in answered
             )

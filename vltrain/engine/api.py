@@ -83,7 +83,7 @@ def _pooled(served: Served, inputs: Iterable[Messages | str], method: str) -> li
         raise UserError(f"{method} takes a list of conversations or texts. For a single one, write {method}([it]).")
     sequences = []
     for number, each in enumerate(listed, 1):
-        with located(f"input {number}"):
+        with located(where := f"input {number}"):
             parsed = each if isinstance(each, str) else parse_conversation(each, Path())
-            sequences.append(Pooled.of(parsed, served, is_scored=method == "score"))
+            sequences.append(Pooled.of(parsed, served, is_scored=method == "score", where=where))
     return sequences

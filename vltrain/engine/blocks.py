@@ -54,6 +54,14 @@ class Blocks:
         if key not in self._by_key:
             self._by_key[key], self._keys[block] = block, key
 
+    def unpublish(self, keys: Iterable[bytes]) -> None:
+        """Their holders keep the blocks, but nobody else finds them."""
+        for block in [self._by_key.pop(key) for key in keys if key in self._by_key]:
+            del self._keys[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix's end is evicted before its beginning
             self._holders[block] -= 1

@@ -12,6 +12,7 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights, some_of
 from vltrain.checkpoint.stored_adapter import StoredAdapter, adapter_faults, find_adapter
 from vltrain.engine.core import Core
+from vltrain.engine.generation_config import GenerationConfig
 from vltrain.engine.grammar import Grammars
 from vltrain.engine.largest_pass import largest_image
 from vltrain.engine.loop import Loop
@@ -19,7 +20,7 @@ from vltrain.engine.options import EngineOptions
 from vltrain.engine.rank import Rank, serving_dtype
 from vltrain.engine.ranks import Ranks
 from vltrain.engine.runner import Adapter
-from vltrain.engine.served import Served, warn_of_unapplied_settings
+from vltrain.engine.served import Served
 from vltrain.engine.weight_update import update_faults
 from vltrain.errors import UnknownModel, UserError, suggestion
 from vltrain.inputs.pipeline import Pipeline
@@ -34,7 +35,8 @@ def open_pipeline(folder: ModelFolder, options: EngineOptions) -> Pipeline:
     except (OSError, ValueError) as error:
         raise UserError(f"the chat template can't be read ({error}). Name a Jinja file.") from None
     pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens), template)
-    warn_of_unapplied_settings(pipeline)
+    if not folder.config.decoder.score:
+        GenerationConfig.read(folder)
     return pipeline
 
 

@@ -1,5 +1,7 @@
 """The generation loop, one step at a time. Serving drives it from a thread, and evaluation directly."""
 
+import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,14 +17,16 @@ from vltrain.engine.blocks import blocks_for
 from vltrain.engine.graphs import Carried
 from vltrain.engine.media_encoder import FeatureCache
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer, Logprob, ToolCall
+from vltrain.engine.outputs import OVERFLOWED, Answer, Logprob, Overflow, ToolCall
 from vltrain.engine.request import Request
 from vltrain.engine.runner import NO_ADAPTER, Adapter, Pending, Work
-from vltrain.engine.sampler import Logprobs, sample
+from vltrain.engine.sampler import ALL_BANNED, NOT_FINITE, Logprobs, rewind, sample
 from vltrain.engine.scheduler import Scheduler, Stretch
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.platform.transfer import fetch, send
+
+logger = logging.getLogger(__name__)
 
 
 class _Rows(NamedTuple):
@@ -35,7 +39,10 @@ class _Rows(NamedTuple):
     blocks: list[int]
 
     def guessed_right(self, depth: int) -> bool:
-        return depth < len(self.guesses) and not self.request.is_over and self.request.output[-1] == self.guesses[depth]
+        request = self.request
+        if depth >= len(self.guesses) or request.is_over:
+            return False
+        return request.known_length - 1 - depth == self.length and request.output[-1] == self.guesses[depth]
 
 
 class _Drawn(NamedTuple):
@@ -118,7 +125,8 @@ class Core:
             features = self._start(Work((), media_alone=media, adapters=[number]))()
             self.encoded_media += len(media)
             for (key, alike), own in zip(by_key.items(), features.split([item.tokens for item in media]), strict=True):
-                self.cache.put(key, own := own.clone(), copy=False)
+                if (own := own.clone()).sum(dtype=torch.float32).isfinite():
+                    self.cache.put(key, own, copy=False)
                 for item in alike:
                     item.values, item.encoded = own, True
 
@@ -156,7 +164,10 @@ class Core:
                 following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1]
                 own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
                 logprobs = Logprobs(own, send(following, own.device), top)
-                request.prompt_logprobs += [logprobs.of(row, top, request.vocabulary) for row in range(len(own))]
+                entries = [logprobs.of(row, top, request.vocabulary) for row in range(len(own))]
+                request.prompt_logprobs += entries
+                if not all(math.isfinite(entry.logprob) for entry in entries):
+                    self._overflowed(request, may_retry=False)  # a prompt that is scored reads nobody's blocks
             if not request.is_over and each.length == request.length:
                 ready.append((each, logits[len(scored) :]))
         # Each token is drawn just as it would be without guesses. A right guess only means that the next row is there.
@@ -171,12 +182,12 @@ class Core:
             depth += 1
 
     def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
-        tokens = sample(logits, requests)
-        logprobs = None
+        drawn = sample(logits, requests)
+        tokens, logprobs = drawn.clamp(min=0), None  # the device may go on with them before the host sees a fault
         if wanting := [row for row, request in enumerate(requests) if request.sampling.logprobs]:
             rows, top = send(np.array(wanting), logits.device), max(each.sampling.top_logprobs for each in requests)
             logprobs = Logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), top)
-        self._drawn.append(_Drawn(requests, fetch(tokens), logprobs))
+        self._drawn.append(_Drawn(requests, fetch(drawn), logprobs))
         if not self.overlaps:
             self._deliver()
             return
@@ -193,22 +204,50 @@ class Core:
                     own = [logprobs.of(next(rows), request.sampling.top_logprobs, request.vocabulary)]
                 if request.is_over:
                     continue
+                if token == NOT_FINITE:
+                    self._overflowed(request)
+                    continue
                 try:
                     piece: Answer | UserError = _extend(request, token, own)
-                except UserError as error:  # its grammar has run into a limit
+                except UserError as error:  # its grammar has run into a limit, or no token is left
                     piece = error
                 if isinstance(piece, UserError) or piece.finish_reason:
                     self.end([request])
                 request.listener(piece)
 
+    def _overflowed(self, request: Request, may_retry: bool = True) -> None:
+        """A NaN also spoils the blocks before it in its pass, since a masked weight of 0 doesn't hide it.
+
+        So the fault may be that of another request with the same prefix. Only one that overflows on blocks of its own
+        has failed.
+        """
+        self.scheduler.blocks.unpublish(request.keys)
+        if may_retry and request.root_key is not None:
+            request.root_key, request.keys, request.hit_tokens = None, [], 0
+            rewind(request)
+            self.scheduler.preempt(request)
+            return
+        logger.error("A request has failed, as the model's output for it is not finite.")
+        self.end([request])
+        request.listener(Overflow(OVERFLOWED))
+
 
 def _extend(request: Request, token: int, logprobs: list[Logprob]) -> Answer:
+    if token == ALL_BANNED:
+        raise UserError(
+            "every token that the request allows next is banned by the model's generation config, through "
+            "suppress_tokens, bad_words_ids or the like. Allow other answers, or remove the ban from that config."
+        )
+    is_forced = bool(request.forced_tokens)
     sampling, tokens = request.sampling, [token] if request.max_tokens else []
     prompt_logprobs = () if request.output else request.prompt_logprobs
     request.output += tokens
     is_stop, is_full = bool(tokens) and token in request.stop_ids, len(request.output) == request.max_tokens
     shown = token if tokens and (sampling.include_stop_str_in_output or not is_stop) else None
-    text = request.text.add(shown, is_stop or is_full, len(request.output) >= sampling.min_tokens)
+    may_stop = len(request.output) >= sampling.min_tokens
+    is_stop &= not (is_forced and is_full)  # the limit ended it, and not the model
+    is_stop |= bool(tokens and request.stop_strings and request.stop_strings.end_in(token) and may_stop)
+    text = request.text.add(shown, is_stop or is_full, may_stop)
     reason = "stop" if is_stop or request.text.stopped else "length" if is_full else None
     calls: Sequence[ToolCall] = ()
     if request.calls:

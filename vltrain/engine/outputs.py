@@ -4,6 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from vltrain.errors import UserError
+
+OVERFLOWED = (
+    "the model's output is not finite: its numbers overflowed to inf or NaN. In float16, use the dtype bfloat16 or "
+    "float32. Otherwise the weights or the input's embeddings are damaged, and must be replaced."
+)
+
+
+class Overflow(UserError):
+    code = "numerical_overflow"
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -59,7 +70,11 @@ class Answer(str):
         return str(self)
 
     @classmethod
-    def from_pieces(cls, pieces: Sequence["Answer"]) -> Self:
+    def from_pieces(cls, events: Sequence["Answer | BaseException"]) -> Self:
+        """From all that a request's listener was given. An answer that failed raises its error."""
+        if isinstance(events[-1], BaseException):
+            raise events[-1]
+        pieces = [event for event in events if isinstance(event, Answer)]
         first, last = pieces[0], pieces[-1]
         return cls(
             "".join(pieces),

@@ -12,12 +12,14 @@ import torch
 from vltrain.data.packing import Segment
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.call_reader import CallReader
+from vltrain.engine.generation_config import GenerationConfig
 from vltrain.engine.grammar import Constraint
 from vltrain.engine.lookup import Lookup
 from vltrain.engine.outputs import Answer, Logprob
 from vltrain.engine.runner import Adapter
 from vltrain.engine.sampling import Sampling
-from vltrain.engine.text_stream import TextStream
+from vltrain.engine.text_stream import StopStrings, TextStream
+from vltrain.engine.token_biases import TokenBiases
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.models.batch import Media
@@ -31,10 +33,13 @@ class Request:
     media: Sequence[Media]
     adapter: Adapter
     sampling: Sampling
+    config: GenerationConfig
+    biases: TokenBiases
     max_tokens: int
     stop_ids: frozenset[int]
     vocabulary: Vocabulary
     text: TextStream
+    stop_strings: StopStrings | None
     calls: CallReader | None
     constraint: Constraint | None
     generator: torch.Generator
@@ -62,6 +67,14 @@ class Request:
     def unscored(self) -> range:
         """The rows whose logits are still wanted for the prompt's logprobs."""
         return range(len(self.prompt_logprobs), 0 if self.sampling.prompt_logprobs is None else len(self.prompt) - 1)
+
+    @property
+    def forced_tokens(self) -> Sequence[int]:
+        """Those among which the generation config has its next token chosen, if it does."""
+        config = self.config
+        if config.forced_eos_token_id and len(self.output) + 1 == self.max_tokens:
+            return config.forced_eos_token_id
+        return [config.forced_bos_token_id] if config.forced_bos_token_id is not None and self.known_length == 1 else ()
 
     def scored_in(self, start: int, stop: int) -> range:
         return range(max(start, self.unscored.start), min(stop, self.unscored.stop))

@@ -1,6 +1,6 @@
 """What a caller may set for one answer."""
 
-from collections.abc import Mapping
+import hashlib
 from typing import Annotated, Any, Literal, NotRequired, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator, with_config
@@ -11,7 +11,10 @@ from vltrain.inputs.bounded_json import parse_json
 from vltrain.inputs.chat_format import Framing
 
 MAX_TOP_LOGPROBS = 20
-_FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+MAX_CHOICES = 128
+# A CPU's generator reads 32 bits of a seed. An odd multiple keeps the choices of 2**25 prompts apart in those, and a
+# large one keeps them from those of a nearby seed.
+_SEEDS_BETWEEN_PROMPTS = MAX_CHOICES * 20_737_779
 
 Schema = dict[str, Any]
 
@@ -67,7 +70,22 @@ class StructuredOutputs(Options):
         return self
 
 
-class Decoding(Options):
+class Caller(Options):
+    """Whose request it is. A cache hit shows what was sent before, so only a caller's own requests may give one."""
+
+    user: str = Field(default="", coerce_numbers_to_str=True)
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    cache_salt: str = ""
+
+    @property
+    def cache_scope(self) -> str:
+        """Equal for requests that may share blocks and features. A salt decides alone, and can't pass for a user."""
+        names = (self.cache_salt,) if self.cache_salt else (self.user, self.safety_identifier, self.prompt_cache_key)
+        return hashlib.sha256(ascii(names).encode()).hexdigest() if any(names) else ""
+
+
+class Decoding(Caller):
     """For chats and plain completions alike."""
 
     max_tokens: int | None = Field(default=None, ge=0)
@@ -89,7 +107,6 @@ class Decoding(Options):
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # alternatives for each token
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: str = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -136,6 +153,10 @@ class Sampling(Decoding, Prompting):
         return self
 
     @property
+    def draws(self) -> bool:
+        return self.temperature > 1e-5
+
+    @property
     def callable(self) -> list[Function]:
         """The functions that the answer may call."""
         functions, choice = [tool["function"] for tool in self.tools], self.tool_choice
@@ -148,15 +169,21 @@ class Sampling(Decoding, Prompting):
         return self.tool_choice not in ("none", "auto")
 
     @property
+    def has_form(self) -> bool:
+        """Whether a grammar holds the whole answer, and so sets its end."""
+        is_formatted = self.response_format and self.response_format.type != "text"
+        return bool(self.structured_outputs or is_formatted or self.must_call)
+
+    @property
     def has_grammar(self) -> bool:
-        has_form = self.structured_outputs or (self.response_format and self.response_format.type != "text")
-        return bool(has_form or self.must_call or any(function.get("strict") for function in self.callable))
+        return self.has_form or any(function.get("strict") for function in self.callable)
 
     @property
     def may_call_several(self) -> bool:
         return self.parallel_tool_calls and isinstance(self.tool_choice, str)
 
-    @classmethod
-    def for_model(cls, generation_config: Mapping[str, Any], options: Mapping[str, Any]) -> Self:
-        defaults = {key: generation_config.get(key) for key in _FROM_GENERATION_CONFIG}
-        return cls.of(defaults, {"temperature": 0} if generation_config.get("do_sample") is False else {}, options)
+    def for_prompt(self, index: int) -> Self:
+        """For one of several prompts, each of which draws from streams of its own. The first keeps the seed."""
+        if self.seed is None:
+            return self
+        return self.model_copy(update={"seed": self.seed + index * _SEEDS_BETWEEN_PROMPTS})

@@ -53,7 +53,7 @@ class Scheduler:
             request = self.running[index]
             if request.cached < request.length:  # otherwise its next token is still on its way through the stages
                 if (more := self.blocks.take(blocks_for(request.length) - len(request.blocks))) is None:
-                    self._preempt(self.running[-1])
+                    self.preempt(self.running[-1])
                     continue
                 request.blocks += more
                 budget = min(budget, MAX_SCORED_TOKENS) if request.unscored else budget
@@ -107,7 +107,7 @@ class Scheduler:
         self.running.append(self.waiting.popitem(last=False)[0])
         return True
 
-    def _preempt(self, request: Request) -> None:
+    def preempt(self, request: Request) -> None:
         """When there is room, it computes again those of its tokens that were evicted meanwhile."""
         self.remove(request)
         self.add(request)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vltrain.data.packing import Segment, branches, shared_tokens
+from vltrain.engine.outputs import OVERFLOWED, Overflow
 from vltrain.engine.served import Served
 from vltrain.errors import TooLong
 from vltrain.inputs.conversation import Conversation, Turn
@@ -58,9 +59,10 @@ class Pooled:
     encoded: Encoded
     media: Sequence[Media]
     prompt: object  # equal among the answers to one prompt
+    where: str = ""  # for an error that only its pass shows
 
     @staticmethod
-    def of(given: Input, served: Served, is_scored: bool) -> "Pooled":
+    def of(given: Input, served: Served, is_scored: bool, scope: str = "", where: str = "") -> "Pooled":
         """Refuses an input that can't fit."""
         pipeline, limit = served.pipeline, served.max_input
         turns = [turn for turn in given if isinstance(turn, Turn)] if isinstance(given, list | tuple) else []
@@ -73,9 +75,9 @@ class Pooled:
                 f"the input's {len(encoded)} tokens exceed the limit of {limit}, which max_model_len or memory "
                 "sets. Shorten it."
             )
-        media = served.media(encoded)
+        media = served.media(encoded, scope)
         asked = tuple(turn.text for turn in turns[:-1])
-        return Pooled(encoded, media, (asked, *(item.key for item in media)) if asked else object())
+        return Pooled(encoded, media, (asked, *(item.key for item in media)) if asked else object(), where)
 
 
 def pool(
@@ -89,7 +91,11 @@ def pool(
         if segments and (
             not own or sum(_size(len(each.tokens), each.start) for each in (*segments, *own)) > max_tokens
         ):
-            rows.update(zip(indices, run(segments), strict=True))
+            output = run(segments).cpu()
+            for index, is_finite in zip(indices, output.isfinite().all(1).tolist(), strict=True):
+                if not is_finite:
+                    raise Overflow(": ".join(filter(None, [sequences[index].where, OVERFLOWED])))
+            rows.update(zip(indices, output, strict=True))
             indices, segments = [], []
         indices += own_indices
         segments += own

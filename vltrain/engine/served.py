@@ -1,20 +1,22 @@
 """One model that callers can name, with or without an adapter: how their input becomes requests."""
 
-import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from vltrain.engine.blocks import BLOCK_TOKENS
 from vltrain.engine.call_reader import CallReader
+from vltrain.engine.generation_config import GenerationConfig
 from vltrain.engine.grammar import Constraint, Grammars
 from vltrain.engine.request import Listener, Request
 from vltrain.engine.runner import NO_ADAPTER, Adapter
 from vltrain.engine.sampling import Sampling
-from vltrain.engine.text_stream import TextStream
+from vltrain.engine.text_stream import StopStrings, TextStream
+from vltrain.engine.token_biases import TokenBiases
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
@@ -23,21 +25,9 @@ from vltrain.inputs.tools import CALL_END, CALL_START
 from vltrain.models.batch import Media
 from vltrain.models.heads import ScoreConfig
 
-logger = logging.getLogger(__name__)
-
-_NOT_APPLIED: dict[str, Any] = {
-    **{"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "min_length": 0, "min_new_tokens": 0},
-    **{
-        key: []
-        for key in ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")
-    },
-}
-
 
 def warn_of_unapplied_settings(pipeline: Pipeline) -> None:
-    settings = pipeline.folder.generation_config
-    if unused := [key for key, neutral in _NOT_APPLIED.items() if settings.get(key) not in (None, neutral)]:
-        logger.warning("generation_config.json sets %s, which the engine doesn't apply.", ", ".join(unused))
+    GenerationConfig.read(pipeline.folder)
 
 
 @dataclass(frozen=True)
@@ -63,14 +53,23 @@ class Served:
             raise UserError(f"{folder.name} has no score head. Train one with task: reward or task: classify.")
         return folder.config.decoder.score
 
-    def sampling(self, options: Mapping[str, Any]) -> Sampling:
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        return GenerationConfig.read(self.pipeline.folder)
+
+    @cached_property
+    def _biases(self) -> TokenBiases:
+        size = self.pipeline.folder.config.decoder.vocabulary
+        return TokenBiases(self.generation_config, size, self.pipeline.format.stop_ids, self.device)
+
+    def sampling(self, options: Mapping[str, Any], choices: int = 1) -> Sampling:
         folder = self.pipeline.folder
         if folder.config.decoder.score:
             raise UserError(
                 f"{self.adapter.path or folder.name} has a score head, and so writes no text. Use /classify, vltrain "
                 "score or Engine.score."
             )
-        sampling, size = Sampling.for_model(folder.generation_config, options), folder.config.decoder.vocabulary
+        sampling, size = self.generation_config.sampling(options, choices), folder.config.decoder.vocabulary
         for name in ("logit_bias", "stop_token_ids"):
             for token in getattr(sampling, name):
                 if not 0 <= token < size:
@@ -99,15 +98,18 @@ class Served:
             )
         if sampling.max_tokens is not None:
             return wanted
-        stated = self.pipeline.folder.generation_config.get("max_new_tokens")
-        return min(room, max(stated, wanted)) if isinstance(stated, int) else room
+        stated = self.generation_config.longest_answer(len(prompt))
+        return min(room, max(stated, wanted)) if stated else room
 
-    def media(self, encoded: Encoded) -> list[Media]:
-        """Their keys also cover the weights that will encode them."""
+    def media(self, encoded: Encoded, scope: str = "") -> list[Media]:
+        """Their keys also cover the weights that will encode them, and whose they are."""
         weights = f"{self.weights_version}:{self.adapter.number if self.adapter.changes_vision else NO_ADAPTER.number}"
-        is_plain = not self.weights_version and not self.adapter.changes_vision  # as the trainer's cache knows them
+        is_plain = not (
+            self.weights_version or self.adapter.changes_vision or scope
+        )  # as the trainer's cache knows them
         return [
-            item if is_plain else replace(item, key=f"{item.key}:{weights}") for item in self.pipeline.media(encoded)
+            item if is_plain else replace(item, key=f"{item.key}:{weights}:{scope}")
+            for item in self.pipeline.media(encoded)
         ]
 
     def compile(self, sampling: Sampling, is_chat: bool = True) -> Constraint | None:
@@ -127,23 +129,26 @@ class Served:
         tags = {vocabulary.id_of(tag) for tag in (CALL_START, CALL_END) if names and tag in vocabulary.added}
         hidden = vocabulary.special_ids - tags if sampling.skip_special_tokens else frozenset()
         stop_ids = frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else chat.stop_ids)])
-        root: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_salt)).encode()
+        root: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_scope)).encode()
         if not self.shares_prefixes:
             root = secrets.token_bytes() if len(listeners) > 1 else None
-        constraint, media = self.compile(sampling, is_chat), self.media(prompt)
+        constraint, media = self.compile(sampling, is_chat), self.media(prompt, sampling.cache_scope)
+        config = self.generation_config.under(sampling)
+        stops = (*sampling.stop, *config.stop_strings)
         requests: list[Request] = []
         for index, listener in enumerate(listeners):
             generator = torch.Generator(self.device)
             generator.seed() if sampling.seed is None else generator.manual_seed((sampling.seed + index) % 2**64)
             before = None if opens else int(prompt.tokens[-1])
-            text = TextStream(vocabulary, sampling.stop, hidden, gap, sampling.include_stop_str_in_output, before)
+            text = TextStream(vocabulary, stops, hidden, gap, sampling.include_stop_str_in_output, before)
+            stop_strings = StopStrings(vocabulary, config.stop_strings, prompt.tokens) if config.stop_strings else None
             calls = CallReader(names, sampling.may_call_several) if names else None
             own = constraint.copy() if constraint and index else constraint
             keys = list(requests[0].block_keys(len(prompt) // BLOCK_TOKENS)) if index else []
             requests.append(
                 Request(
-                    *(prompt, media, self.adapter, sampling, limit, stop_ids, vocabulary),
-                    *(text, calls, own, generator, listener, root, keys),
+                    *(prompt, media, self.adapter, sampling, config, self._biases, limit, stop_ids, vocabulary),
+                    *(text, stop_strings, calls, own, generator, listener, root, keys),
                 )
             )
         requests[0].block_keys(len(prompt) // BLOCK_TOKENS)  # here, rather than on the engine's thread

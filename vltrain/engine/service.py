@@ -109,30 +109,40 @@ class Service:
         finally:
             self.loop.cancel(started.requests)
 
-    def answers(self, served: Served, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling) -> Iterator[Answer]:
+    def answers(
+        self, served: Served, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling, first: int = 0
+    ) -> Iterator[Answer]:
         """To prompts that each say where they come from. In order, and with a bounded number under way.
 
-        A prompt that fails does so in its turn, after the answers before it.
+        A prompt that fails does so in its turn, after the answers before it. `first` counts the prompts that an
+        earlier call answered, so that a seed gives these the same answers as in one call.
         """
-        under_way: deque[Started] = deque()
+        under_way: deque[tuple[str, Started]] = deque()
         fault = None
+
+        def oldest() -> Answer:
+            where, started = under_way[0]
+            with located(where):
+                answer = Answer.from_pieces(list(started))
+            under_way.popleft()
+            return answer
+
         try:
-            for where, prompt in prompts:
+            for index, (where, prompt) in enumerate(prompts, first):
                 try:
                     with located(where):
-                        under_way.append(self.start(served, prompt, sampling))
+                        under_way.append((where, self.start(served, prompt, sampling.for_prompt(index))))
                 except UserError as error:
                     fault = error
                     break
                 if len(under_way) >= 2 * self.options.max_num_seqs:
-                    yield Answer.from_pieces(list(under_way[0]))
-                    under_way.popleft()
-            for started in under_way:
-                yield Answer.from_pieces(list(started))
+                    yield oldest()
+            while under_way:
+                yield oldest()
             if fault:
                 raise fault
         finally:
-            for started in under_way:
+            for _, started in under_way:
                 self.loop.cancel(started.requests)
 
     def features(self, served: Served, image: ImageSource) -> Tensor:

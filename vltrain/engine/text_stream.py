@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from vltrain.inputs.tokenizer import Vocabulary
 
 
@@ -43,6 +45,21 @@ class TextStream:
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(tokens, False)
+
+
+class StopStrings:
+    """A model's own. As in transformers, one may begin in the prompt, and may hold tokens that the text hides."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], prompt: np.ndarray) -> None:
+        self._vocabulary, self._stops = vocabulary, [stop.encode() for stop in stops]
+        self._longest = max(map(len, self._stops))
+        self._tail = b"".join(map(vocabulary.bytes_of, prompt[-self._longest :].tolist()))
+
+    def end_in(self, token: int) -> bool:
+        """It must be given each token of the answer in turn."""
+        before = self._tail[-self._longest :]
+        self._tail = before + self._vocabulary.bytes_of(token)
+        return any(stop in self._tail[max(0, len(before) + 1 - len(stop)) :] for stop in self._stops)
 
 
 def undecided_from(text: str, strings: Sequence[str]) -> int:

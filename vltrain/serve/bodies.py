@@ -6,13 +6,12 @@ from pydantic import Field, SkipValidation, StrictBool, StrictInt, model_validat
 from typing_extensions import TypedDict
 
 from vltrain.engine.options import Options
-from vltrain.engine.sampling import MAX_TOP_LOGPROBS, Decoding, Prompting, Sampling
+from vltrain.engine.sampling import MAX_CHOICES, MAX_TOP_LOGPROBS, Caller, Decoding, Prompting, Sampling
 from vltrain.errors import UserError
 
-MAX_CHOICES = 128
 MAX_INPUTS = 2048  # prompts times n, or inputs to score or embed
 
-# These can't change an answer.
+# These can't change an answer. A route that uses the caches reads those that name the caller.
 _IGNORED = (
     *("user", "store", "metadata", "service_tier", "safety_identifier", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
@@ -52,7 +51,8 @@ class Body(Options):
     def read(cls, content: Any) -> Self:
         if not isinstance(content, dict):
             raise UserError("the body must be a JSON object.")
-        fields = {key: value for key, value in content.items() if value is not None and key not in _IGNORED}
+        ignored = set(_IGNORED) - cls.model_fields.keys()
+        fields = {key: value for key, value in content.items() if value is not None and key not in ignored}
         modalities = fields.get("modalities")
         if "audio" in fields or (isinstance(modalities, list) and "audio" in modalities):
             raise UserError("no supported model takes or gives audio. Leave it out.", "audio")
@@ -119,7 +119,7 @@ class CompletionBody(Generating):
         return fields
 
 
-class PoolingBody(ForModel):
+class PoolingBody(ForModel, Caller):
     input: Texts | None = None
     messages: SkipValidation[list[_Message] | list[list[_Message]] | None] = None
     add_special_tokens: bool | None = None

@@ -27,7 +27,7 @@ async def chat(site: Site, ticket: Ticket, body: ChatBody) -> Response:
     generation = Generation(site, ticket, body.n, body.n, body.stream)
     await ticket.enter(body.n)
     name, served = site.model(body.model)
-    sampling = await _sampling(site, served, body.sampling(), is_chat=True)
+    sampling = await _sampling(site, served, body.sampling(), body.n, is_chat=True)
 
     def prepare(conversations: list[Conversation]) -> list[Request]:
         prompt = served.prompt(conversations[0], sampling)
@@ -44,14 +44,16 @@ async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response
     generation = Generation(site, ticket, len(given) * body.n, body.n, body.stream)
     await ticket.enter(len(given) * body.n)
     name, served = site.model(body.model)
-    sampling = await _sampling(site, served, body.sampling(), is_chat=False)
+    sampling = await _sampling(site, served, body.sampling(), body.n, is_chat=False)
 
     def prepare() -> list[Request]:
         requests: list[Request] = []
         for index, each in enumerate(given):
             with located(f"prompt {index}") if len(given) > 1 else nullcontext():
                 prompt = served.pipeline.encode_text(each, served.max_length, body.add_special_tokens)
-                requests += served.requests(prompt, sampling, generation.listeners(index), is_chat=False)
+                requests += served.requests(
+                    prompt, sampling.for_prompt(index), generation.listeners(index), is_chat=False
+                )
         _check_scored(sum(len(request.prompt) for request in requests), sampling)
         return requests
 
@@ -62,8 +64,8 @@ async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response
     )
 
 
-async def _sampling(site: Site, served: Served, fields: dict[str, Any], is_chat: bool) -> Sampling:
-    sampling = await site.off_loop("text", served.sampling, fields)
+async def _sampling(site: Site, served: Served, fields: dict[str, Any], choices: int, is_chat: bool) -> Sampling:
+    sampling = await site.off_loop("text", served.sampling, fields, choices)
     if sampling.has_grammar:
         await site.off_loop("compiling", served.compile, sampling, is_chat)
     return sampling

@@ -15,7 +15,7 @@ from vltrain.errors import UserError, located
 from vltrain.serve.bodies import ClassifyBody, EmbeddingsBody, PoolingBody, several
 from vltrain.serve.gate import Ticket
 from vltrain.serve.site import Site
-from vltrain.serve.wire import Json, finite
+from vltrain.serve.wire import Json
 
 
 async def classify(site: Site, ticket: Ticket, body: ClassifyBody) -> Response:
@@ -29,8 +29,8 @@ async def classify(site: Site, ticket: Ticket, body: ClassifyBody) -> Response:
             {
                 "index": index,
                 "label": score.label,
-                "probs": list(map(finite, score.probs if body.use_activation and score.probs else score.logits)),
-                "logits": list(map(finite, score.logits)),
+                "probs": score.probs if body.use_activation and score.probs else score.logits,
+                "logits": score.logits,
                 "num_classes": len(score),
                 **({"labels": score.labels} if head.problem == "multi_label" else {}),
             }
@@ -53,7 +53,7 @@ async def embed(site: Site, ticket: Ticket, body: EmbeddingsBody) -> Response:
 
     def written(vector: list[float]) -> Any:
         if body.encoding_format == "float":
-            return list(map(finite, vector))
+            return vector
         return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
 
     def reply() -> Response:
@@ -68,10 +68,10 @@ async def _sequences(site: Site, ticket: Ticket, served: Served, body: PoolingBo
     def prepare(inputs: Sequence[Input]) -> list[Pooled]:
         sequences = []
         for index, each in enumerate(inputs):
-            with located(f"input {index}"):
+            with located(where := f"input {index}"):
                 if isinstance(each, str) and body.add_special_tokens is False:
                     each = served.pipeline.ids_of(each, served.max_input, add_special_tokens=False)
-                sequences.append(Pooled.of(each, served, is_scored))
+                sequences.append(Pooled.of(each, served, is_scored, body.cache_scope, where))
         return sequences
 
     if (body.input is None) == (body.messages is None):
