@@ -21,7 +21,13 @@ def generate(tiny, tmp_path):
     source, target = write_records(tmp_path / "in.jsonl", RECORDS), tmp_path / "out.jsonl"
 
     def run(name="idefics3", source=source, **changes):
-        answer_file(str(tiny(name)), EngineOptions(), read_records(source, Reading()), target, SETTINGS | changes)
+        answer_file(
+            str(tiny(name)),
+            EngineOptions(),
+            read_records(str(tiny(name)), source, Reading()),
+            target,
+            SETTINGS | changes,
+        )
         return target
 
     return run

@@ -15,6 +15,7 @@ from vltrain.cli.options import (
     Model,
     Quantization,
     Question,
+    System,
     reading_of,
 )
 from vltrain.errors import UserError, command_line
@@ -44,14 +45,17 @@ def evaluate(
     quantization: Quantization = None,
     kernels: Kernels = "auto",
     max_image_tokens: MaxImageTokens = None,
+    system: System = None,
 ) -> None:
     """Measure any model as the trainer does. Prints one JSON object."""
     with command_line():
         if output and output.exists():
             raise UserError(f"{output} already exists. Name another --output.")
 
+        from vltrain.checkpoint.folder import ModelFolder
         from vltrain.data.sources import find_files
         from vltrain.engine.options import EngineOptions
+        from vltrain.inputs.run_settings import RunSettings
         from vltrain.training.standalone import evaluate_model
 
         options = EngineOptions.of(
@@ -59,7 +63,8 @@ def evaluate(
         )
         settings = {"split_by": split_by, "max_new_tokens": max_new_tokens, "reward_model": reward_model}
         names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
-        files = find_files(records, "validation", reading_of(columns, question, boxes), split)
+        reading, run = reading_of(columns, question, boxes, system), RunSettings.of(ModelFolder(model))
+        files = find_files(records, "validation", reading, split, run=run)
         print(
             json.dumps(
                 evaluate_model(model, files, options, {**settings, "metrics": names}, max_records, output), indent=1

@@ -19,6 +19,7 @@ from vltrain.cli.options import (
     Quantization,
     Question,
     Speculative,
+    System,
     TensorParallelSize,
     reading_of,
 )
@@ -27,10 +28,12 @@ from vltrain.errors import UserError, command_line
 
 def generate(
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="One question; its answer is streamed.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="One question; its answer is streamed. Default, with media: as trained.")
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Shown before the prompt; may be repeated.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="Shown after the images; may be repeated.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message for the prompt.")] = None,
+    system: System = None,
     records: Annotated[Path | None, typer.Option("--input", help="A dataset, in place of a prompt.")] = None,
     output: Annotated[
         Path | None, typer.Option(help="Their answers, a line each, in order. An unfinished file is resumed.")
@@ -53,10 +56,10 @@ def generate(
 ) -> None:
     """Answer one prompt, or every record of a dataset."""
     with command_line():
-        if (prompt is None) == (records is None) or (records is None) != (output is None):
+        if records and (image or video):
+            raise UserError("media belong in the records of --input. Drop those flags.")
+        if (prompt is None and not image and not video) == (records is None) or (records is None) != (output is None):
             raise UserError("give either --prompt, or --input with --output.")
-        if records and (image or video or system):
-            raise UserError("media and system messages belong in the records of --input. Drop those flags.")
         if not records and (columns or question or boxes):
             raise UserError("--column, --question and --boxes are for the records of --input. Drop them.")
 
@@ -80,14 +83,18 @@ def generate(
         )
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:
-            answer_file(model, options, read_records(records, reading_of(columns, question, boxes)), output, settings)
+            read = read_records(model, records, reading_of(columns, question, boxes, system))
+            answer_file(model, options, read, output, settings)
             return
         with closing(Service(model, options)) as service:
             sampling = (served := service.catalog.base).sampling(settings)
+            if system is not None:
+                served.pipeline.run_settings.system = system
+            if prompt is None and served.pipeline.run_settings.question is None:
+                raise UserError(f"{model} was not trained with one question for all its media. Give --prompt.")
             parts: list[dict[str, Any]] = [{"type": "image", "image": path} for path in image or []]
             parts += [{"type": "video", "video": path} for path in video or []]
-            messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system is not None else []
-            messages.append({"role": "user", "content": [*parts, {"type": "text", "text": prompt}]})
+            messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt or ""}]}]
             for piece in service.stream(
                 served, served.prompt(parse_conversation(messages, Path()), sampling), sampling
             ):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from vltrain.cli.options import Columns, Model, Question, reading_of
+from vltrain.cli.options import BoxesInText, Columns, Model, Question, System, reading_of
 from vltrain.errors import UserError, command_line
 
 
@@ -16,10 +16,13 @@ def init(
     name: Annotated[str, typer.Option(help="The run's folder, under runs/.")] = "mine",
     validation: Annotated[str | None, typer.Option(help="Default: a split or a file that is named so.")] = None,
     task: Annotated[
-        Literal["sft", "reward", "classify", "dpo"] | None, typer.Option(help="Default: as the records suggest.")
+        Literal["sft", "reward", "classify", "dpo"] | None,
+        typer.Option(help="Default: as the model's head or the records suggest."),
     ] = None,
     columns: Columns = None,
     question: Question = None,
+    boxes: BoxesInText = None,
+    system: System = None,
 ) -> None:
     """Write a starter recipe for a model and a dataset."""
     with command_line():
@@ -28,7 +31,7 @@ def init(
 
         from vltrain.training.starter import starter_recipe
 
-        text = starter_recipe(model, data, validation, task, reading_of(columns, question), name)
+        text = starter_recipe(model, data, validation, task, reading_of(columns, question, boxes, system), name)
         try:
             output.write_text(text, "utf-8")
         except OSError as error:

@@ -41,16 +41,25 @@ MaxModelLen = Annotated[
 MaxNumBatchedTokens = Annotated[int | None, typer.Option(help="Tokens per step. Default: 2048.")]
 GpuMemoryUtilization = Annotated[float | None, typer.Option(help="The share of each GPU to use. Default: 0.9.")]
 Columns = Annotated[
-    list[str] | None, typer.Option("--column", help="Names a column, as in question=ask; may be repeated.")
+    list[str] | None,
+    typer.Option("--column", help="Names a column, as in question=ask; may be repeated. Default: as trained."),
 ]
-Question = Annotated[str | None, typer.Option(help="Asked in the records of a table or image folder that have none.")]
+Question = Annotated[
+    str | None,
+    typer.Option(help="Asked in the records of a table or image folder that have none. Default: as trained."),
+]
+System = Annotated[
+    str | None, typer.Option(help="The system prompt, where there is none. Default: as trained; '' gives none.")
+]
 BoxesInText = Annotated[
     Literal["pixels", "as_written"] | None,
-    typer.Option("--boxes", help="pixels converts the boxes in the records' text."),
+    typer.Option("--boxes", help="pixels converts the boxes in the records' text. Default: as trained."),
 ]
 
 
-def reading_of(columns: list[str] | None, question: str | None, boxes: str | None = None) -> "Reading":
+def reading_of(
+    columns: list[str] | None, question: str | None, boxes: str | None = None, system: str | None = None
+) -> "Reading":
     from vltrain.data.fields import COLUMNS
     from vltrain.data.reading import Reading
 
@@ -59,4 +68,4 @@ def reading_of(columns: list[str] | None, question: str | None, boxes: str | Non
         if ours not in COLUMNS or not theirs:
             cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
             raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
-    return Reading(tuple((ours, theirs) for ours, theirs in named), (), question, boxes)
+    return Reading(tuple((ours, theirs) for ours, theirs in named), (), question, boxes, system)

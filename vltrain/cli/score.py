@@ -18,6 +18,7 @@ from vltrain.cli.options import (
     Model,
     Quantization,
     Question,
+    System,
     TensorParallelSize,
     reading_of,
 )
@@ -39,6 +40,7 @@ def score(
     columns: Columns = None,
     question: Question = None,
     boxes: BoxesInText = None,
+    system: System = None,
 ) -> None:
     """Give every record of a dataset its reward or its class scores."""
     with command_line():
@@ -60,6 +62,6 @@ def score(
             "max_num_batched_tokens": max_num_batched_tokens,
             "gpu_memory_utilization": gpu_memory_utilization,
         }
-        read = read_records(records, reading_of(columns, question, boxes))
+        read = read_records(model, records, reading_of(columns, question, boxes, system))
         with closing(Service(model, EngineOptions.of(options))) as service:
             score_file(service, read, output)

@@ -100,9 +100,14 @@ def media_kind(value: Any) -> str | None:
     return "images" if is_inline else MEDIA_SUFFIXES.get(value[value.rfind(".") :].strip().lower())
 
 
+def field_name(name: str) -> str:
+    """Of a key of `data.columns`: `image` and `images` are one field."""
+    return _OURS.get(name, name)
+
+
 @lru_cache(maxsize=4096)
 def _meanings(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
-    named = [(_OURS.get(ours, ours), folded(theirs)) for ours, theirs in columns]
+    named = [(field_name(ours), folded(theirs)) for ours, theirs in columns]
     chosen = [(ours, key) for ours, theirs in named for key in keys if folded(key) == theirs]
     taken = {ours for ours, _ in named}
     others = [(_OURS.get(folded(key)), key) for key in keys if key not in {key for _, key in chosen}]

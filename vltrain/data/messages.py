@@ -233,9 +233,11 @@ def _swift_side(fields: Mapping[str, Any], side: str, reading: Reading) -> tuple
     return messages[: asked + 1], answer
 
 
-def with_system(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
+def with_system(messages: list[Message], fields: Mapping[str, Any], reading: Reading) -> list[Message]:
     if "system" not in fields:
-        return messages
+        lacks_it = reading.system and messages and all(each["role"] != "system" for each in messages)
+        # As a typed part, since a media tag in it stands for none of the record's.
+        return [{"role": "system", "content": [_part(reading.system)]}, *messages] if lacks_it else messages
     system = {"role": "system", "content": as_text(fields["system"])}
     if messages and messages[0]["role"] == "system" and _said(messages[:1]) != _said([system]):
         raise UserError('the record has a "system" field and another system message. Keep one.')

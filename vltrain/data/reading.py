@@ -10,6 +10,14 @@ class Reading:
     tags: tuple[tuple[str, str], ...] = ()  # LLaMA-Factory's names for a message's keys and roles
     question: str | None = None  # for records that have none
     boxes: str | None = None  # "pixels" if those in the text are to be converted
+    system: str | None = None  # for records that have none
+    asks_in_messages: bool = False  # the question also goes to conversations that show only media, as when served
+
+    def __repr__(self) -> str:
+        """Answer files store a digest of this, so the later fields show only when they are set."""
+        later = f", {self.system!r}, {self.asks_in_messages}" if self.system or self.asks_in_messages else ""
+        first = f"columns={self.columns!r}, tags={self.tags!r}, question={self.question!r}, boxes={self.boxes!r}"
+        return f"Reading({first}{later})"
 
 
 class Row(NamedTuple):

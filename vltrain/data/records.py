@@ -16,6 +16,7 @@ from vltrain.data.reading import Reading, folded
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Turn, parse_conversation
 from vltrain.inputs.processors.base import Processor
+from vltrain.inputs.run_settings import with_question
 from vltrain.inputs.tools import read_tools
 
 _MEDIA_KEYS = {"image": "images", "video": "videos"}
@@ -86,7 +87,7 @@ class Record:
     def pair(self, processor: Processor | None = None) -> tuple[list[Turn], list[Turn], int]:
         """The chosen and the rejected conversation, and how many turns they begin with alike. Those aren't trained."""
         chosen, rejected = (
-            shapes.with_system([*prompt, *answer], self.fields)
+            shapes.with_system([*prompt, *answer], self.fields, self.reading)
             for prompt, answer in (
                 shapes.side_of_pair(self.fields, key, self.reading) for key in ("chosen", "rejected")
             )
@@ -131,7 +132,12 @@ class Record:
                 attached[kind] = shapes.media_value(value if isinstance(value, list) else [value])
                 if attached[kind] and attached[kind] == shapes.media_in(messages, kind):  # the same once more
                     del attached[kind]
-        turns = parse_conversation(shapes.with_system(messages, fields), _media_folder(self.file), attached)
+        turns = parse_conversation(
+            shapes.with_system(messages, fields, self.reading), _media_folder(self.file), attached
+        )
+        if self.reading.asks_in_messages:
+            turns = with_question(turns, self.reading.question)
+        turns[0] = replace(turns[0], is_from_record=True)
         if fields.get("tools"):
             turns[0] = replace(turns[0], tools=read_tools(list(map(structured, _listed(fields["tools"])))))
         if processor and self.has_boxes:

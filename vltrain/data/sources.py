@@ -14,7 +14,9 @@ from vltrain.data.fields import MEDIA_SUFFIXES
 from vltrain.data.files import SUFFIXES, DataFile, visible_files
 from vltrain.data.json_files import open_text
 from vltrain.data.reading import Reading
+from vltrain.data.remembered import as_in_run
 from vltrain.errors import UserError, suggestion
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.platform.paths import find_path
 
 logger = logging.getLogger(__name__)
@@ -36,8 +38,12 @@ def find_files(
     reading: Reading | None = None,
     split: str | None = None,
     config: str | None = None,
+    run: RunSettings | None = None,
 ) -> list[DataFile]:
-    """Of a folder or a hub dataset with several splits, the one for this `purpose`, unless a `split` is named."""
+    """Of a folder or a hub dataset with several splits, the one for this `purpose`, unless a `split` is named.
+
+    What `reading` leaves open is as in the `run` that trained the model.
+    """
     path = find_path(Path(), name)
     is_local = glob.has_magic(name) or _exists(path)
     if not is_local and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and not _is_a_slip(path):
@@ -58,7 +64,9 @@ def find_files(
             f"there is no data at '{name}'. Give a file ({', '.join(SUFFIXES)}), a folder of such files or of images, "
             f"a glob, or a hub dataset; relative paths start from {Path.cwd()}."
         )
-    return [DataFile(each, _as_described(each, reading or Reading())) for each in paths]
+    given = reading or Reading()
+    files = [DataFile(each, _as_described(each, given)) for each in paths]
+    return [as_in_run(file, given, run) for file in files] if run else files
 
 
 def _exists(path: Path) -> bool:

@@ -18,6 +18,7 @@ from vltrain.engine.service import Service
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tools import written_call
 
 logger = logging.getLogger(__name__)
@@ -49,8 +50,10 @@ def answer_row(record: Record, question: Conversation, reference: str | None, an
     return {**question_row(record, question), "reference": reference, **given}
 
 
-def read_records(source: Path, reading: Reading) -> list[Record]:
-    return [record for file in find_files(str(source), "validation", reading) for record in file.records()]
+def read_records(model: str, source: Path, reading: Reading) -> list[Record]:
+    """What `reading` leaves open is as in the model's run."""
+    files = find_files(str(source), "validation", reading, run=RunSettings.of(ModelFolder(model)))
+    return [record for file in files for record in file.records()]
 
 
 def answer_file(

@@ -45,6 +45,7 @@ class Turn:
     trained: bool = True  # only ever applies to an assistant's turn
     fields: Mapping[str, Any] = field(default_factory=dict)  # more for the template, such as tool_calls
     tools: Sequence[Mapping[str, Any]] = ()  # on a record's first turn: those that the whole conversation has
+    is_from_record: bool = field(default=False, compare=False)  # on a first turn: it has all the defaults that it gets
 
     @cached_property
     def text(self) -> str:

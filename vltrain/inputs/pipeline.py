@@ -16,6 +16,7 @@ from vltrain.inputs.conversation import Conversation, Turn, sources
 from vltrain.inputs.encoded import Encoded, Span
 from vltrain.inputs.processors import PROCESSORS
 from vltrain.inputs.processors.base import MediaLayout, MediaSettings
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tokenizer import Vocabulary, check_text
 from vltrain.models.batch import Media
 
@@ -24,7 +25,7 @@ class Pipeline:
     def __init__(
         self, folder: ModelFolder, settings: MediaSettings | None = None, chat_template: str | None = None
     ) -> None:
-        self.folder = folder
+        self.folder, self.run_settings = folder, RunSettings.of(folder)
         self.vocabulary = Vocabulary(folder)
         self.processor = PROCESSORS[folder.family.processor](folder, self.vocabulary, settings or MediaSettings())
         for token in self.processor.feature_tokens:
@@ -44,8 +45,10 @@ class Pipeline:
     def encode_prompt(self, conversation: Conversation, framing: Framing = PROMPT, limit: int | None = None) -> Encoded:
         """By default up to where the model's answer begins. Reads only the media's headers.
 
-        What is certain to exceed `limit` tokens is refused before it is tokenised.
+        A caller's messages get the run's system prompt and question, where they have none. What is certain to exceed
+        `limit` tokens is refused before it is tokenised.
         """
+        conversation = self.run_settings.completed(conversation)
         layouts = self.processor.layouts(sources(conversation))
         _refuse_beyond(limit, len(conversation) + sum(layout.tokens for layout in layouts))
         self._check_characters(limit, sum(len(turn.text) for turn in conversation))
@@ -93,13 +96,13 @@ class Pipeline:
     def media(self, encoded: Encoded) -> list[Media]:
         return [self.processor.media(layout) for layout in encoded.layouts]
 
-    def export_files(self, with_frame_sampling: bool = True) -> Files:
+    def export_files(self, with_frame_sampling: bool = True, run: RunSettings | None = None) -> Files:
         """What an export must hold for any tool to prepare inputs, and stop, as this pipeline does."""
         processor = self.processor
         if not with_frame_sampling:
             processor = type(processor)(self.folder, self.vocabulary, replace(processor.settings, video=None))
         files: dict[str, Any] = dict(processor.export_files())
-        settings = {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {})}
+        settings = {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {}), **(run or RunSettings()).stored()}
         if head := self.folder.config.decoder.score:
             config = files.get("config.json", self.folder.raw_config)
             files["config.json"] = with_score_config(config, head, self._padding_that_never_ends_a_conversation())

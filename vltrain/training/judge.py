@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -73,4 +74,5 @@ class Judge:
 
     def _pooled(self, question: Conversation, answer: str, max_length: int) -> Pooled:
         served = Served.alone(self._pipeline, self._device, max_length)
-        return Pooled.of([*question, Turn("assistant", (answer,))], served, is_scored=True)
+        first = replace(question[0], is_from_record=False)  # so that it gets the judge's own system prompt
+        return Pooled.of([first, *question[1:], Turn("assistant", (answer,))], served, is_scored=True)

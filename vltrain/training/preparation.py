@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.checkpoint.quantisation import choose_rounding
@@ -13,10 +14,12 @@ from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 from vltrain.data.labels import Labels, infer_labels
 from vltrain.data.reading import Reading
+from vltrain.data.remembered import source_settings
 from vltrain.data.sources import find_files
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
@@ -131,7 +134,7 @@ def _files_of(recipe: Recipe, key: str) -> list[list[DataFile]]:
             if source.weight and key == "validation":
                 raise UserError("validation records are each evaluated once. Remove the weight.")
             columns = tuple((data.columns if source.columns is None else source.columns).items())
-            reading = Reading(columns, (), source.question or data.question, data.boxes)
+            reading = Reading(columns, (), source.question or data.question, data.boxes, data.system)
             found.append(find_files(source.path, key, reading, source.split, source.config))
     return found
 
@@ -146,13 +149,16 @@ def prepare(
     started: datetime | None = None,
     scope: Scope = Scope(),  # noqa: B008 (frozen)
     on_fault: Callable[[str], None] | None = None,
+    earlier_files: Files | None = None,
 ) -> Materials:
     """`started` is the date that the template shows, and `scope` is for the training records.
 
-    With `on_fault`, no bad record is an error, and it hears of each.
+    With `on_fault`, no bad record is an error, and it hears of each. `earlier_files` are the export's, of the run that
+    is resumed.
     """
     parts, given = _files_of(recipe, "train"), [source.weight for source in recipe.data.sources("train")]
-    files = {"train": [file for own in parts for file in own], "validation": data_files(recipe, "validation")}
+    held_out = _files_of(recipe, "validation")
+    files = {"train": list(chain(*parts)), "validation": list(chain(*held_out))}
     is_mixture = any(given) and scope.only is None
     weights = [(len(own), weight or 1.0) for own, weight in zip(parts, given, strict=True)] if is_mixture else []
     labels = _labels(recipe, folder, files["train"]) if recipe.task == "classify" else None
@@ -160,7 +166,7 @@ def prepare(
     check_metrics(recipe, folder)
     template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
     with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
-        video = FrameSampling(recipe.media.video.fps, recipe.media.video.max_frames)
+        video = _frame_sampling(recipe, folder, earlier_files)
         pipeline = Pipeline(folder, MediaSettings(recipe.media.max_image_tokens, video), template)
 
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
@@ -188,7 +194,35 @@ def prepare(
     samples_frames = "video" in recipe.media.model_fields_set or any(
         data and data.facts.has_video for data in (train, validation)
     )
-    return Materials(pipeline, train, validation, pipeline.export_files(samples_frames))
+    run = RunSettings(
+        system=recipe.data.system,
+        boxes=recipe.data.boxes,
+        sources=source_settings([*parts, *held_out]),
+        max_image_tokens=recipe.media.max_image_tokens or pipeline.run_settings.max_image_tokens,
+        longest_answer=0 if recipe.scores else max(train.targets),
+    )
+    _tell_of_dropped_settings(recipe, pipeline.run_settings, run)
+    return Materials(pipeline, train, validation, pipeline.export_files(samples_frames, run))
+
+
+def _frame_sampling(recipe: Recipe, folder: ModelFolder, earlier_files: Files | None) -> FrameSampling:
+    """An export's own, as far as the recipe says nothing."""
+    given = recipe.media.video
+    if not folder.settings:
+        return FrameSampling(given.fps, given.max_frames)
+    if earlier_files:
+        return Pipeline(folder.overlaid(earlier_files)).processor.sampling
+    return Pipeline(folder).processor.sampling._replace(**given.model_dump(exclude_unset=True))
+
+
+def _tell_of_dropped_settings(recipe: Recipe, before: RunSettings, now: RunSettings) -> None:
+    """The recipe alone says how its records are read, and the new export is asked as it says."""
+    for key in ("system", "question", "boxes"):
+        if (old := getattr(before, key)) and getattr(now, key) is None and not getattr(recipe.data, key):
+            logger.warning(
+                "%s: the model was trained with data.%s: %r. This recipe has none, and so nor will its export.",
+                *(recipe.where("model"), key, old),
+            )
 
 
 def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:

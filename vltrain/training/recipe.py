@@ -123,7 +123,7 @@ def _is_text(key: str) -> bool:
     if key.startswith(("data.train.", "data.validation.", "data.columns.", "log.wandb.")):
         return not key.endswith((".weight", "wandb.answers"))
     places = ("model", "output", "chat_template", "data.train", "data.validation", "eval.reward_model")
-    return key in (*places, "classify.labels", "data.question", "eval.split_by")
+    return key in (*places, "classify.labels", "data.question", "data.system", "eval.split_by")
 
 
 def section_in(annotation: Any) -> type[Section] | None:

@@ -62,6 +62,8 @@ class Data(Section):
     """Your [columns](data.md#tables) by our names, such as `{question: ask, answer: reply, image: scan}`"""
     question: Name | None = None
     """Asked in every record of a table or image folder that has no question"""
+    system: Name | None = None
+    """The system prompt of every record that has none"""
     boxes: Literal["pixels", "as_written"] | None = None
     """`pixels` converts the [boxes](data.md#boxes) in a record's text for the model. Unset, they stay as written"""
     max_length: PositiveCount = 2048

@@ -11,12 +11,13 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset
 from vltrain.data.files import DataFile
 from vltrain.data.index import Scope
-from vltrain.data.items import SCORING_TASKS, ItemReader, TaskName
+from vltrain.data.items import ItemReader, TaskName
 from vltrain.data.reading import Reading
 from vltrain.data.sources import find_files
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaSettings
+from vltrain.inputs.processors.base import FrameSampling, MediaSettings
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.paths import typed_path
 from vltrain.training.answer_metrics import json_field_accuracy
@@ -28,12 +29,25 @@ _LOOKED_AT, _IMAGE_TOKENS, _WORDS_OF_A_SHORT_ANSWER = 500, 256, 12
 def starter_recipe(
     model: str, data: str, validation: str | None, task: TaskName | None, reading: Reading, name: str
 ) -> str:
-    folder, files = ModelFolder(model), find_files(data, "train", reading)
+    """An export keeps the settings that it was trained with, unless `task` or `reading` gives others."""
+    folder = ModelFolder(model)
+    run, head = RunSettings.of(folder), folder.config.decoder.score
+    files = find_files(data, "train", reading, run=run)
     validation, (suggested, answers) = validation or _held_out(data, files), _look_at(files)
     if validation:
         find_files(validation, "validation")
-    task, image_tokens = task or suggested, _IMAGE_TOKENS if folder.config.tower else None
-    length, answer_tokens = _room(folder, files, task, image_tokens) if has_tokenizer(folder) else (2048, 64)
+    task = task or (suggested if not head else "reward" if head.problem == "reward" else "classify")
+    image_tokens = run.max_image_tokens if folder.settings else _IMAGE_TOKENS if folder.config.tower else None
+    pipeline = Pipeline(folder, MediaSettings(image_tokens)) if has_tokenizer(folder) else None
+    length = _room(pipeline, files, task) if pipeline else 2048
+    video = pipeline.processor.sampling if pipeline and folder.settings else FrameSampling()
+    media = [
+        image_tokens and f"  max_image_tokens: {image_tokens}  # more reads finer print, and costs time",
+        video != FrameSampling() and f"  video: {_yaml(video._asdict())}",
+    ]
+    chosen = {*reading.columns, *(pair for source in run.sources for pair in source.columns.items())}
+    reading = files[0].reading
+    columns = {ours: theirs for ours, theirs in reading.columns if (ours, theirs) in chosen}  # not dataset_info.json's
     lines = [
         f"model: {_yaml(model)}",
         f"task: {task}  # sft, reward, classify or dpo",
@@ -41,14 +55,17 @@ def starter_recipe(
         "data:",
         f"  train: {_yaml(data)}",
         f"  validation: {_yaml(validation)}" if validation else "  # validation: a file of held-out records",
-        reading.columns and f"  columns: {_yaml(dict(reading.columns))}",
+        columns and f"  columns: {_yaml(columns)}",
         reading.question and f"  question: {_yaml(reading.question)}",
+        reading.system and f"  system: {_yaml(reading.system)}",
+        reading.boxes and f"  boxes: {reading.boxes}",
         f"  max_length: {length}  # tokens per record",
-        image_tokens and f"media:\n  max_image_tokens: {image_tokens}  # more reads finer print, and costs time",
+        *(["media:", *media] if any(media) else []),
+        task == "classify" and head and head.problem != "reward" and f"classify:\n  problem: {head.problem}",
         "tune:\n  language: lora  # frozen, lora or full",
         f"train:\n  epochs: 1\n  batch_size: 8\n  lr: {DEFAULT_RATES[task]['lora']:.1e}",
         validation and "eval:\n  every: 50\n  at_start: true",
-        validation and task == "sft" and f"  max_new_tokens: {answer_tokens}\n  metrics: [{_metrics(answers)}]",
+        validation and task == "sft" and f"  metrics: [{_metrics(answers)}]",
     ]
     return "".join(f"{line}\n" for line in lines if line)
 
@@ -87,13 +104,11 @@ def _look_at(files: Sequence[DataFile]) -> tuple[TaskName, list[str]]:
     return max(dict.fromkeys(tasks), key=tasks.count), answers
 
 
-def _room(folder: ModelFolder, files: Sequence[DataFile], task: TaskName, image_tokens: int | None) -> tuple[int, int]:
-    """For a record and for an answer, with some to spare for the records that weren't looked at."""
-    positions = folder.config.decoder.max_length
-    reader = ItemReader(task, Pipeline(folder, MediaSettings(image_tokens)), positions, False)
-    with closing(Dataset(files, reader, True, Scope(first=_LOOKED_AT))) as data:
-        length, answer = (1 << (max(each) * 3 // 2).bit_length() for each in (data.lengths, data.targets))
-    return min(max(length, 2048), positions), 64 if task in SCORING_TASKS else min(max(answer, 16), 512)
+def _room(pipeline: Pipeline, files: Sequence[DataFile], task: TaskName) -> int:
+    """For a record, with some to spare for those that weren't looked at."""
+    positions = pipeline.folder.config.decoder.max_length
+    with closing(Dataset(files, ItemReader(task, pipeline, positions, False), True, Scope(first=_LOOKED_AT))) as data:
+        return min(max(1 << (max(data.lengths) * 3 // 2).bit_length(), 2048), positions)
 
 
 def _metrics(answers: Sequence[str]) -> str:
