@@ -49,6 +49,8 @@ def divided(path: Path, count: int, rounds: int) -> list[list[Record]]:
 def transformers_side(recipe: Recipe, dtype: torch.dtype) -> Callable[[list[Record]], list[str]]:
     if recipe.media.max_image_tokens != 64:
         raise SystemExit("The transformers side is set up only for SmolVLM with max_image_tokens: 64.")
+    if recipe.eval.max_new_tokens == "auto":
+        raise SystemExit("Both sides need the same limit on an answer: set eval.max_new_tokens.")
     model = AutoModelForImageTextToText.from_pretrained(recipe.model, dtype=dtype).to(claim_device())
     processor = AutoProcessor.from_pretrained(recipe.model, do_image_splitting=False, size={"longest_edge": 512})
     processor.tokenizer.padding_side = "left"

@@ -7,12 +7,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.support.data import said
 from tests.support.oracle import Oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, recipe_for, refusal, run
 from tests.support.samples import chat, noise, read_rows, write_records
+from tests.support.tiny import edited_copy
 from tests.support.tokenizers import CHATML
 from vltrain import train
 from vltrain.cli.evaluate import evaluate
@@ -56,6 +58,18 @@ def test_cut_answers_are_counted_and_marked(learnt, tmp_path, capsys):
 def test_any_of_a_record_s_references_has_room(learnt, tmp_path, capsys):
     data = write_records(tmp_path / "several.jsonl", [{"question": "Count.", "answers": ["1", "1", LONG]}])
     assert printed_by_eval(capsys, learnt[0].export, data)["eval/exact_match"] == 1
+
+
+def test_generate_makes_room_for_the_references_in_a_file_that_an_earlier_version_began(tiny, tmp_path):
+    model, target = edited_copy(tiny("llama"), tmp_path / "model", max_position_embeddings=700), tmp_path / "out.jsonl"
+    data = write_records(tmp_path / "x.jsonl", [said("Short.", "x"), said("Long.", "x" * 600)])
+    generate(str(model), records=data, output=target, max_tokens=1)
+    row = {key: value for key, value in read_rows(target)[0].items() if key != "finish_reason"}
+    target.write_text(json.dumps(row | {"settings": row["settings"] | {"max_tokens": 512}}) + "\n")
+    with patch("vltrain.engine.core.sample", lambda logits, _: torch.full((len(logits),), letter)):  # it never stops
+        letter = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("x")
+        generate(str(model), records=data, output=target)
+    assert 600 < len(read_rows(target)[1]["answer"]) < 700
 
 
 def test_a_thought_that_the_reference_keeps_apart_is_not_compared(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """`vltrain generate`."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,7 +39,9 @@ def generate(
     output: Annotated[
         Path | None, typer.Option(help="Their answers, a line each, in order. An unfinished file is resumed.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest answer. Default: by the references, and at least 512.")
+    ] = None,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
     dtype: Dtype = "auto",
@@ -63,7 +66,7 @@ def generate(
         if not records and (columns or question or boxes):
             raise UserError("--column, --question and --boxes are for the records of --input. Drop them.")
 
-        from vltrain.engine.answer_file import answer_file, read_records
+        from vltrain.engine.answer_file import answer_file, read_records, with_room_for
         from vltrain.engine.options import EngineOptions
         from vltrain.engine.service import Service
         from vltrain.inputs.conversation import parse_conversation
@@ -87,7 +90,7 @@ def generate(
             answer_file(model, options, read, output, settings)
             return
         with closing(Service(model, options)) as service:
-            sampling = (served := service.catalog.base).sampling(settings)
+            sampling = (served := with_room_for((), service.catalog.base)).sampling(settings)
             if system is not None:
                 served.pipeline.run_settings.system = system
             if prompt is None and served.pipeline.run_settings.question is None:
@@ -100,3 +103,5 @@ def generate(
             ):
                 print(piece, end="", flush=True)
             print()
+            if piece.finish_reason == "length":
+                print("The answer was cut. Raise --max-tokens.", file=sys.stderr)

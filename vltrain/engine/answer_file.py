@@ -2,18 +2,22 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.answer_length import answer_limit, reference_tokens
 from vltrain.data.reading import Reading
 from vltrain.data.records import Record
 from vltrain.data.sources import find_files
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import Answer
 from vltrain.engine.row_file import RowFile
+from vltrain.engine.served import Served
 from vltrain.engine.service import Service
 from vltrain.errors import located
 from vltrain.inputs.conversation import Conversation
@@ -22,6 +26,8 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tools import written_call
 
 logger = logging.getLogger(__name__)
+
+_LEAST_LIMIT = 512
 
 
 def question_and_reference(conversation: Conversation) -> tuple[Conversation, str | None]:
@@ -56,6 +62,16 @@ def read_records(model: str, source: Path, reading: Reading) -> list[Record]:
     return [record for file in files for record in file.records()]
 
 
+def with_room_for(records: Iterable[Record], served: Served) -> Served:
+    """Unless a request sets a limit, an answer may be well longer than these records' and than those of the run."""
+    pipeline = served.pipeline
+    longest = pipeline.run_settings.longest_answer
+    for record in records:
+        with located(record.where):
+            longest = max(longest, reference_tokens(record, record.conversation(label_answers=True), pipeline))
+    return replace(served, default_max_tokens=max(_LEAST_LIMIT, answer_limit(longest, pipeline)))
+
+
 def answer_file(
     model: str, options: EngineOptions, records: Sequence[Record], target: Path, settings: dict[str, Any]
 ) -> None:
@@ -77,7 +93,11 @@ def answer_file(
             return question_and_reference(record.conversation(served.pipeline.processor, label_answers=True))
 
     def is_ours(row: dict[str, Any], index: int) -> bool:
-        return index < len(records) and row.get("settings") == stamp(records[index]) and "answer" in row
+        if index >= len(records) or "answer" not in row:
+            return False
+        own = stamp(records[index])
+        by_old_default = own["max_tokens"] is None and "finish_reason" not in row  # an earlier version's line
+        return bool(row.get("settings") == (own | {"max_tokens": _LEAST_LIMIT} if by_old_default else own))
 
     def prompts() -> Iterator[tuple[str, Encoded]]:
         for record in left:
@@ -86,20 +106,26 @@ def answer_file(
                 prompt = served.prompt(question, sampling)
             yield record.where, prompt
 
+    def rows() -> Iterator[dict[str, Any]]:
+        for record, answer in zip(left, service.answers(served, prompts(), sampling, first=done), strict=True):
+            reasons[answer.finish_reason] += 1
+            yield answer_row(record, *asked(record), answer) | {"settings": stamp(record)}
+
+    reasons = Counter[str | None]()
     with RowFile(target) as file:
         if done := file.resume(is_ours):
             logger.info("%s has %d of the %d answers already.", target, done, len(records))
         if not (left := records[done:]):
             return
         with closing(Service(model, options)) as service:
-            sampling = (served := service.catalog.base).sampling(settings)
+            served = service.catalog.base
+            served = served if settings["max_tokens"] else with_room_for(records, served)
+            sampling = served.sampling(settings)
             for _ in prompts():  # find a bad record before any work is done
                 pass
-            answered = zip(left, service.answers(served, prompts(), sampling, first=done), strict=True)
-            rows = (
-                answer_row(record, *asked(record), answer) | {"settings": stamp(record)} for record, answer in answered
-            )
-            file.write(rows, "Answering", len(records))
+            file.write(rows(), "Answering", len(records))
+        if cut := reasons["length"]:
+            logger.warning('%d answer(s) were cut, and have the finish_reason "length". Raise --max-tokens.', cut)
 
 
 def _identity(model: str) -> dict[str, str]:
