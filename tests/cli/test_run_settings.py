@@ -144,6 +144,7 @@ def test_init_keeps_an_export_s_settings(asking, instructed, tmp_path):
     assert (data.question, data.system, data.columns) == (QUESTION, SYSTEM, COLUMNS)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("task", "record", "more"),
     [

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.support.data import said
@@ -72,6 +73,7 @@ def test_generate_makes_room_for_the_references_in_a_file_that_an_earlier_versio
     assert 600 < len(read_rows(target)[1]["answer"]) < 700
 
 
+@pytest.mark.full
 def test_a_thought_that_the_reference_keeps_apart_is_not_compared(tiny, tmp_path):
     thought = "{{ '<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ m.content }}"
     (tmp_path / "template.jinja").write_text(CHATML.replace("{{ m.content }}", thought))
@@ -138,7 +140,7 @@ def pictured_recipe(tiny, folder, on_error, **sections):
 
 @pytest.mark.parametrize(
     ("ranks", "tensor", "losing_rank"),
-    [(1, 1, None), (2, 2, 1), pytest.param(2, 1, None, marks=pytest.mark.full)],
+    [(1, 1, None), *(pytest.param(*own, marks=pytest.mark.full) for own in [(2, 2, 1), (2, 1, None)])],
 )
 def test_a_validation_record_that_goes_bad_is_skipped(tiny, tmp_path, ranks, tensor, losing_rank):
     recipe = pictured_recipe(tiny, tmp_path, "skip", parallel={"tensor": tensor})
@@ -183,6 +185,19 @@ def test_a_metric_that_fails_on_one_reference_has_no_value(tiny, tmp_path, capsy
     data = write_records(tmp_path / "x.jsonl", [{"question": "a", "answers": ["1", "nan"]}, said("b", "1")])
     printed = printed_by_eval(capsys, tiny("llama"), data, metrics=[f"{tmp_path}/own.py:score"], max_new_tokens=1)
     assert printed["eval/score"] is None
+
+
+def test_a_model_that_overflows_gets_no_score(tiny, tmp_path, capsys):
+    model = edited_copy(tiny("llama"), tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    save_file(
+        {name: tensor * 1e30 if "mlp" in name else tensor for name, tensor in tensors.items()},
+        model / "model.safetensors",
+    )
+    with pytest.raises(SystemExit):
+        evaluate(str(model), str(write_records(tmp_path / "x.jsonl", [said("a", "b")])), max_new_tokens=1)
+    assert "is not finite in float32" in capsys.readouterr().err
 
 
 def test_only_like_scores_have_one_fingerprint(tiny, tmp_path):

@@ -36,7 +36,7 @@ def score_file(service: Service, records: Sequence[Record], target: Path) -> Non
 
     def prepared(record: Record) -> list[Pooled]:
         with located(record.where):
-            return [Pooled.of(turns, served, is_scored=True) for turns in conversations(record)]
+            return [Pooled.of(turns, served, is_scored=True, where=record.where) for turns in conversations(record)]
 
     def rows() -> Iterator[dict[str, Any]]:
         for start in range(0, len(records), _RECORDS_AT_ONCE):

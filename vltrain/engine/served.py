@@ -26,10 +26,6 @@ from vltrain.models.batch import Media
 from vltrain.models.heads import ScoreConfig
 
 
-def warn_of_unapplied_settings(pipeline: Pipeline) -> None:
-    GenerationConfig.read(pipeline.folder)
-
-
 @dataclass(frozen=True)
 class Served:
     """Any thread may use it."""
@@ -42,6 +38,7 @@ class Served:
     shares_prefixes: bool = True
     adapter: Adapter = NO_ADAPTER
     weights_version: int = 0
+    default_max_tokens: int | None = None  # for a request that sets none, in place of the generation config's
 
     @staticmethod
     def alone(pipeline: Pipeline, device: torch.device, max_input: int, pool_tokens: int = 0) -> "Served":
@@ -98,7 +95,7 @@ class Served:
             )
         if sampling.max_tokens is not None:
             return wanted
-        stated = self.generation_config.longest_answer(len(prompt))
+        stated = self.default_max_tokens or self.generation_config.longest_answer(len(prompt))
         return min(room, max(stated, wanted)) if stated else room
 
     def media(self, encoded: Encoded, scope: str = "") -> list[Media]:

@@ -23,6 +23,8 @@ from vltrain.ops.runs import fill_in_order
 from vltrain.platform.device import Collectives, choose_collectives, memory
 from vltrain.training.readable import Readable
 
+FAILED = Answer("", finish_reason="error")
+
 
 class Question(NamedTuple):
     turns: Conversation
@@ -49,7 +51,7 @@ class Answerer:
     def __call__(
         self, twin: Model, questions: dict[int, Question], cache: FeatureCache, readable: Readable
     ) -> dict[int, Answer]:
-        """A request that fails, as it would when served, gives an empty answer whose finish_reason is `error`."""
+        """A request that fails, as it would when served, gives `FAILED`."""
         if not questions:
             return {}
         indices, lengths = list(questions), [len(each.prompt) for each in questions.values()]
@@ -76,7 +78,7 @@ class Answerer:
             else:
                 core.step()
         return {
-            index: Answer.from_pieces(own) if isinstance(own[-1], Answer) else Answer("", finish_reason="error")
+            index: Answer.from_pieces(own) if isinstance(own[-1], Answer) else FAILED
             for index, own in pieces.items()
             if own
         }

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import re
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,16 +16,16 @@ import torch
 from vltrain.data.answer_length import answer_limit, reference_tokens
 from vltrain.data.dataset import Dataset
 from vltrain.data.items import Item
-from vltrain.engine.answer_file import answer_row
+from vltrain.engine.answer_file import answer_row, question_and_reference
+from vltrain.engine.generation_config import GenerationConfig
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.engine.score_file import score_row
 from vltrain.engine.scoring import Score
-from vltrain.engine.served import warn_of_unapplied_settings
 from vltrain.errors import UserError, located, suggestion
 from vltrain.models.model import Model
 from vltrain.ops.runs import fill_in_order
 from vltrain.training.answer_metrics import AnswerMetric
-from vltrain.training.answering import Answerer, question_of
+from vltrain.training.answering import FAILED, Answerer, question_of
 from vltrain.training.judge import Judge
 from vltrain.training.loader import own_share
 from vltrain.training.metrics import Result, measure
@@ -79,7 +79,7 @@ class Evaluator:
         self._metrics = [AnswerMetric(each) for each in recipe.answer_metrics() if each != "reward"]
         if not recipe.answer_metrics():
             return
-        warn_of_unapplied_settings(dataset.pipeline)
+        GenerationConfig.read(dataset.pipeline.folder)  # it refuses before any training
         added, markers = dataset.pipeline.vocabulary.added, dataset.pipeline.format.tokenizer.aliases
         special = [token for token, entry in added.items() if entry.special and token not in markers]  # those are text
         self._special = re.compile("|".join(map(re.escape, special)))
@@ -128,11 +128,14 @@ class Evaluator:
             part = self._measure([index for index in indices if index in digests], results, rows, False)
             metrics |= {f"{name}/{value}": each for name, each in part.items()}
         ordered = [row for _, row in sorted(rows.items())]
-        for row in ordered if self._metrics else ():
-            row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}  # JSON has no NaN
+        for row in ordered:  # JSON has no NaN
+            row |= {"reward": _mean([row["reward"]])} if self.judge else {}
+            if self._metrics:
+                row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}
         metrics |= {"records": len(digests), "records_total": self.dataset.total}
-        if self._answerer:
-            metrics["cut_answers"] = sum(row["finish_reason"] == "length" for row in ordered)
+        reasons = Counter(row.get("finish_reason") for row in ordered)
+        metrics |= {"cut_answers": reasons["length"]} if self._answerer else {}
+        metrics |= {"failed_answers": reasons["error"]} if reasons["error"] else {}
         return Evaluation(metrics, ordered)
 
     def fingerprint(self, metric: str) -> str:
@@ -217,6 +220,8 @@ class Evaluator:
     def _score_row(self, index: int, item: Item, result: Result) -> Row:
         """As `vltrain score` gives it."""
         record, logits = self.dataset.record(index), torch.from_numpy(result.outputs).view(len(item.conversations), -1)
+        if not logits.isfinite().all():
+            return answer_row(record, *question_and_reference(item.conversations[0]), FAILED)
         row = score_row(record, item.conversations, [Score.of(own, self.head) for own in logits if self.head])
         if item.was_cut:
             row["truncated"] = True

@@ -1,5 +1,7 @@
 """A reward model as a metric for another run's answers."""
 
+import logging
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +11,7 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.engine.outputs import Overflow
 from vltrain.engine.runner import Runner, Work
 from vltrain.engine.scoring import Pooled, pool
 from vltrain.engine.served import Served
@@ -20,6 +23,8 @@ from vltrain.platform.device import DTYPES, choose_dtype
 from vltrain.training.identity import file_digest
 from vltrain.training.readable import Readable
 from vltrain.training.world import World
+
+logger = logging.getLogger(__name__)
 
 _ANSWERS_AT_ONCE = 16  # each holds its pixels
 
@@ -68,9 +73,17 @@ class Judge:
         indices, rewards = list(answered), dict[int, float]()
         for start in range(0, len(indices), _ANSWERS_AT_ONCE):
             if some := readable.read(indices[start : start + _ANSWERS_AT_ONCE], load):
-                scores = pool(list(some.values()), self._max_tokens, lambda own: runner.run(Work(own, wanted="scores")))
-                rewards |= zip(some, map(float, scores), strict=True)
+                rewards |= zip(some, self._rewards(runner, list(some.values())), strict=True)
         return rewards
+
+    def _rewards(self, runner: Runner, sequences: list[Pooled]) -> list[float]:
+        try:
+            return list(
+                map(float, pool(sequences, self._max_tokens, lambda own: runner.run(Work(own, wanted="scores"))))
+            )
+        except Overflow:
+            logger.warning("The reward model's scores are not finite, so eval/reward has no value.")
+            return [math.nan] * len(sequences)
 
     def _pooled(self, question: Conversation, answer: str, max_length: int) -> Pooled:
         served = Served.alone(self._pipeline, self._device, max_length)

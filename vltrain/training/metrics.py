@@ -8,7 +8,7 @@ import numpy as np
 from vltrain.models.heads import ScoreConfig
 
 MAX_MATRIX_CLASSES = 200
-COUNTS = ("records", "records_total", "cut_answers")
+COUNTS = ("records", "records_total", "cut_answers", "failed_answers")
 """What an evaluation says beside its scores."""
 
 
@@ -21,8 +21,13 @@ class Result(NamedTuple):
 
 def coverage(metrics: Mapping[str, Any]) -> list[str]:
     """An evaluation's counts, in words."""
-    records, total, cut = (int(metrics.get(name, 0)) for name in COUNTS)
-    return [f"{records} of {total} records"] * bool(total) + [f"{cut} answer(s) cut at the length limit"] * bool(cut)
+    records, total, cut, failed = (int(metrics.get(name, 0)) for name in COUNTS)
+    phrases = {
+        f"{records} of {total} records": total,
+        f"{cut} answer(s) cut at the length limit": cut,
+        f"{failed} answer(s) lost to an error, such as an overflow": failed,
+    }
+    return [phrase for phrase, count in phrases.items() if count]
 
 
 def metric_names(head: ScoreConfig | None) -> list[str]:
@@ -38,6 +43,8 @@ def measure(head: ScoreConfig | None, results: Mapping[int, Result], with_matrix
     outputs, labels = (
         np.array(column, np.float64) for column in zip(*(results[i] for i in sorted(results)), strict=True)
     )
+    if not np.isfinite(outputs).all():  # an accuracy would still look like one
+        return dict.fromkeys(metric_names(head)[:2])
     if not head or head.problem == "reward":
         values: list[Any] = [np.mean(outputs[:, 0] > outputs[:, 1]), np.mean(outputs[:, 0] - outputs[:, 1])]
     elif head.problem == "regression":

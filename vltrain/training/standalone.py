@@ -1,6 +1,7 @@
 """`vltrain eval`: the trainer's evaluation, of a model that is not being trained."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -22,7 +23,7 @@ from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
 from vltrain.ops.kernels import choose_kernels, using
-from vltrain.platform.device import DTYPES, claim_device
+from vltrain.platform.device import DTYPES, claim_device, dtype_name
 from vltrain.platform.host import reuse_freed_memory
 from vltrain.training.evaluation import Evaluator
 from vltrain.training.metrics import coverage
@@ -68,6 +69,10 @@ def evaluate_model(
             )
         for fault in data.skipped:
             _refuse(fault)
+        if not math.isfinite(evaluation.metrics["loss"]):
+            raise UserError(
+                f"the loss of {model} is not finite in {dtype_name(dtype)}. Check its weights, or give --dtype float32."
+            )
         logger.info("Measured %s.", ", with ".join(coverage(evaluation.metrics)))
         if file:
             file.write(evaluation.rows, "Writing", len(evaluation.rows))

@@ -46,6 +46,8 @@ def _summary(evaluation: Row) -> dict[str, Any]:
         values["records measured"] = f"{numbers['records']} of {numbers['records_total']}"
     if "cut_answers" in numbers:
         values["answers cut at the length limit"] = str(numbers["cut_answers"])
+    if "failed_answers" in numbers:
+        values["answers lost to an error"] = str(numbers["failed_answers"])
     return {"step": evaluation["step"], "values": values}
 
 
