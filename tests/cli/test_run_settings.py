@@ -121,6 +121,14 @@ def test_score_and_each_source_s_own_settings(tiny, tmp_path, capsys):
     assert "emove" not in refused(capsys, score, str(finished.export), files[0], files[0])
 
 
+def test_generate_never_writes_to_its_input(tiny, tmp_path, capsys):
+    (data := tmp_path / "x.jsonl").write_text(
+        line := '{"file": "a", "question": "Hi?"}'
+    )  # like a line that was cut off
+    assert "is the --input" in refused(capsys, generate, str(tiny("llama")), records=data, output=data, max_tokens=1)
+    assert data.read_text() == line
+
+
 def test_an_export_of_the_first_release(asking, tmp_path, capsys):
     finished, table = asking
     old = shutil.copytree(finished.export, tmp_path / "old")

@@ -19,7 +19,7 @@ from vltrain.engine.outputs import Answer
 from vltrain.engine.row_file import RowFile
 from vltrain.engine.served import Served
 from vltrain.engine.service import Service
-from vltrain.errors import located
+from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.run_settings import RunSettings
@@ -76,6 +76,8 @@ def answer_file(
     model: str, options: EngineOptions, records: Sequence[Record], target: Path, settings: dict[str, Any]
 ) -> None:
     """Goes on after the lines that `target` already has, if the same command wrote them."""
+    if target.exists() and any(map(target.samefile, {record.file for record in records})):
+        raise UserError(f"{target} is the --input. Name another --output.")
     made_by = {**_identity(model), **settings, **options.model_dump(include={"dtype", "max_image_tokens"})}
     made_by |= options.model_dump(include={"quantization", "max_model_len"}, exclude_none=True)
 
