@@ -71,7 +71,7 @@ def test_checkpoints_and_adapters_are_those_of_the_unpadded_model(model, tmp_pat
             values[name] = torch.full(blank.shape, torch.nan)
             for placement in skeleton.placements(name):
                 values[name][placement.in_local.slices] = torch.randn(placement.shape, generator=generator)
-        make_adapter(skeleton, Weights(folder), LoraSettings(4, 12, (), 0), values.get, "base").write(target, {})
+        make_adapter(skeleton, Weights(folder), LoraSettings(4, 12, (), 0), values.get).write(target, {})
         write_state(
             target / "state", skeleton, [Fragment(name, 0, [each.view(-1)] * 3) for name, each in values.items()]
         )

@@ -43,7 +43,7 @@ def tuned(model, folder, seed, rank=3, **components):
         return weights.parameter(name, torch.float32, torch.device("cpu")) + noise * 0.01 * parameter.requires_grad
 
     result = Tuned(folder / "adapter", folder / "merged")
-    make_adapter(skeleton, weights, settings, read, str(model)).write(result.adapter, {})
+    make_adapter(skeleton, weights, settings, read).write(result.adapter, {})
     write_export(result.merged, merged_tensors(skeleton, weights, read), source, torch.float32, {})
     return result
 

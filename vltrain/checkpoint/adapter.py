@@ -9,10 +9,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vltrain.checkpoint.export import Reader, split_parts, whole_tensors, write_files
-from vltrain.checkpoint.folder import SETTINGS_FILE, Files
+from vltrain.checkpoint.export import Reader, split_parts, whole_tensors
+from vltrain.checkpoint.fingerprint import fingerprint
+from vltrain.checkpoint.folder import INPUT_FILES, SETTINGS_FILE, Files, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.lora import LoraSettings, projections
+from vltrain.checkpoint.model_files import copy_model_files, without_local_paths, write_files
 from vltrain.checkpoint.names import part_path, published_name, stored_tensors
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.layers.moe import ExpertLinear
@@ -24,13 +26,21 @@ ADAPTER_FORMAT = 1
 
 @dataclass
 class Adapter:
+    base: ModelFolder
     config: dict[str, Any]
     tensors: dict[str, Pending] = field(default_factory=dict)
 
     def write(self, target: Path, export_files: Files, quantize: str | None = None) -> None:
-        """PEFT has no place for the run's image limit, template or labels, so they go in a file of ours."""
+        """With the run's tokenizer, processor and template. What PEFT has no place for goes in a file of ours."""
         target.mkdir(parents=True)
-        settings = {"format": ADAPTER_FORMAT, "files": export_files, **({"quantize": quantize} if quantize else {})}
+        inputs = {name: content for name, content in export_files.items() if name in INPUT_FILES}
+        copy_model_files(self.base, target, inputs, with_config=False)
+        settings = {
+            "format": ADAPTER_FORMAT,
+            "files": without_local_paths(export_files),
+            "base": fingerprint(self.base),
+            **({"quantize": quantize} if quantize else {}),
+        }
         write_files(target, {"adapter_config.json": self.config, SETTINGS_FILE: settings})
         write_tensors(target / "adapter_model.safetensors", self.tensors, torch.float32)
 
@@ -58,22 +68,25 @@ class Adapter:
         self.add(f"{module}.lora_B.weight", rearrange(b, "experts o rank -> o (rank experts)"))
 
 
-def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader, base: str) -> Adapter:
+def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader) -> Adapter:
     """The LoRA factors, and whole copies of what was tuned in full."""
     family = weights.folder.family
     names = family.layouts[family.adapter_layout]
+    base, revision = weights.folder.hub_revision or (None, None)  # a local path would mean nothing to others
     adapter = Adapter(
+        weights.folder,
         {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if model.config.decoder.score else "CAUSAL_LM",
             "base_model_name_or_path": base,
+            "revision": revision,
             "r": settings.rank,
             "lora_alpha": settings.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": True,
             "target_modules": [],
-        }
+        },
     )
     for path, linear in model.linears():
         if linear.lora_a is None or linear.lora_b is None:

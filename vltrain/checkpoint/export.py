@@ -1,8 +1,6 @@
 """Write a model as a Hugging Face folder, in the layout that it came in."""
 
-import json
 import math
-import shutil
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from importlib.resources import files as package_files
@@ -12,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vltrain.checkpoint.folder import SMALL_FILES, Files, ModelFolder
+from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.model_files import copy_model_files, write_files
 from vltrain.checkpoint.names import EMBEDDING, Stored
+from vltrain.checkpoint.narrowing import narrowed
 from vltrain.checkpoint.quantisation import without_format
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.errors import UserError
@@ -50,15 +50,25 @@ def whole_tensors(model: Model, read: Reader) -> Callable[[Stored], Pending]:
     return lambda stored: Pending(stored.shape, partial(assemble, stored))
 
 
-def merged_tensors(model: Model, weights: Weights, read: Reader) -> dict[str, Pending]:
-    """Each published tensor, with LoRA merged."""
+def merged_tensors(
+    model: Model, weights: Weights, read: Reader, dtype: torch.dtype = torch.float32
+) -> dict[str, Pending]:
+    """Each published tensor, with LoRA merged. Those that hold an update are cast to `dtype` in a way that keeps it."""
     whole, tensors = whole_tensors(model, read), {}
+    tuned = {f"{path}.weight" for path, linear in model.linears() if linear.lora}
+    tuned |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, stored in weights.stored.items():
         tensors[name] = whole(stored)
+        if weights.folder.settings or stored.pieces[0].parameter in tuned:  # an export holds an earlier run's update
+            tensors[name] = keeping_update(tensors[name], dtype, name)
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
             tensors[weights.tied_copy] = tensors[name]
     unused = [] if weights.folder.quantisation else weights.unused  # codes would mean nothing here
     return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in unused}
+
+
+def keeping_update(tensor: Pending, dtype: torch.dtype, name: str) -> Pending:
+    return Pending(tensor.shape, lambda: narrowed(tensor.make(), dtype, name))
 
 
 def write_export(
@@ -69,23 +79,15 @@ def write_export(
     files: Files,
     quantisation: dict[str, Any] | None = None,
 ) -> None:
-    """The source's small files with `files` laid over them, the weights, and the server script."""
+    """The source's own files with `files` laid over them, the weights, and the server script."""
     target.mkdir(parents=True)
-    for pattern in SMALL_FILES:
-        for path in source.path.glob(pattern):
-            if path.is_file() and not path.name.endswith((".index.json", "quantize_config.json", "quant_config.json")):
-                shutil.copyfile(path, target / path.name)
     script = package_files(__package__).joinpath("server.py.in").read_text("utf-8")
     config: Any = files.get("config.json", source.raw_config)
     config = without_format(config) | ({"quantization_config": quantisation} if quantisation else {})
-    write_files(target, {**files, "config.json": _with_dtype(config, dtype_name(dtype)), "server.py": script})
+    copy_model_files(
+        source, target, {**files, "config.json": _with_dtype(config, dtype_name(dtype)), "server.py": script}
+    )
     _write_shards(target, tensors, dtype)
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, content in files.items():
-        text = content if isinstance(content, str) else json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-        (folder / name).write_text(text, "utf-8")
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

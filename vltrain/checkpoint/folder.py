@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from vltrain.checkpoint.hub import download, is_folder
+from vltrain.checkpoint.hub import download, is_folder, reading, require_readable
 from vltrain.checkpoint.quantisation import read_format
 from vltrain.checkpoint.score_head import read_score_config
 from vltrain.errors import UserError, located
@@ -21,18 +21,18 @@ from vltrain.platform.paths import typed_path
 
 SETTINGS_FILE = "vltrain.json"
 EXPORT_FORMAT = 1
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")  # Python files are copied, never run
+INPUT_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "generation_config.json"),
+)
+MODEL_FILES = ("config.json", SETTINGS_FILE, *INPUT_FILES)
+_INDEX_FILE = "model.safetensors.index.json"
 _USUAL_FILES = ("config.json", "tokenizer_config.json")
 _OTHER_FILES = (
-    *(
-        "generation_config.json",
-        "model.safetensors.index.json",
-        SETTINGS_FILE,
-        "chat_template.jinja",
-        "chat_template.json",
-    ),
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "LICENSE"),
+    *(name for name in MODEL_FILES if name not in _USUAL_FILES),
+    *(_INDEX_FILE, "quantize_config*.json", "LICENSE", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+    "*.py",  # copied into an export if the config names them, and never run
 )
 
 Files = Mapping[str, str | dict[str, Any]]
@@ -51,9 +51,8 @@ class ModelFolder:
             local = earlier
         self._on_hub = not is_folder(local)
         revision = earlier.name if earlier.parent.name == "snapshots" else None
-        self.path = (
-            download(self.name, _USUAL_FILES, (*_OTHER_FILES, *SMALL_FILES), revision) if self._on_hub else local
-        )
+        self.path = download(self.name, _USUAL_FILES, _OTHER_FILES, revision) if self._on_hub else local
+        require_readable(self.path, MODEL_FILES)
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:
             raise UserError(f"{self.name} has no config.json. Give a model's folder, such as a run's export/.")
@@ -82,6 +81,13 @@ class ModelFolder:
         if head:
             self.config = self.config.with_score(replace(head, bias=self._stores("score.bias")))
 
+    @property
+    def hub_revision(self) -> tuple[str, str] | None:
+        """Its hub id and commit, if the folder is in the hub's cache."""
+        path = self.path.absolute()
+        kind, *name = path.parent.parent.name.split("--")
+        return ("/".join(name), path.name) if (kind, path.parent.name) == ("models", "snapshots") and name else None
+
     def with_head(self, head: ScoreConfig) -> Self:
         """The same backbone under a score head. The stored one is kept if its outputs mean the same."""
         changed, stored = copy.copy(self), self.config.decoder.score
@@ -100,7 +106,7 @@ class ModelFolder:
         changed = copy.copy(self)
         changed.overlay = {**self.overlay, **files}
         changed.raw_config, changed.settings = map(changed.read_json, ("config.json", SETTINGS_FILE))
-        changed.generation_config = changed.read_json("generation_config.json")
+        vars(changed).pop("generation_config", None)
         if not head and "config.json" in files:
             head = read_score_config(changed.raw_config, changed.settings)
         if head:
@@ -108,7 +114,7 @@ class ModelFolder:
         return changed
 
     def _stores(self, tensor: str) -> bool:
-        if index := self.read_json("model.safetensors.index.json"):
+        if index := self.read_json(_INDEX_FILE):
             return tensor in index.get("weight_map", {})
         with (
             suppress(UserError, SafetensorError, OSError),
@@ -129,18 +135,27 @@ class ModelFolder:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self.read_json("generation_config.json")
+        """Older models keep these settings in config.json, where transformers looks if they have no file for them."""
+        if stated := self.read_json("generation_config.json"):
+            return stated
+        from transformers import GenerationConfig
+
+        names = vars(GenerationConfig()).keys() - {"transformers_version"}
+        nested = {**(self.raw_config.get("text_config") or {}), "eos_token_id": None}  # the template ends a turn
+        layers = (nested, self.raw_config)
+        return {key: value for layer in layers for key, value in layer.items() if key in names and value is not None}
 
     @property
     def stored_dtype(self) -> str:
         return self.raw_config.get("dtype") or self.raw_config.get("torch_dtype") or "float32"
 
     def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json")
+        index = self.read_json(_INDEX_FILE)
         names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
         if any(Path(name).name != name for name in names):
-            raise UserError(f"{self.path}/model.safetensors.index.json names a file outside its folder.")
+            raise UserError(f"{self.path / _INDEX_FILE} names a file outside its folder.")
         folder = download(self.name, names, revision=self.path.name) if self._on_hub else self.path
+        require_readable(folder, names)
         for name in names:
             if not (folder / name).is_file():
                 raise UserError(
@@ -150,11 +165,13 @@ class ModelFolder:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
+    with reading(path):
+        if not path.is_file():
+            return {}
+        stored = path.read_bytes()
     try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError, OSError) as error:
+        content = json.loads(stored)
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object. Repair it or download it again.")

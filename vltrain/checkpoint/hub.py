@@ -1,8 +1,9 @@
 """Files of a local folder, or of a repository on the Hugging Face hub."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,42 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from huggingface_hub.utils import tqdm, validate_repo_id
 
 from vltrain.errors import UserError
-from vltrain.platform.paths import typed_path
+from vltrain.platform.paths import cause_and_cure, typed_path
 
 
 def find_folder(name: str, usual: Sequence[str], others: Sequence[str]) -> Path:
     """A local folder, or else those files of a hub id."""
-    return typed_path(name) if is_folder(typed_path(name)) else download(name, usual, others)
+    folder = typed_path(name) if is_folder(typed_path(name)) else download(name, usual, others)
+    require_readable(folder, (*usual, *others))
+    return folder
 
 
 def is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112 (unlike the method, it takes a name that is too long)
+    """A path that is barred to us is refused, so that it isn't taken for a hub id."""
+    try:
+        return stat.S_ISDIR(path.stat().st_mode)
+    except PermissionError as error:
+        if path.is_absolute() or os.access(os.curdir, os.X_OK):
+            raise UserError(f"{path} can't be read {cause_and_cure(error)}.") from None
+    except (OSError, ValueError):
+        pass
+    return False
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{error.filename or path} can't be read {cause_and_cure(error)}.") from None
+
+
+def require_readable(folder: Path, names: Iterable[str]) -> None:
+    """Those that exist. The libraries that read them would call them missing or damaged."""
+    for path in (folder / name for name in names):
+        with reading(path):
+            if path.is_file():
+                path.open("rb").close()
 
 
 class _BarForLongWaits(tqdm):

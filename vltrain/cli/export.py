@@ -1,5 +1,6 @@
 """`vltrain export`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,7 +13,9 @@ def export(
     checkpoint: Annotated[
         Path,
         typer.Argument(
-            help="A checkpoint, or a run folder for its newest one. With --quantize, also a model.", show_default=False
+            help="A checkpoint, or a run folder for its best one if eval.best is set, and else its newest. With "
+            "--quantize, also a model.",
+            show_default=False,
         ),
     ],
     folder: Annotated[Path, typer.Argument(help="A new folder for the export.", show_default=False)],
@@ -27,31 +30,51 @@ def export(
 ) -> None:
     """Make a Hugging Face folder, with LoRA merged, from any checkpoint."""
     with command_line():
-        targets = [path.resolve() for path in (folder, adapter) if path]
+        from vltrain.checkpoint.folder import ModelFolder
+        from vltrain.checkpoint.hub import reading
+        from vltrain.platform.device import DTYPES, claim_device
+        from vltrain.training.checkpoints import find_checkpoint
+        from vltrain.training.exporting import Exporter, quantise_model
+        from vltrain.training.replacing import require_empty
+
+        with reading(checkpoint):
+            is_model = quantize and (not checkpoint.exists() or (checkpoint / "config.json").is_file())
+        targets = [Path(os.path.realpath(path)) for path in (folder, adapter) if path]
         for target in targets:
-            if target.exists() and (not target.is_dir() or any(target.iterdir())):
-                raise UserError(f"{target} already exists. Remove it, or name another folder.")
+            _refuse_input(target, checkpoint, *([Path(model)] if model else []))
+            require_empty(target)
         if targets[0].is_relative_to(targets[-1]) and adapter:
             raise UserError(
                 "the adapter needs a folder of its own, without the export in it. Name another with --adapter."
             )
-
-        from vltrain.platform.device import DTYPES, claim_device
-        from vltrain.training.checkpoints import find_checkpoint
-        from vltrain.training.exporting import Exporter, quantise_model
-
         if dtype not in (known := ["auto", *DTYPES]):
             raise UserError(f"unknown dtype '{dtype}'. {suggestion(dtype, known)}")
-        if quantize and (not checkpoint.exists() or (checkpoint / "config.json").is_file()):
+        if quantize and is_model:
             if adapter or model:
                 raise UserError(f"{checkpoint} is no checkpoint of a run. Drop --adapter and --model.")
-            quantise_model(str(checkpoint), targets[0], quantize, dtype)
+            quantise_model(ModelFolder(checkpoint), targets[0], quantize, dtype)
             print(f"Quantised to {quantize}. Serve it with: python {folder / 'server.py'}")
             return
-        exporter = Exporter(found := find_checkpoint(checkpoint), model)
+        with reading(checkpoint):
+            found = find_checkpoint(checkpoint)
+        for target in targets:
+            _refuse_among_checkpoints(target, found.path.resolve())
+        exporter = Exporter(found, model)
         if adapter and not exporter.has_adapter:
             raise UserError(f"{found.path} was not trained by LoRA, so it has no adapter. Drop --adapter.")
-        exporter.write_export(targets[0], claim_device(), dtype, check, quantize)
+        exporter.write_export(targets[0], claim_device(), dtype, check, quantize, replace=False)
         if adapter:
-            exporter.write_adapter(targets[1])
-        print(f"Exported step {found.manifest.progress.step}. Serve it with: python {folder / 'server.py'}")
+            exporter.write_adapter(targets[1], replace=False)
+        best = f", the best by {found.manifest.best_by}" if getattr(found.manifest, "best_by", None) else ""
+        print(f"Exported step {found.manifest.progress.step}{best}. Serve it with: python {folder / 'server.py'}")
+
+
+def _refuse_input(target: Path, *inputs: Path) -> None:
+    for path in inputs:
+        if os.path.lexists(path) and Path(os.path.realpath(path)).is_relative_to(target):
+            raise UserError(f"{target} holds what is to be exported ({path}). Name a new folder for the export.")
+
+
+def _refuse_among_checkpoints(target: Path, checkpoint: Path) -> None:
+    if target.is_relative_to(checkpoint.parent if checkpoint.parent.name == "checkpoints" else checkpoint):
+        raise UserError(f"{target} is among a run's checkpoints, which the run may prune. Name a folder elsewhere.")

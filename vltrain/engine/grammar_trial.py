@@ -19,7 +19,9 @@ _STACK_BYTES = 2 << 20  # well below that of the threads which compile it afterw
 
 def faults_of(grammars: Sequence[str]) -> list[str]:
     """For each, llguidance's objection, or nothing."""
-    trial = subprocess.run([sys.executable, "-m", __name__], input=json.dumps(grammars), capture_output=True, text=True)
+    trial = subprocess.run(
+        [sys.executable, "-P", "-m", __name__], input=json.dumps(grammars), capture_output=True, text=True
+    )
     if trial.returncode == 1:  # Python's own status for an exception; a limit ends it with a signal
         raise RuntimeError(f"the grammar's trial failed: {trial.stderr}")
     if trial.returncode:

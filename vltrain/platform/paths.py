@@ -39,8 +39,10 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A crash leaves the old content or the new, never a part."""
+    """A crash leaves the old content or the new, never a part. Only its owner may read it."""
     partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    partial.touch(0o600)
     partial.write_text(text, "utf-8", errors="replace")
     sync(partial)
     partial.replace(path)

@@ -1,9 +1,10 @@
 """From a checkpoint to an export and an adapter, in one process and a tensor at a time."""
 
+import filecmp
 import logging
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,19 +12,19 @@ from torch import Tensor
 
 from vltrain.checkpoint.adapter import make_adapter
 from vltrain.checkpoint.export import merged_tensors, write_export
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.checkpoint.quantisation.writing import write_quantised
 from vltrain.errors import UserError
 from vltrain.parallel.mesh import SINGLE
-from vltrain.platform.device import DTYPES
-from vltrain.platform.paths import sync
+from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.training.checkpoints import Checkpoint
 from vltrain.training.identity import model_sources, source_changes
-from vltrain.training.model_card import model_card
-from vltrain.training.proof import compare, prove
+from vltrain.training.model_card import write_adapter_card, write_export_card
+from vltrain.training.proof import Proof, Trial, failure
 from vltrain.training.recipe import Recipe
+from vltrain.training.replacing import writing_folder
 from vltrain.training.tuning import lora_settings, trainable_skeleton
 from vltrain.training.world import ONE_PROCESS
 
@@ -42,22 +43,28 @@ class Exporter:
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
                 "Name that one with vltrain export --model."
             )
-        folder = folder.with_head(origin.head) if origin.head else folder
+        self.base = folder = folder.with_head(origin.head) if origin.head else folder
         self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
 
-    def _read(self, name: str) -> Tensor:
-        if self.skeleton.get_parameter(name).requires_grad:
-            is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
-            return self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
+    def _read_base(self, name: str) -> Tensor:
         return self.weights.parameter(name, DTYPES[self.origin.dtype], torch.device("cpu"))  # rounded as in training
 
-    def write_adapter(self, target: Path) -> None:
-        with _appearing(target) as partial:
-            settings = lora_settings(self.recipe)
-            adapter = make_adapter(self.skeleton, self.weights, settings, self._read, self.recipe.model)
-            adapter.write(partial, self.origin.export_files, self.recipe.tune.quantize)
+    def _read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """For an export in `dtype`. If that is the trainer's, a fully tuned weight is the one it computed with."""
+        if not self.skeleton.get_parameter(name).requires_grad:
+            return self._read_base(name)
+        is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
+        value = self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
+        is_factor = name.endswith((".lora_a", ".lora_b"))
+        return value.to(dtype) if dtype == DTYPES[self.origin.dtype] and not is_factor else value
+
+    def write_adapter(self, target: Path, replace: bool = True) -> None:
+        with writing_folder(target, replace) as new:
+            adapter = make_adapter(self.skeleton, self.weights, lora_settings(self.recipe), self._read)
+            adapter.write(new, self.origin.export_files, self.recipe.tune.quantize)
+            write_adapter_card(new, self.manifest, self.base)
 
     def write_export(
         self,
@@ -67,64 +74,83 @@ class Exporter:
         check: bool = True,
         quantize: str | None = None,
         kernels: str = "auto",
+        replace: bool = True,
     ) -> None:
         """`auto` is the recipe's export.dtype. The `device` runs the check."""
-        chosen = next(DTYPES[name] for name in (dtype, self.recipe.export.dtype, self.origin.dtype) if name != "auto")
-        probes, rounding = self.manifest.progress.probes if check else (), None
-        with _appearing(target) as partial, ExitStack() as stack:
-            plain = partial.with_name(f"{partial.name}-plain") if quantize else partial
-            if quantize:
-                shutil.rmtree(plain, ignore_errors=True)
-                stack.callback(shutil.rmtree, plain, ignore_errors=True)
-            tensors = merged_tensors(self.skeleton, self.weights, self._read)
-            write_export(plain, tensors, self.weights.folder, chosen, self.origin.export_files)
-            Weights(ModelFolder(plain))  # all names and shapes, as a server would check them
-            if proof := prove(plain, probes, self.recipe, self.origin.dtype, device, kernels) if probes else None:
+        asked = next((DTYPES[name] for name in (dtype, self.recipe.export.dtype) if name != "auto"), None)
+        chosen = asked or DTYPES[self.origin.dtype]
+
+        def compare(folder: Path) -> Proof | None:
+            probes, models = self.manifest.progress.probes, (self._read_base, partial(self._read, dtype=chosen))
+            trial = Trial(probes, self.recipe, self.origin.dtype, self.skeleton, *models, device, kernels)
+            return trial.compare(folder) if check and probes else None
+
+        with writing_folder(target, replace, self._is_stray_copy) as new:
+            self._write_plain(plain := new.with_name("plain") if quantize else new, chosen)
+            proof = compare(plain)
+            if not asked and chosen != torch.float32 and proof and proof.is_close and proof.loses_update:
+                logger.warning("%s. It is written in float32 instead.", _loss(proof, self.origin.dtype).capitalize())
+                shutil.rmtree(plain)
+                self._write_plain(plain, chosen := torch.float32)
+                proof = compare(plain)
+            if proof:
+                _require(proof, chosen)
                 logger.info("%s", proof)
             elif check:
                 logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")
+            findings = [str(proof or "The export was not compared with the trainer.")]
             if quantize:
-                write_quantised(partial, ModelFolder(plain), quantize, chosen)
-                moved = compare(partial, probes, self.recipe, self.origin.dtype, device) if proof else None
-                rounding = f"It was then rounded to {quantize}"
-                rounding += (
-                    f", after which its outputs differ from the trainer's by {moved.error:.1e}." if moved else "."
-                )
-                logger.info("%s", rounding)
-            (partial / "README.md").write_text(model_card(self.manifest, proof, rounding), "utf-8", errors="replace")
+                write_quantised(new, ModelFolder(plain), quantize, chosen)
+                findings.append(_quantisation_finding(quantize, compare(new) if proof else None))
+            write_export_card(new, self.manifest, self.base, findings)
+
+    def _write_plain(self, folder: Path, dtype: torch.dtype) -> None:
+        files = dict(self.origin.export_files)
+        if scheme := self.recipe.tune.quantize or self.base.settings.get("quantize"):
+            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": scheme}
+        tensors = merged_tensors(self.skeleton, self.weights, partial(self._read, dtype=dtype), dtype)
+        write_export(folder, tensors, self.base, dtype, files)
+        Weights(ModelFolder(folder))  # all names and shapes, as a server would check them
+
+    def _is_stray_copy(self, path: Path) -> bool:
+        """Exports once took every such file that lay beside the base model. Its original is still there."""
+        original = self.base.path / path.name
+        is_other = path.suffix in (".json", ".jinja", ".txt", ".model", ".py") and path.name not in MODEL_FILES
+        if not is_other or not os.access(original, os.R_OK) or original.samefile(path):
+            return False
+        return filecmp.cmp(path, original, shallow=False)
 
 
-def quantise_model(model: str, target: Path, scheme: str, dtype: str = "auto") -> None:
-    source = ModelFolder(model)
-    with _appearing(target) as partial:
+def _loss(proof: Proof, stored: str) -> str:
+    assert proof.update
+    return f"in {stored} the export keeps {proof.update.kept:.0%} of what training changed"
+
+
+def _require(proof: Proof, dtype: torch.dtype) -> None:
+    if not proof.is_close:
+        fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
+        raise failure(fault, "Try vltrain export with --dtype float32")
+    if proof.loses_update:
+        raise failure(_loss(proof, dtype_name(dtype)), "Serve the adapter, or try vltrain export with --dtype float32")
+
+
+def _quantisation_finding(scheme: str, proof: Proof | None) -> str:
+    if not proof:
+        return f"It was then rounded to {scheme}."
+    if proof.loses_update:
+        raise failure(_loss(proof, scheme), "Use another scheme, or serve the adapter on the quantised base")
+    finding = (
+        f"It was then rounded to {scheme}, after which its outputs differ from the trainer's by {proof.error:.1e}."
+    )
+    finding += f" {proof.update}" if proof.update else ""
+    if proof.update and proof.update.is_drowned:
+        finding += " So its answers may differ from the trainer's by more than the base model's do."
+    logger.info("%s", finding)
+    return finding
+
+
+def quantise_model(source: ModelFolder, target: Path, scheme: str, dtype: str = "auto") -> None:
+    with writing_folder(target, replace=False) as new:
         write_quantised(
-            partial, source, scheme, DTYPES.get(source.stored_dtype if dtype == "auto" else dtype, torch.float32)
+            new, source, scheme, DTYPES.get(source.stored_dtype if dtype == "auto" else dtype, torch.float32)
         )
-
-
-@contextmanager
-def _appearing(target: Path) -> Iterator[Path]:
-    """A hidden folder, which takes the target's place once it is whole."""
-    is_empty = target.is_dir() and not any(target.iterdir())  # it may be a mount, or a shell's working directory
-    partial, old = ((target if is_empty else target.parent) / f".{target.name}.{stage}" for stage in ("partial", "old"))
-    try:
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        yield partial
-        for path in partial.iterdir():
-            sync(path)
-        if is_empty:
-            for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
-                path.rename(target / path.name)
-        else:
-            if target.exists():
-                target.rename(old)
-            partial.rename(target)
-        sync(target.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise UserError(
-            f"{target} can't be written ({error.strerror}). Free some space, and run the same command again."
-        ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vltrain.checkpoint.export import write_export
+from vltrain.checkpoint.export import keeping_update, write_export
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights, some_of
+from vltrain.checkpoint.names import EMBEDDING
 from vltrain.checkpoint.quantisation.codes import Codes
 from vltrain.checkpoint.quantisation.format import words_for
 from vltrain.checkpoint.quantisation.rounding import INT4_GROUP
@@ -57,6 +58,9 @@ def write_quantised(target: Path, source: ModelFolder, scheme: str, dtype: torch
             tensors |= {f"{name.removesuffix('.weight')}.{leaf}": each for leaf, each in leaves.items()}
         else:
             tensors[name] = Pending(shape, partial(weights.read, name))
+            if source.settings:  # a tied head's copy must stay equal to the embedding
+                seed = weights.name_of(EMBEDDING) if name == weights.tied_copy else name
+                tensors[name] = keeping_update(tensors[name], dtype, seed)
     plain = [name for name, shape in weights.shapes.items() if len(shape) == 2 and name not in rounded]
     settings = {
         "quant_method": "compressed-tensors",
