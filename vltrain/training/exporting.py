@@ -14,9 +14,12 @@ from vltrain.checkpoint.adapter import make_adapter
 from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.model_files import write_files
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.checkpoint.quantisation import choose_rounding, refuse_second_rounding
 from vltrain.checkpoint.quantisation.writing import write_quantised
 from vltrain.errors import UserError
+from vltrain.inputs.run_settings import RunSettings
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.training.checkpoints import Checkpoint
@@ -46,6 +49,9 @@ class Exporter:
         self.base = folder = folder.with_head(origin.head) if origin.head else folder
         self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
+        self._trained_on = self.recipe.tune.quantize or folder.settings.get("quantize")
+        settings = {**RunSettings.of_recipe(origin.recipe).stored(), **origin.export_files[SETTINGS_FILE]}
+        self._files = {**origin.export_files, SETTINGS_FILE: settings}  # an earlier version's checkpoint lacks some
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
 
     def _read_base(self, name: str) -> Tensor:
@@ -63,7 +69,7 @@ class Exporter:
     def write_adapter(self, target: Path, replace: bool = True) -> None:
         with writing_folder(target, replace) as new:
             adapter = make_adapter(self.skeleton, self.weights, lora_settings(self.recipe), self._read)
-            adapter.write(new, self.origin.export_files, self.recipe.tune.quantize)
+            adapter.write(new, self._files, self.recipe.tune.quantize)
             write_adapter_card(new, self.manifest, self.base)
 
     def write_export(
@@ -79,6 +85,7 @@ class Exporter:
         """`auto` is the recipe's export.dtype. The `device` runs the check."""
         asked = next((DTYPES[name] for name in (dtype, self.recipe.export.dtype) if name != "auto"), None)
         chosen = asked or DTYPES[self.origin.dtype]
+        refuse_second_rounding(choose_rounding(quantize, None), self._trained_on)
 
         def compare(folder: Path) -> Proof | None:
             probes, models = self.manifest.progress.probes, (self._read_base, partial(self._read, dtype=chosen))
@@ -105,9 +112,9 @@ class Exporter:
             write_export_card(new, self.manifest, self.base, findings)
 
     def _write_plain(self, folder: Path, dtype: torch.dtype) -> None:
-        files = dict(self.origin.export_files)
-        if scheme := self.recipe.tune.quantize or self.base.settings.get("quantize"):
-            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": scheme}
+        files = dict(self._files)
+        if self._trained_on:
+            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": self._trained_on}
         tensors = merged_tensors(self.skeleton, self.weights, partial(self._read, dtype=dtype), dtype)
         write_export(folder, tensors, self.base, dtype, files)
         Weights(ModelFolder(folder))  # all names and shapes, as a server would check them
@@ -154,3 +161,5 @@ def quantise_model(source: ModelFolder, target: Path, scheme: str, dtype: str = 
         write_quantised(
             new, source, scheme, DTYPES.get(source.stored_dtype if dtype == "auto" else dtype, torch.float32)
         )
+        if source.settings:  # an earlier version's export has some only in its card
+            write_files(new, {SETTINGS_FILE: {**source.settings, **RunSettings.of(source).stored()}})

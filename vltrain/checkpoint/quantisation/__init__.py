@@ -39,6 +39,16 @@ def without_format(config: dict[str, Any]) -> dict[str, Any]:
     return {key: without_format(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
+def refuse_second_rounding(rounding: Rounding | None, trained_on: str | None) -> None:
+    """A QLoRA export's weights lie near the scheme's values, so rounding would take each back to where it began."""
+    if rounding and rounding.name == trained_on:
+        raise UserError(
+            f"this model was tuned on weights quantised to {trained_on}, and rounding it to {trained_on} again would "
+            "undo most of what it learned. Serve its run's adapter on the base model, which takes as little memory, or "
+            "use another scheme."
+        )
+
+
 def choose_rounding(asked: str | None, published: Format | None) -> Rounding | None:
     """What is left to do at load time. As in vLLM, a checkpoint's own scheme may be named."""
     if asked is None or (published and asked in (published.method, published.scheme)):
