@@ -14,7 +14,7 @@ from torch import Tensor
 from vltrain.errors import UserError
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-_CODES = {
+DTYPE_CODES = {
     **{torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"},
     **{torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.int64: "I64"},
 }
@@ -84,7 +84,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending], dtype: torch.dtype
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + math.prod(tensor.shape) * (tensor.dtype or dtype).itemsize
-        entries[name] = {"dtype": _CODES[tensor.dtype or dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        entries[name] = {
+            "dtype": DTYPE_CODES[tensor.dtype or dtype],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
