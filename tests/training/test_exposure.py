@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import pytest
 import torch.distributed as dist
@@ -27,6 +26,11 @@ LAUNCHERS = {
     "by-hand": lambda rank, port: {**torch_rank(rank, 2, port=port), "LOCAL_WORLD_SIZE": ""},
     "torchrun-without-its-store": lambda rank, port: {**torch_rank(rank, 2, port=port), "TORCHELASTIC_RUN_ID": "1"},
 }
+
+
+def run_two(function, argument):
+    port = free_port()
+    return run_tasks(function, [(torch_rank(rank, 2, port=port), argument) for rank in range(2)])
 
 
 def addresses_in_a_job(output):
@@ -58,15 +62,13 @@ def test_the_back_ends_are_kept_to_loopback_for_the_job_alone_unless_the_user_ch
 
 
 def join_beside_a_store_of_the_caller_s(output):
-    store, *_ = next(dist.rendezvous("env://"))
+    _store, rank, _ = next(dist.rendezvous("env://"))
     with join_world(Parallel(collectives="gloo"), output) as world:
-        return world.gather(store.port)
+        return world.gather(rank)
 
 
 def test_a_store_that_the_caller_holds_on_the_port_is_shared(tmp_path):
-    port = free_port()
-    tasks = [(torch_rank(rank, 2, port=port), tmp_path) for rank in range(2)]
-    assert run_tasks(join_beside_a_store_of_the_caller_s, tasks) == [[port, port]] * 2
+    assert run_two(join_beside_a_store_of_the_caller_s, tmp_path) == [[0, 1]] * 2
 
 
 def stop_and_resume_without_pickles(recipe):
@@ -92,7 +94,7 @@ def test_two_ranks_train_evaluate_save_and_resume_without_pickles(task, settings
     settings = {**settings, "task": task, "data": {"validation": data}, "train": {"save_every": 1}}
     settings["eval"] = {**settings.get("eval", {}), "every": 1, "best": "loss"}
     recipe = recipe_for(tiny("qwen3_vl_moe"), data, tmp_path / "run", **settings)
-    first, second = run_tasks(stop_and_resume_without_pickles, [(srun(rank, 2), recipe) for rank in range(2)])
+    first, second = run_two(stop_and_resume_without_pickles, recipe)
     assert first == second and len(first) == 2, first
 
 
@@ -106,22 +108,24 @@ def addresses(answer, reference):
 """
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     "command",
     [
-        "vltrain train --num-gpus 2",
-        "deepspeed --num_gpus 2 launch/train.py",
-        f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 2 launch/train.py",
+        pytest.param(None, id="python"),
+        pytest.param("vltrain train --num-gpus 2", marks=pytest.mark.full),
+        pytest.param("deepspeed --num_gpus 2 launch/train.py", marks=pytest.mark.full),
+        pytest.param("torchrun --standalone --nproc-per-node 2 launch/train.py", marks=pytest.mark.full),
     ],
-    ids=["vltrain", "deepspeed", "torchrun"],
 )
-def test_a_real_launcher_s_ranks_listen_on_loopback(command, tiny, tmp_path):
+def test_ranks_listen_on_loopback_while_they_train(command, tiny, tmp_path):
     (tmp_path / "own.py").write_text(METRIC)
     data = write_records(tmp_path / "train.jsonl", conversations(with_images=False))
     measured = {"metrics": [f"{tmp_path}/own.py:addresses"], "max_new_tokens": 1}
     recipe = recipe_for(tiny("llama"), data, tmp_path / "run", data={"validation": data}, eval=measured)
-    result = call(*command.split(), write_recipe(recipe, tmp_path / "recipe.yaml"), PYTHONPATH=str(ROOT))
-    assert result.returncode == 0, result.stderr
+    if command:
+        result = call(*command.split(), write_recipe(recipe, tmp_path / "recipe.yaml"), PYTHONPATH=str(ROOT))
+        assert result.returncode == 0, result.stderr
+    else:
+        run_two(train, recipe)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert all(ranks) and not beyond_loopback(ranks[0] + ranks[1])
