@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import Oracle
 from tests.support.samples import chat, noise, read_rows, write_records
 from tests.support.server import eventually, refusal, running
+from tests.support.simulated.host import simulated_gpu
+from tests.support.simulated.serving import Server
 from vltrain import Engine, UserError
 from vltrain.cli.generate import generate
 from vltrain.inputs.conversation import parse_conversation
@@ -124,6 +127,24 @@ def test_an_overflow_inside_the_last_norm_is_one_too(tiny, tmp_path):
             engine.chat([GOOD], temperature=0, max_tokens=2)
         with pytest.raises(UserError, match="not finite"):
             engine.embed([GOOD])
+
+
+def test_a_decoding_step_shows_that_overflow_too(tiny, tmp_path, fatal):
+    folder = planted(
+        tiny(MODEL), tmp_path / "m", lambda tensors: tensors["model.embed_tokens.weight"][fatal].fill_(1e30)
+    )
+    with Engine(folder, enable_prefix_caching=False) as engine, pytest.raises(UserError, match="not finite"):
+        engine.chat([GOOD], temperature=0, max_tokens=2, logit_bias={fatal: 100})
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the card is simulated")
+def test_a_gpu_goes_on_with_a_void_token_before_the_host_hears_of_it(fragile, fatal):
+    with simulated_gpu():
+        server = Server(fragile, {"dtype": "float16"})
+        (expected,) = server.answers([(chat(["Why?"]), {"cache_salt": "alone"})])
+        failing = server.add(chat(["Why not?"]), logit_bias={fatal: 100})
+        assert server.answers([(chat(["Why?"]), {})])[0].token_ids == expected.token_ids
+    assert failing[0].token_ids == [fatal] and "not finite" in str(failing[1]) and len(failing) == 2
 
 
 def test_an_overflow_in_the_tower_is_refused_and_not_cached(tiny, tmp_path):

@@ -131,4 +131,4 @@ def test_sampling_never_waits():
         SimpleNamespace(sampling=Sampling(temperature=t, logit_bias={3: 1}, **options), **state) for t in (0, 1)
     ]
     with fake_device():
-        assert sample(torch.empty(2, 50, device=CUDA), requests).device == CUDA
+        assert sample(torch.empty(2, 50, device=CUDA), requests)[0].device == CUDA

@@ -25,10 +25,11 @@ def saying(server):
     @contextmanager
     def script(text):
         tokens = server.service.catalog.base.pipeline.vocabulary.ids_of(f"{text}<|im_end|>")
-        with patch(
-            "vltrain.engine.core.sample",
-            lambda logits, requests: logits.new_tensor([tokens[len(each.output)] for each in requests]).long(),
-        ):
+
+        def sample(logits, requests):
+            return logits.new_tensor([tokens[len(each.output)] for each in requests]).long(), logits.amax(1)
+
+        with patch("vltrain.engine.core.sample", sample):
             yield
 
     return script

@@ -20,13 +20,18 @@ from vltrain.engine.options import EngineOptions
 from vltrain.engine.outputs import OVERFLOWED, Answer, Logprob, Overflow, ToolCall
 from vltrain.engine.request import Request
 from vltrain.engine.runner import NO_ADAPTER, Adapter, Pending, Work
-from vltrain.engine.sampler import ALL_BANNED, NOT_FINITE, Logprobs, rewind, sample
+from vltrain.engine.sampler import Logprobs, rewind, sample
 from vltrain.engine.scheduler import Scheduler, Stretch
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.platform.transfer import fetch, send
 
 logger = logging.getLogger(__name__)
+
+_ALL_BANNED = (
+    "every token that the request allows next is banned by the model's generation config, through suppress_tokens, "
+    "bad_words_ids or the like. Allow other answers, or remove the ban from that config."
+)
 
 
 class _Rows(NamedTuple):
@@ -49,7 +54,7 @@ class _Drawn(NamedTuple):
     """One pass's tokens, on their way to the host."""
 
     requests: Sequence[Request]
-    tokens: Callable[[], Tensor]
+    tokens: Callable[[], Tensor]  # [2, requests]: above the highest scores, in float32, which holds any id exactly
     logprobs: Logprobs | None  # a row for each request that wants them
 
 
@@ -182,12 +187,11 @@ class Core:
             depth += 1
 
     def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
-        drawn = sample(logits, requests)
-        tokens, logprobs = drawn.clamp(min=0), None  # the device may go on with them before the host sees a fault
+        (tokens, highest), logprobs = sample(logits, requests), None
         if wanting := [row for row, request in enumerate(requests) if request.sampling.logprobs]:
             rows, top = send(np.array(wanting), logits.device), max(each.sampling.top_logprobs for each in requests)
             logprobs = Logprobs(logits.index_select(0, rows), tokens.index_select(0, rows), top)
-        self._drawn.append(_Drawn(requests, fetch(drawn), logprobs))
+        self._drawn.append(_Drawn(requests, fetch(torch.stack([tokens, highest])), logprobs))
         if not self.overlaps:
             self._deliver()
             return
@@ -198,18 +202,18 @@ class Core:
     def _deliver(self) -> None:
         while self._drawn:
             (requests, tokens, logprobs), rows = self._drawn.popleft(), count()
-            for request, token in zip(requests, tokens().tolist(), strict=True):
+            for request, token, highest in zip(requests, *tokens().tolist(), strict=True):
                 request.awaited, own = None, []
                 if logprobs and request.sampling.logprobs:
                     own = [logprobs.of(next(rows), request.sampling.top_logprobs, request.vocabulary)]
                 if request.is_over:
                     continue
-                if token == NOT_FINITE:
+                if not highest < math.inf:
                     self._overflowed(request)
                     continue
                 try:
-                    piece: Answer | UserError = _extend(request, token, own)
-                except UserError as error:  # its grammar has run into a limit, or no token is left
+                    piece = UserError(_ALL_BANNED) if highest == -math.inf else _extend(request, int(token), own)
+                except UserError as error:  # its grammar has run into a limit
                     piece = error
                 if isinstance(piece, UserError) or piece.finish_reason:
                     self.end([request])
@@ -233,11 +237,6 @@ class Core:
 
 
 def _extend(request: Request, token: int, logprobs: list[Logprob]) -> Answer:
-    if token == ALL_BANNED:
-        raise UserError(
-            "every token that the request allows next is banned by the model's generation config, through "
-            "suppress_tokens, bad_words_ids or the like. Allow other answers, or remove the ban from that config."
-        )
     is_forced = bool(request.forced_tokens)
     sampling, tokens = request.sampling, [token] if request.max_tokens else []
     prompt_logprobs = () if request.output else request.prompt_logprobs

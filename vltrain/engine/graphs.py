@@ -36,6 +36,11 @@ def reason_to_stay_eager(kernels: Kernels, mesh: Mesh, collectives: str) -> str 
     return obstacle_to_replay(kernels)
 
 
+def showing_overflow(hidden: Tensor) -> Tensor:
+    """Final states, with NaN for a row of zeros, which is what a norm gives once its sum of squares overflows."""
+    return hidden / hidden.any(1, keepdim=True)
+
+
 class Carried(NamedTuple):
     """Tokens that were drawn on the device, and that the host has not read yet."""
 
@@ -93,4 +98,5 @@ class DecodeGraphs:
         inputs, rows = self._inputs[:, :bucket], self._rows[:bucket]
         batch = Batch(inputs[_TOKEN], inputs[_POSITIONS], (), (), rows, (), rows[:0], rows[:0])
         pages = Pages(self._table[:bucket], inputs[_LENGTH], BLOCK_TOKENS, ())
-        return decoder(batch, None, PagedContext(self._pool, inputs[_SLOT], [(slice(None), pages)])).hidden
+        context = PagedContext(self._pool, inputs[_SLOT], [(slice(None), pages)])
+        return showing_overflow(decoder(batch, None, context).hidden)

@@ -13,7 +13,7 @@ from torch import Tensor
 from vltrain.checkpoint.folder import Files
 from vltrain.data.packing import Segment, pack
 from vltrain.engine.blocks import BLOCK_TOKENS
-from vltrain.engine.graphs import Carried, DecodeGraphs
+from vltrain.engine.graphs import Carried, DecodeGraphs, showing_overflow
 from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.layers.contexts import AttentionContext, PackedContext, PagedContext
 from vltrain.layers.linear import Adapters, Linear
@@ -131,7 +131,7 @@ class Runner:
         decoder, stages = model.decoder, model.mesh.pipeline
         is_plain = work.wanted == "logits" and not is_mixed and self.expert_counts is None
         if self.graphs and is_plain and self.graphs.serves(work.segments):
-            logits = decoder.head(_showing_overflow(self.graphs.run(decoder, work.segments, work.blocks, carried)))
+            logits = decoder.head(self.graphs.run(decoder, work.segments, work.blocks, carried))
             return lambda: logits
         batch = pack(work.segments)
         features = self._features(batch, encoder)
@@ -146,7 +146,7 @@ class Runner:
         if not decoder.is_last_stage:
             self._relay.send_on(hidden)
             return lambda: self._relay.receive_back(self._empty_output(work, model, len(batch.rows)))
-        head, hidden = {"logits": "head", "scores": "score"}.get(work.wanted), _showing_overflow(hidden)
+        head, hidden = {"logits": "head", "scores": "score"}.get(work.wanted), showing_overflow(hidden)
         output = decoder.get_submodule(head)(hidden) if head else hidden.float()
         if stages.rank and model.mesh.tensor.rank == 0:
             self._relay.send_back(output)
@@ -204,11 +204,6 @@ class Runner:
             "scores": len(config.score.labels) if config.score else 0,
         }
         return torch.empty(rows, columns[work.wanted], device=self.device)
-
-
-def _showing_overflow(hidden: Tensor) -> Tensor:
-    """A norm whose sum of squares overflows gives zeros, which would pass for a finite state."""
-    return hidden.where(hidden.any(1, keepdim=True), torch.nan)
 
 
 def _shown_rows(batch: Batch) -> Tensor:

@@ -16,13 +16,16 @@ from vltrain.engine.token_biases import TokenBiases
 from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.platform.transfer import fetch, send
 
-NOT_FINITE, ALL_BANNED = -1, -2  # in place of a token, so that the host learns of them without a wait of their own
 _TOP_H_TOKENS = 100
 _LARGEST_EXPONENT = 60  # of a factor that must leave a float32 finite
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> Tensor:
-    """A token from each row of logits, on the device. Requests with the same filters share their operators."""
+def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
+    """A token from each row of logits, and the row's highest score, on the device.
+
+    The token is void if that score isn't finite: minus infinity if all are banned, and otherwise after an overflow.
+    Requests with the same filters share their operators.
+    """
     scores = _biased(logits, requests)
     scores = logits.clone() if scores is logits and any(map(_adjusts, requests)) else scores
     alike = defaultdict(list)
@@ -32,7 +35,7 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> Tensor:
         if (sampling := request.sampling).draws:
             filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, request.config.cutoffs
             alike[filters].append(row)
-    tokens = _likeliest(scores)
+    highest, tokens = _likeliest(scores)
     for rows in alike.values():
         places, first = send(np.array(rows), scores.device), requests[rows[0]]
         shares = distribution(scores.index_select(0, places), first.sampling, first.config.cutoffs)
@@ -40,10 +43,10 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> Tensor:
         noise = torch.empty_like(shares)
         for own, row in zip(noise, rows, strict=True):
             own.exponential_(generator=requests[row].generator)
-        tokens.index_copy_(0, places, _likeliest(shares / noise.clamp_(min=1e-30)))
-    if scores is not logits:
-        tokens.masked_fill_(scores.amax(1) == -torch.inf, ALL_BANNED)
-    return tokens.where(logits.sum(1).isfinite(), NOT_FINITE)
+        tokens.index_copy_(0, places, _likeliest(shares / noise.clamp_(min=1e-30))[1])
+    if scores is not logits:  # a ban may have hidden a NaN
+        highest = highest.where(logits.amax(1).isfinite(), torch.nan)
+    return tokens, highest
 
 
 def rewind(request: Request) -> None:
@@ -53,9 +56,12 @@ def rewind(request: Request) -> None:
         torch.empty(request.biases.size, device=generator.device).exponential_(generator=generator)
 
 
-def _likeliest(scores: Tensor) -> Tensor:
-    # On a CPU, numpy's is vectorised and torch's is not.
-    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+def _likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest score and its token. A NaN counts as the highest."""
+    if not scores.is_cpu:
+        return scores.max(1)
+    tokens = torch.from_numpy(scores.numpy().argmax(1))  # numpy's is vectorised, and torch's is not
+    return scores.gather(1, tokens[:, None])[:, 0], tokens
 
 
 def _biased(logits: Tensor, requests: Sequence[Request]) -> Tensor:
