@@ -19,17 +19,17 @@ from vltrain.platform.paths import typed_path
 
 logger = logging.getLogger(__name__)
 
-OTHER_BASE = "--allow-other-base serves it all the same."
+_OTHER_BASE = "--allow-other-base serves it all the same."
 
 
 class TrainedOn:
     """What an adapter's files say of its base."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, name: str, path: str) -> None:
+        self.label, self._path = f"'{name}' ({path})", path
         with adapter_faults(path):
-            config, settings = (read_json(Path(path, name)) for name in (CONFIG_FILE, SETTINGS_FILE))
-            self.name, self._revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
+            config, settings = (read_json(Path(path, file)) for file in (CONFIG_FILE, SETTINGS_FILE))
+            self.base, self._revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
             self.scheme: str | None = settings.get("quantize")
             self._stored: Fingerprint | None = settings.get("base")
             is_whole = self._stored is None or (isinstance(self._stored, dict) and AS_STORED in self._stored)
@@ -38,18 +38,18 @@ class TrainedOn:
 
     def fingerprint(self, schemes: Collection[str]) -> Fingerprint | None:
         """PEFT's adapters and our older ones only name their base, which is then read if it is on this host."""
-        if self._stored or not self.name:
+        if self._stored or not self.base:
             return self._stored
         with suppress(ValueError, TypeError, OSError):  # it is gone, barred to us, or no model
-            if is_folder(local := typed_path(self.name)):
+            if is_folder(local := typed_path(self.base)):
                 return fingerprint(ModelFolder(local), schemes)
-            if isinstance(config := try_to_load_from_cache(self.name, "config.json", revision=self._revision), str):
+            if isinstance(config := try_to_load_from_cache(self.base, "config.json", revision=self._revision), str):
                 return fingerprint(ModelFolder(Path(config).parent), schemes)
         return None
 
     def merged(self) -> Fingerprint | None:
         """Of its run's export, which has the adapter in it already."""
-        run = Path(self.path).resolve().parent
+        run = Path(self._path).resolve().parent
         with suppress(UserError, OSError):
             if (run / "run.json").is_file() and is_folder(run / "export"):
                 return fingerprint(ModelFolder(run / "export"), ())
@@ -68,12 +68,12 @@ class ServedBase:
             first = next(adapter for adapter in adapters if adapter.scheme)
             if other := next((adapter for adapter in adapters if adapter.scheme != first.scheme), None):
                 raise UserError(
-                    f"the adapter {first.path} was trained on {_weights(first.scheme)}, and {other.path} on "
+                    f"the adapter {first.label} was trained on {_weights(first.scheme)}, and {other.label} on "
                     f"{_weights(other.scheme)}. Give each a server of its own, or put both on one base with "
                     f"--quantization {first.scheme}."
                 )
             self.quantisation = first.scheme
-            logger.info("Quantising %s to %s, as the adapter %s was trained.", folder.name, first.scheme, first.path)
+            logger.info("Quantising %s to %s, as the adapter %s was trained.", folder.name, first.scheme, first.label)
         rounding = choose_rounding(self.quantisation, folder.quantisation)
         self._rounded_to = [rounding.name] if rounding else []
         self._stored_as = [each for each in ROUNDINGS if folder.quantisation and each == folder.quantisation.scheme]
@@ -97,14 +97,14 @@ class ServedBase:
         # A user who asks for a quantised base gets it under plain adapters too.
         if adapter.scheme != held and (adapter.scheme or self._follows_adapters):
             raise UserError(
-                f"the adapter {adapter.path} was trained on {_weights(adapter.scheme)}, and would answer differently "
+                f"the adapter {adapter.label} was trained on {_weights(adapter.scheme)}, and would answer differently "
                 f"on {self._folder.name} as it is served, with {_weights(held)}. Serve its base "
                 f"{f'with --quantization {adapter.scheme}' if adapter.scheme else 'unquantised'}, or its run's export. "
-                f"{OTHER_BASE}"
+                f"{_OTHER_BASE}"
             )
 
     def _check_weights(self, adapter: TrainedOn) -> None:
-        named, served = adapter.name or "its base", self._folder.name
+        named, served = adapter.base or "its base", self._folder.name
         if own := adapter.fingerprint(self._stored_as):
             # Either one may be stored with the codes that quantising the other gives.
             is_other = not any(own.get(key) in self.fingerprint.values() for key in (AS_STORED, *self._stored_as))
@@ -113,13 +113,13 @@ class ServedBase:
             is_other = merged is not None and merged[AS_STORED] == self.fingerprint[AS_STORED]
         if is_other:
             raise UserError(
-                f"the adapter {adapter.path} was trained on another base model than {served}: the weights differ. "
-                f"Serve it on {named} as that was in training, or serve its run's export without it. {OTHER_BASE}"
+                f"the adapter {adapter.label} was trained on another base model than {served}: the weights differ. "
+                f"Serve it on {named} as that was in training, or serve its run's export without it. {_OTHER_BASE}"
             )
         if not own:
             logger.warning(
                 "The adapter %s has no fingerprint of its base, and %s is not on this host, so %s is taken to be it.",
-                *(adapter.path, named, served),
+                *(adapter.label, named, served),
             )
 
 

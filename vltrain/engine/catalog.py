@@ -78,7 +78,7 @@ class Catalog:
             try:
                 adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
                 if not self._options.allow_other_base:
-                    self._weights.check(TrainedOn(folder))
+                    self._weights.check(TrainedOn(name, folder))
             except UserError:
                 _drop(self._loop, self._ranks, number)
                 raise

@@ -56,7 +56,7 @@ class Service:
         pipeline = open_pipeline(folder, options)
         adapters = [str(find_adapter(str(path))) for path in options.lora_modules.values()]
         largest = largest_input(pipeline, adapters, options)
-        trained_on = [] if options.allow_other_base else [TrainedOn(path) for path in adapters]
+        trained_on = [] if options.allow_other_base else list(map(TrainedOn, options.lora_modules, adapters))
         weights = ServedBase(folder, options.quantization, trained_on)
         for adapter in trained_on:
             weights.check(adapter)
