@@ -38,7 +38,7 @@ def test_blocks_are_shared_only_within_a_caller_or_a_salt(server, route):
     assert all(map(hits, CALLERS))
 
 
-@pytest.mark.parametrize(("seed", "route"), enumerate(["chat/completions", "embeddings"]))
+@pytest.mark.parametrize(("seed", "route"), [(0, "chat/completions"), (1, "embeddings")])
 def test_an_image_s_features_are_a_caller_s_own(server, seed, route):
     body = {"messages": on_the_wire(chat([noise(32, 32, seed)]))}
     body |= {} if route == "embeddings" else {"max_tokens": 1}

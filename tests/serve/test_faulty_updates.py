@@ -53,8 +53,8 @@ def state(client):
     [
         {},
         {"quantization": "int8"},
-        {"quantization": "nf4", "dtype": "float16"},
-        pytest.param({"dtype": "float16"}, marks=pytest.mark.full),
+        {"dtype": "float16"},
+        pytest.param({"quantization": "nf4", "dtype": "float16"}, marks=pytest.mark.full),
         pytest.param({"tensor_parallel_size": 2, "quantization": "int4"}, marks=ON_TWO),
         pytest.param({"pipeline_parallel_size": 2}, marks=ON_TWO),
     ],

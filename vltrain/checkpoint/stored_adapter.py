@@ -26,7 +26,6 @@ from vltrain.models.family import Names
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
 from vltrain.platform.device import dtype_name
-from vltrain.platform.paths import cause_and_cure
 
 CONFIG_FILE, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 # Each of these changes what the factors mean, and some leave no trace in the tensors' names.
@@ -58,8 +57,6 @@ def adapter_faults(path: str) -> Iterator[None]:
             yield
         except UserError:
             raise
-        except OSError as error:
-            raise UserError(f"it can't be read {cause_and_cure(error)}.") from None
         except Exception as error:
             raise UserError(f"it can't be loaded ({error!r:.200}). Check its files, and the free memory.") from None
 
@@ -228,8 +225,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _read_tensors(file: Path) -> dict[str, Tensor]:
     try:
         stored = load(file.read_bytes())  # not mapped: the file may be overwritten while it is served
-    except PermissionError as error:
-        raise UserError(f"{file.name} can't be read {cause_and_cure(error)}.") from None
     except (SafetensorError, OSError) as error:
         raise UserError(f"{file.name} is missing or damaged ({error}). Save the adapter as safetensors.") from None
     if faulty := [
