@@ -166,7 +166,7 @@ def test_resuming(tiny, tmp_path, task, keeps_references):
     recipes = [recipe_for(tiny("llama"), data, tmp_path / name, **settings) for name in ("run", "unbroken")]
     train_before(4, recipes[0])
     if not keeps_references:
-        (tmp_path / "run/references.safetensors").unlink()
+        (tmp_path / "run/references.jsonl").unlink()
     with patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as forward, without_probes():
         resumed = run(recipes[0])
     assert forward.call_count == (2 if keeps_references else 4)

@@ -13,7 +13,7 @@ from tests.support.samples import chat, noise, write_records
 from vltrain.cli.export import export
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.layers.linear import Linear
-from vltrain.training.checkpoints import find_checkpoint
+from vltrain.training.retention import find_checkpoint
 
 RECORDS = [chat(["Hi"], "Hello there"), chat([noise(120, 120), "What?"], "noise")]
 

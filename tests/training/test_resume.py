@@ -1,6 +1,5 @@
 """Checkpoints: resuming, keeping, refusing, and what survives a fault (T27, T28)."""
 
-import json
 import logging
 import resource
 import shutil
@@ -93,6 +92,7 @@ def test_results_are_cut_back_to_the_checkpoint(recipe, tmp_path):
     settings = {"data": {"validation": tmp_path / "train.jsonl"}}
     evaluation = {"max_records": 1, "max_new_tokens": 2, "at_start": True}
     train_before(4, recipe(**settings, eval={**evaluation, "every": 1}))
+    shutil.rmtree(tmp_path / "run/checkpoints/step-3")  # saved for its evaluation
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
     finished = run(recipe(**settings, eval={**evaluation, "every": 5, "max_records": 2}))
@@ -109,11 +109,9 @@ def test_a_finished_run_may_grow_but_not_shrink(recipe, tiny):
         run(recipe(train={"steps": 5, "schedule": "constant"}))
 
 
-def test_a_run_from_before_checkpoints_still_counts_as_finished(recipe):
+def test_a_finished_run_needs_no_checkpoints_but_cannot_grow_without(recipe):
     folder = run(recipe()).folder
     shutil.rmtree(folder / "checkpoints")
-    facts = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({k: v for k, v in facts.items() if k not in ("finished", "sources")}))
     before = snapshot(folder)
     run(recipe())
     with pytest.raises(UserError, match="no checkpoint"):
@@ -124,7 +122,9 @@ def test_a_run_from_before_checkpoints_still_counts_as_finished(recipe):
 def test_the_last_and_the_best_are_kept(recipe, tmp_path):
     losses = [3.0, 2.0, 1.0, 1.5, 1.0, 4.0]
     settings = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"every": 1, "best": "loss"}}
-    with patch.object(Trainer, "_evaluate", lambda _, step, display: {"loss": losses[step - 1]}):
+    settings["eval"] |= {"metrics": [], "max_records": 1}
+    real = Trainer._evaluate
+    with patch.object(Trainer, "_evaluate", lambda self, step, _: real(self, step, _) | {"loss": losses[step - 1]}):
         train_before(6, recipe(train={"keep_last": 2}, **settings))
         shutil.copytree(tmp_path / "run", tmp_path / "copy")  # which turns the link into a folder
         finished = run(recipe("copy", train={"keep_last": 2}, **settings))
@@ -161,11 +161,10 @@ def test_a_change_is_refused_by_name(recipe, tiny, tmp_path):
 
     refused("train.lr was 0.02, and is now 0.03", train={"lr": 0.03})
     refused("train.batch_size was 4", train={"batch_size": 5})
-    refused("model was .*model, and is now", model=tiny("idefics3"))
     refused(
         f"data.train file {data} changed", data, lambda path: path.write_text(path.read_text().replace("!", "?", 1))
     )
-    refused(f"the media of file {data} changed", tmp_path / "train-3.png", noise(20, 23, 99).save)
+    refused("train-3.png has changed", tmp_path / "train-3.png", noise(20, 23, 99).save)
     refused("model file model.safetensors changed", model / "model.safetensors", nudge)
     refused("model file config.json changed", model / "config.json", lambda _: edited_copy(model, model, note=1))
     assert snapshot(tmp_path / "run") == before

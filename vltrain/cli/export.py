@@ -33,9 +33,9 @@ def export(
         from vltrain.checkpoint.folder import ModelFolder
         from vltrain.checkpoint.hub import reading
         from vltrain.platform.device import DTYPES, claim_device
-        from vltrain.training.checkpoints import find_checkpoint
         from vltrain.training.exporting import Exporter, quantise_model
         from vltrain.training.replacing import require_empty
+        from vltrain.training.retention import find_checkpoint
 
         with reading(checkpoint):
             is_model = quantize and (not checkpoint.exists() or (checkpoint / "config.json").is_file())
@@ -65,7 +65,7 @@ def export(
         exporter.write_export(targets[0], claim_device(), dtype, check, quantize, replace=False)
         if adapter:
             exporter.write_adapter(targets[1], replace=False)
-        best = f", the best by {found.manifest.best_by}" if getattr(found.manifest, "best_by", None) else ""
+        best = f", the best by {found.manifest.best_by}" if found.manifest.best_by else ""
         print(f"Exported step {found.manifest.progress.step}{best}. Serve it with: python {folder / 'server.py'}")
 
 

@@ -40,14 +40,14 @@ def cached(key: Any, write: Callable[[Path], None], is_current: Callable[[Path],
 
     It holds records, so it is private, and users who share the cache have entries of their own.
     """
-    name = hashlib.sha256(_code() + ascii((os.getuid(), key)).encode()).hexdigest()[:32]
+    name = hashlib.sha256(_code() + ascii((os.geteuid(), key)).encode()).hexdigest()[:32]
     root = typed_path(os.environ.get("VLTRAIN_DATA_CACHE") or cache_folder() / "data")
     with ExitStack() as stack:
         try:
             root.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(root / f"{name}.lock", mode=0o600))
-            if not os.access(root, os.W_OK) or any(
-                path.lstat().st_uid != os.getuid() for path in root.glob(f"{name}.*")
+            if not os.access(root, os.W_OK, effective_ids=True) or any(
+                path.lstat().st_uid != os.geteuid() for path in root.glob(f"{name}.*")
             ):
                 raise PermissionError("it is another user's")
         except (OSError, NotImplementedError) as error:

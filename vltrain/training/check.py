@@ -15,10 +15,11 @@ from vltrain.platform.gpus import Gpu, gpu_of
 from vltrain.platform.paths import typed_path
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, DamagedError
 from vltrain.training.data_check import Faults, report_data, shown
-from vltrain.training.identity import refuse_other_recipe
+from vltrain.training.identity import Sources, model_settings, refuse_changes, refuse_other_recipe, source_changes
 from vltrain.training.monitors import usable_monitors
-from vltrain.training.preparation import check_ranks, data_files, open_model, prepare
+from vltrain.training.preparation import Materials, check_ranks, data_files, open_model, prepare
 from vltrain.training.recipe import Recipe
+from vltrain.training.record_list import continued_sources
 from vltrain.training.run_folder import RunFolder
 from vltrain.training.sizing.report import report_fit, report_plan
 from vltrain.training.sizing.setting import Setting
@@ -45,11 +46,12 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
     materials, fault, faults = None, None, Faults()
     usable_monitors(recipe)
     try:
-        _check_output(recipe)
+        begun = _check_output(recipe)
         if has_tokenizer(folder) or also_verify:
             materials = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults)
             make_task(recipe, materials.train)
             report_data(recipe, materials, faults, decode)
+            _check_sources(recipe, materials, begun)
         else:
             for key in ("train", "validation"):
                 data_files(recipe, key)
@@ -74,14 +76,27 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
         report_fit(setting)
 
 
-def _check_output(recipe: Recipe) -> None:
-    path = typed_path(recipe.output)
+def _check_output(recipe: Recipe) -> Sources | None:
+    """Gives the digests of the run that the output holds."""
+    path, begun = typed_path(recipe.output), None
     with located(recipe.where("output")):
         if finished := RunFolder(path).inspect():
             refuse_other_recipe(recipe, finished.recipe, "a finished run")
+            begun = finished.facts["sources"]
         for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
             with suppress(DamagedError):  # the run passes over it
-                refuse_other_recipe(recipe, Checkpoint.open(newest).manifest.origin.recipe, "checkpoints")
+                refuse_other_recipe(recipe, (origin := Checkpoint.open(newest).manifest.origin).recipe, "checkpoints")
+                begun = origin.sources
+    return begun
+
+
+def _check_sources(recipe: Recipe, materials: Materials, begun: Sources | None) -> None:
+    """All but the weights, which a check doesn't read."""
+    if begun:
+        with located(recipe.where("output")):
+            sources = continued_sources(materials, begun, recipe, RunFolder(typed_path(recipe.output)), ONE_PROCESS)
+            sources["model"] = begun["model"] | model_settings(materials.pipeline.folder)
+            refuse_changes(recipe, source_changes(begun, sources), "a run of different data or another model")
 
 
 def _ranks_and_nodes(recipe: Recipe, hardware: Hardware) -> tuple[int, int]:

@@ -1,9 +1,9 @@
 """Checkpoint folders: written under a hidden name, renamed when whole, and checked before they are trusted."""
 
+import errno
 import hashlib
 import json
 import logging
-import math
 import re
 import shutil
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from vltrain.errors import UserError
 from vltrain.models.heads import ScoreConfig
-from vltrain.platform.paths import sync, write_whole
+from vltrain.platform.paths import cause_and_cure, sync, write_whole
 from vltrain.training.identity import Sources, file_digest
 from vltrain.training.probes import Probe
 from vltrain.training.state import SavedState
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT = 1
 _MANIFEST = "checkpoint.json"
-_LOWER_IS_BETTER = {"loss", "mse"}
 
 
 class DamagedError(UserError):
@@ -53,6 +52,9 @@ class Progress(BaseModel):
     awaiting_gradient: list[str] = []
     skipped: list[str] = []
     evaluation: dict[str, float] = {}  # at this step, if there was one
+    fingerprints: dict[str, str] = {}  # by metric: of the records and the settings that it was measured with
+    awaits_evaluation: bool = False
+    is_provisional: bool = False  # saved only in case the evaluation fails, and removed once there is a newer one
     probes: list[Probe] = []
 
 
@@ -60,16 +62,26 @@ class Manifest(BaseModel, ser_json_inf_nan="constants"):
     origin: Origin
     progress: Progress
     files: dict[str, str]  # SHA-256 by name
+    best_by: str | None = Field(None, exclude=True)  # the metric, when it is chosen for an export as the best
 
 
 def _digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {"format": CHECKPOINT_FORMAT, **manifest.model_dump()}
+    write_whole(folder / _MANIFEST, json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     manifest: Manifest
+
+    @property
+    def step(self) -> int:
+        return self.manifest.progress.step
 
     @staticmethod
     def open(path: Path) -> "Checkpoint":
@@ -118,6 +130,10 @@ class Checkpoints:
         found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
         return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
+    def opened(self) -> list[Checkpoint]:
+        """Those whose manifest is whole, the newest first."""
+        return [each for each in map(_open_or_fault, self.paths()) if isinstance(each, Checkpoint)]
+
     def newest_whole(self) -> Checkpoint | None:
         faults: list[str] = []
         for path in self.world.on_first(self.paths):
@@ -138,7 +154,7 @@ class Checkpoints:
     def tidy(self) -> None:
         """On rank 0. Remove what a killed run left half written, and keep what is damaged under another name."""
         for path in self.folder.glob(".step-*"):
-            _remove(path)
+            remove(path)
         for path in self._damaged:
             earlier = len(list(self.folder.glob(f"damaged-{path.name}-*")))
             path.rename(path.with_name(f"damaged-{path.name}-{earlier + 1}"))
@@ -149,12 +165,12 @@ class Checkpoints:
         partial, own = target.with_name(f".{target.name}"), f"state-{world.rank:05}.safetensors"
 
         def write_own() -> str:
-            partial.mkdir(parents=True, exist_ok=True)
+            for folder in (self.folder, partial):
+                folder.mkdir(mode=0o700, exist_ok=True)
             return write(partial / own)
 
         def commit() -> None:
-            content = {"format": CHECKPOINT_FORMAT, **manifest.model_dump()}
-            write_whole(partial / _MANIFEST, json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n")
+            _write_manifest(partial, manifest)
             partial.rename(target)
             sync(self.folder)
 
@@ -167,54 +183,30 @@ class Checkpoints:
             raise
         return Checkpoint(target, manifest)
 
+    def amend(self, checkpoint: Checkpoint, origin: Origin, progress: Progress) -> Checkpoint:
+        """With what is known only after its evaluation."""
+        manifest = Manifest(origin=origin, progress=progress, files=checkpoint.manifest.files)
+        self.world.on_first(lambda: self._writing(checkpoint.path, lambda: _write_manifest(checkpoint.path, manifest)))
+        return Checkpoint(checkpoint.path, manifest)
+
     def _writing(self, target: Path, action: Callable[[], Any]) -> Any:
         try:
             return action()
         except OSError as error:
             kept = f"it resumes from {paths[0].name}" if (paths := self.paths()) else "it starts from the beginning"
+            fewer = ", or set train.keep_last" * (error.errno in (errno.ENOSPC, errno.EDQUOT))
             raise UserError(
-                f"the checkpoint {target} can't be written ({error.strerror}). Free some space, or set "
-                f"train.keep_last, and run the same command again: {kept}."
+                f"the checkpoint {target} can't be written {cause_and_cure(error)}{fewer}, and run the same command "
+                f"again: {kept}."
             ) from None
 
-    def _best(self, metric: str) -> tuple[float, Path | None]:
-        """The earliest of those that scored best."""
-        opened = (each for each in map(_open_or_fault, reversed(self.paths())) if isinstance(each, Checkpoint))
-        scores = [(_score(metric, each.manifest.progress.evaluation), each.path) for each in opened]
-        return max([(-math.inf, None), *scores], key=lambda pair: pair[0])
 
-    def beaten(self, metric: str, evaluation: dict[str, float]) -> bool:
-        return _score(metric, evaluation) > self._best(metric)[0]
-
-    def prune(self, keep_last: int | None, best_by: str | None) -> None:
-        """On rank 0."""
-        best, link = best_by and self._best(best_by)[1], self.folder / "best"
-        try:
-            if best and link.resolve() != best.resolve():
-                (fresh := self.folder / ".best").unlink(missing_ok=True)
-                fresh.symlink_to(best.name)
-                if link.is_dir() and not link.is_symlink():  # the run was copied by something that follows links
-                    _remove(link)
-                fresh.replace(link)
-        except OSError as error:
-            logger.warning("%s can't be linked (%s). The best checkpoint is %s.", link, error.strerror, best)
-        for path in self.paths()[keep_last:] if keep_last else ():
-            if path != best and path.resolve() != link.resolve():
-                _remove(path.rename(path.with_name(f".{path.name}")))  # no half of one keeps its name
-
-
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     """A link goes, but not what it leads to."""
     try:
         path.unlink() if path.is_symlink() else shutil.rmtree(path)
     except OSError as error:
         logger.warning("%s can't be removed (%s).", path, error.strerror)
-
-
-def _score(metric: str, evaluation: dict[str, float]) -> float:
-    """Higher is better."""
-    value = evaluation.get(metric, math.nan)
-    return -math.inf if math.isnan(value) else -value if metric in _LOWER_IS_BETTER else value
 
 
 def _open_or_fault(path: Path) -> Checkpoint | str:
@@ -224,11 +216,8 @@ def _open_or_fault(path: Path) -> Checkpoint | str:
         return str(fault)
 
 
-def find_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint at a path, or a run folder's newest whole one. All its files are checked."""
-    for folder in (path / "checkpoints", path):
-        if newest := Checkpoints(folder, ONE_PROCESS).newest_whole():
-            return newest
+def open_checkpoint(path: Path) -> Checkpoint:
+    """All its files are checked."""
     if not (path / _MANIFEST).exists() and not any(path.glob("state-*")):
         raise UserError(f"{path} holds no checkpoint. Name a folder such as runs/mine/checkpoints/step-100.")
     opened = _checked(path, ONE_PROCESS)

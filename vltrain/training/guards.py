@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
-from vltrain.training.checkpoints import Progress
+from vltrain.training.checkpoints import Checkpoint, Progress
 from vltrain.training.loader import Step
 from vltrain.training.recipe import Recipe
 from vltrain.training.zero import StepResult
@@ -33,6 +33,16 @@ def check_finite(step: Step, loss: float, result: StepResult, dataset: Dataset) 
             f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {step.number} is not finite. The checkpoints "
             "are from before it. Start a run with a lower train.lr or a wider train.dtype, or check the step's "
             f"records: {', '.join(dataset.record(index).where for index in step.indices)}."
+        )
+
+
+def check_update(step: int, is_finite: bool, newest: Checkpoint | None) -> None:
+    """A step's loss is from before its update, so only the next step would notice this."""
+    if not is_finite:
+        kept = f"The newest checkpoint is {newest.path}" if newest else "There is no earlier checkpoint"
+        raise UserError(
+            f"training diverged: after the update of step {step}, the model's weights or outputs are not finite (NaN "
+            f"or infinity), so it was not saved. {kept}. Start a run with a lower train.lr or a wider train.dtype."
         )
 
 

@@ -1,25 +1,37 @@
 """A job from start to end: whether it begins, resumes or is done already, and its export."""
 
 import logging
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from datetime import datetime
 
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.data.index import Scope
+from vltrain.data.index import BadRecord, Scope
 from vltrain.errors import UserError, located
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
+from vltrain.platform.terminal import lossy_output
 from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.exporting import Exporter
-from vltrain.training.identity import data_sources, model_sources, refuse_changes, refuse_other_recipe, source_changes
+from vltrain.training.identity import (
+    Sources,
+    model_settings,
+    model_weights,
+    refuse_changes,
+    refuse_other_recipe,
+    source_changes,
+    template_sources,
+)
 from vltrain.training.preparation import Materials, check_ranks, open_model, prepare
 from vltrain.training.recipe import Recipe
+from vltrain.training.record_list import continued_sources
+from vltrain.training.retention import to_export
 from vltrain.training.run_folder import Finished, Run, RunFolder
+from vltrain.training.stopping import stop_on_signals
 from vltrain.training.trainer import Trainer
 from vltrain.training.world import World, join_world, launched_ranks
 
@@ -31,7 +43,7 @@ def train(recipe: Recipe) -> Run:
 
     An interrupted run resumes from its newest whole checkpoint, and a finished one is returned as it is.
     """
-    with open_job(recipe) as job:
+    with lossy_output(), stop_on_signals(), open_job(recipe) as job:
         if job.is_done:
             logger.warning("%s already holds this run, finished. Nothing to do.", job.run.folder)
             return job.run
@@ -49,7 +61,7 @@ def open_job(recipe: Recipe, model: ModelFolder | None = None, only: Collection[
 
 
 class Job:
-    """Making one checks all that can be checked before weights are loaded, and changes nothing."""
+    """Making one checks all that can be checked before weights are loaded, and changes no result."""
 
     def __init__(
         self, recipe: Recipe, world: World, stack: ExitStack, model: ModelFolder | None, only: Collection[str] | None
@@ -62,9 +74,8 @@ class Job:
             self._check_shared()
             if finished:
                 refuse_other_recipe(recipe, finished.recipe, "a finished run")
-            length = {key: getattr(recipe.train, key) for key in ("steps", "epochs")}
-            may_go_on = not finished or not length.items() <= finished.recipe["train"].items()
-            self.resumed = self.checkpoints.newest_whole() if may_go_on else None
+            is_as_asked = bool(finished and world.on_first(lambda: self._is_as_asked(finished)))
+            self.resumed = None if is_as_asked else self.checkpoints.newest_whole()
             earlier = self.resumed.manifest.origin if self.resumed else None
             if earlier:
                 refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
@@ -76,18 +87,51 @@ class Job:
                 lambda: choose_kernels(world.device, DTYPES[self._dtype.name], recipe.train.kernels)
             )
         started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
-        folder = world.together(lambda: open_model(recipe, model, earlier.model_path if earlier else None))
-        self.materials = world.together(
-            lambda: prepare(recipe, folder, datetime.fromisoformat(started), Scope(only=only))
+        earlier_path = (
+            earlier.model_path if earlier and earlier.recipe["model"] == recipe.filled_in()["model"] else None
         )
+        folder = world.together(lambda: open_model(recipe, model, earlier_path))
+        # These are read before the data's check, which may take hours.
+        settings, template = world.on_first(lambda: (model_settings(folder), template_sources(recipe)))
+        self.materials = world.together(lambda: self._prepare(folder, started, only, earlier))
         stack.callback(self.materials.close)
-        self.origin = self._origin(self.materials, started)
+        for rank, fingerprint in enumerate(fingerprints := world.gather(self.materials.fingerprint)):
+            if fingerprint != fingerprints[0]:
+                raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
+        with located(recipe.where("model")):
+            sources = {"model": model_weights(folder, world) | settings, "chat_template": template}
         with located(recipe.where("output")):
-            if finished:
-                self._compare_with_finished(finished)
+            begun = earlier.sources if earlier else finished.facts["sources"] if finished else None
+            sources |= continued_sources(self.materials, begun, recipe, self.folder, world)
+            self.origin = self._origin(sources, started)
             if earlier:
                 self._compare_with_checkpoints(earlier)
-        self.is_done = bool(finished and finished.facts["steps"] == self.origin.steps)
+            elif finished:
+                self._compare_with_finished(finished)
+        self.is_done = bool(is_as_asked and finished and finished.facts["steps"] == self.origin.steps)
+
+    def _is_as_asked(self, finished: Finished) -> bool:
+        """Whether the export is there, of a run of this length, and of the checkpoint that this recipe would choose."""
+        asked = [
+            (each.train.steps, each.train.epochs, each.exports_best and each.eval.best)
+            for each in (self.recipe, Recipe.model_validate(finished.recipe))
+        ]
+        return bool(finished.facts["finished"]) and self.run.export.exists() and asked[0] == asked[1]
+
+    def _prepare(
+        self, folder: ModelFolder, started: str, only: Collection[str] | None, earlier: Origin | None
+    ) -> Materials:
+        with self._noting_faults():
+            files = earlier.export_files if earlier else None
+            return prepare(self.recipe, folder, datetime.fromisoformat(started), Scope(only=only), earlier_files=files)
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except BadRecord as error:
+            self.folder.note_faults([error.fault])
+            raise
 
     def _check_shared(self) -> None:
         if self.world.size > 1:
@@ -100,14 +144,8 @@ class Job:
                     "not be whole. Put the output on a file system that all hosts share."
                 )
 
-    def _origin(self, materials: Materials, started: str) -> Origin:
-        recipe, world, folder = self.recipe, self.world, materials.pipeline.folder
-        for rank, fingerprint in enumerate(fingerprints := world.gather(materials.fingerprint)):
-            if fingerprint != fingerprints[0]:
-                raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
-        data = world.on_first(lambda: data_sources(recipe, materials.train, materials.validation))
-        with located(recipe.where("model")):
-            sources = {"model": model_sources(folder, world), **data}
+    def _origin(self, sources: Sources, started: str) -> Origin:
+        recipe, materials, folder = self.recipe, self.materials, self.materials.pipeline.folder
         return Origin(
             recipe=recipe.filled_in(),
             steps=recipe.total_steps(len(materials.train)),
@@ -120,15 +158,14 @@ class Job:
         )
 
     def _compare_with_finished(self, finished: Finished) -> None:
-        facts, what = finished.facts, "a finished run of this recipe on different data or another model"
-        if "sources" in facts:
-            refuse_changes(self.recipe, source_changes(facts["sources"], self.origin.sources), what)
-        elif facts["data_fingerprint"] != self.materials.fingerprint:
-            refuse_changes(self.recipe, ["the records changed"], what)
-        if facts["steps"] != self.origin.steps and not self.resumed:
-            refuse_changes(
-                self.recipe, [f"{facts['steps']} steps, not {self.origin.steps}"], "a finished run with no checkpoint"
-            )
+        """Of a run that won't resume. If its export is gone, it is trained again, to the same result."""
+        recipe, facts, before = self.recipe, finished.facts, Recipe.model_validate(finished.recipe)
+        changes = source_changes(facts["sources"], self.origin.sources)
+        refuse_changes(recipe, changes, "a finished run of this recipe on different data or another model")
+        changes = [f"{facts['steps']} steps, not {self.origin.steps}"] * (facts["steps"] != self.origin.steps)
+        if (before.exports_best and before.eval.best) != (recipe.exports_best and recipe.eval.best):
+            changes.append("eval.best or export.checkpoint now chooses another step")
+        refuse_changes(recipe, changes, "a finished run with no checkpoint")
 
     def _compare_with_checkpoints(self, earlier: Origin) -> None:
         origin = self.origin
@@ -137,6 +174,9 @@ class Job:
             source_changes(earlier.sources, origin.sources),
             "checkpoints of different data or another model",
         )
+        if earlier.head and origin.head and earlier.head.labels != origin.head.labels:
+            change = f"the classes were {', '.join(earlier.head.labels[:20])}"
+            refuse_changes(self.recipe, [change], "checkpoints of a classifier of other classes")
         if origin.steps < earlier.steps:
             change = f"it had {earlier.steps} steps, and train.steps or train.epochs now gives {origin.steps}"
             refuse_changes(self.recipe, [change], "a longer run")
@@ -148,7 +188,7 @@ class Job:
         parts = (self.recipe, self.origin, self.materials, self.folder, self.checkpoints, self.world)
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         try:
-            with using(self._kernels), closing(Trainer(*parts)) as trainer:
+            with using(self._kernels), self._noting_faults(), closing(Trainer(*parts)) as trainer:
                 last = trainer.run(self.resumed)
         except torch.OutOfMemoryError as error:
             raise UserError(
@@ -159,14 +199,18 @@ class Job:
         release_memory()  # for the export, and for an engine that the caller may open next
         return last
 
-    def export(self, checkpoint: Checkpoint) -> None:
+    def export(self, last: Checkpoint) -> None:
         def write() -> None:
-            exporter, adapter = Exporter(checkpoint), self.run.folder / "adapter"
-            exporter.write_adapter(adapter) if exporter.has_adapter else shutil.rmtree(adapter, ignore_errors=True)
+            chosen = to_export(self.checkpoints, last, self.recipe)
+            # The base model may have moved since that step.
+            origin = self.origin.model_copy(update={"dtype": chosen.manifest.origin.dtype})
+            exporter = Exporter(replace(chosen, manifest=chosen.manifest.model_copy(update={"origin": origin})))
+            if exporter.has_adapter:
+                exporter.write_adapter(self.run.folder / "adapter")
             exporter.write_export(
                 self.run.export, self.world.device, check=self.recipe.export.check, kernels=self.recipe.train.kernels
             )
             release_memory()
-            self.folder.mark(finished=True)
+            self.folder.mark(finished=True, exported_step=chosen.step)
 
         self.world.on_first(write)

@@ -77,6 +77,7 @@ class Loader:
 
     def steps(self, first: int, last: int) -> Iterator[Step]:
         self._last = last
+        self._damaged |= self.dataset.lost.keys()
         self._start(first)
         try:
             yield from map(self._open, range(first, last + 1))
@@ -182,5 +183,5 @@ class Loader:
                 raise UserError(f"{min(lone)} Another rank could read it, so run the same command again.")
         faults = {index: fault for own in ranks for index, fault in own.items()}
         for fault in faults.values():
-            self.dataset.report(f"{fault} (Checkpoints resume only on unchanged files.)")
+            self.dataset.report(fault)
         return set(faults)

@@ -1,23 +1,21 @@
 """DPO's reference log-probabilities, when weights are tuned in full and the starting model would be lost."""
 
-import logging
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 
 from vltrain.data.dataset import Dataset
+from vltrain.platform.terminal import counting
 from vltrain.training.accumulation import Accumulator
+from vltrain.training.checkpoints import Origin
 from vltrain.training.loader import Loader
-
-logger = logging.getLogger(__name__)
-
-REFERENCES_FILE = "references.safetensors"
+from vltrain.training.run_folder import REFERENCES, RunFolder
 
 
 @dataclass(frozen=True)
@@ -35,33 +33,47 @@ class _InOrder:
         return list(self.indices[(step - 1) * self.batch_size : step * self.batch_size])
 
 
-def stored_references(path: Path | None, datasets: Sequence[Dataset]) -> list[np.ndarray]:
-    """[records, 2] for each dataset, with NaN where none is stored. A file that can't be read holds none."""
-    tables = [np.full((len(dataset), 2), np.nan, np.float32) for dataset in datasets]
-    with suppress(OSError, SafetensorError, KeyError, ValueError):
-        stored = load_file(path) if path else {}
-        for number, table in enumerate(tables):
-            known = stored[str(number)][: len(table)]
-            table[: len(known)] = known
-    return tables
+def _keys(dataset: Dataset, origin: Origin) -> list[str]:
+    """Of all that decides a record's values, so that no record can get another's."""
+    model = [list(origin.sources["model"].values()), origin.export_files, origin.dtype, dataset.reader.max_length]
+    readings = [hashlib.sha256(ascii((model, file.reading)).encode()).hexdigest() for file in dataset.files]
+    contents = ((readings[each.file], each.digest, [own for _, own in each.media]) for each in dataset.listing())
+    return [hashlib.blake2b(ascii(content).encode(), digest_size=12).hexdigest() for content in contents]
 
 
-def store_references(path: Path, tables: Sequence[np.ndarray]) -> None:
-    with suppress(OSError, SafetensorError):  # it only spares a resumed run the work
-        path.unlink(missing_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        save_file({str(number): table for number, table in enumerate(tables)}, partial)
-        partial.replace(path)
+def _stored(path: Path) -> Iterator[tuple[str, tuple[float, float]]]:
+    with suppress(OSError), path.open("rb") as file:  # the file only spares the work
+        for line in file:
+            with suppress(ValueError, TypeError):  # a kill may have cut it off
+                key, chosen, rejected = json.loads(line)
+                yield key, (float(chosen), float(rejected))
 
 
 @torch.no_grad()
-def fill_references(table: np.ndarray, wanted: Sequence[int], loader: Loader, accumulator: Accumulator) -> None:
-    """Through the training ranks themselves, so that no layout needs room for a second model."""
-    plan = _InOrder([index for index in wanted if np.isnan(table[index, 0])], loader.setting.recipe.train.batch_size)
-    if plan.indices:
-        logger.info("Computing the reference log-probabilities of %d pair(s).", len(plan.indices))
-    loader.plan = plan
-    for step in loader.steps(1, plan.steps):
-        for share in loader.world.gather_shares(accumulator.run(loader, step).tally.results()):
-            for index, result in share.items():
+def reference_table(
+    wanted: Sequence[int], loader: Loader, accumulator: Accumulator, origin: Origin, folder: RunFolder
+) -> np.ndarray:
+    """[records, 2]. What is not stored goes through the training ranks, so that none needs room for a second model."""
+    dataset, world = loader.dataset, loader.world
+    keys = _keys(dataset, origin) if world.rank == 0 else []
+
+    def read() -> np.ndarray:
+        stored = dict(_stored(folder.path / REFERENCES))
+        return np.array([stored.get(key, (np.nan, np.nan)) for key in keys], np.float32)
+
+    table = np.array(world.on_first(read))
+    missing = [index for index in wanted if np.isnan(table[index, 0]) and index not in dataset.lost]
+    loader.plan = plan = _InOrder(missing, loader.setting.recipe.train.batch_size)
+    computed: set[int] = set()
+    with counting("Reference log-probabilities", len(missing), world.rank == 0 and bool(missing)) as advance:
+        for step in loader.steps(1, plan.steps):
+            shares = world.gather_shares(accumulator.run(loader, step).tally.results())
+            for index, result in (each for share in shares for each in share.items()):
                 table[index] = result.outputs
+                computed.add(index)
+                if keys and np.isfinite(result.outputs).all():
+                    folder.append(REFERENCES, [keys[index], *table[index].tolist()])
+            advance(len(step.indices))
+    for index in set(missing) - computed:  # it may be readable again by its step
+        dataset.lost[index] = "it could not be read when its reference was computed."
+    return table

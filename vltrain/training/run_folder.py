@@ -2,7 +2,12 @@
 
 import fcntl
 import json
+import logging
+import math
+import os
 import secrets
+import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,10 +18,19 @@ from typing import Any, TextIO
 import yaml
 
 from vltrain.errors import UserError
-from vltrain.platform.paths import sync, write_whole
+from vltrain.platform.paths import cause_and_cure, sync, write_whole
+
+logger = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
-_RESULTS = ("metrics.jsonl", "skipped.txt", "generations", "report.html", "export", "adapter")
+METRICS, REFERENCES, RECORD_LIST = "metrics.jsonl", "references.jsonl", "record-list.jsonl"
+_FAULTS = "reported-faults.jsonl"
+_MODELS = ("export", "adapter")
+_RESULTS = (
+    *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, _FAULTS),
+    *("skipped.txt", "report.html", "generations", *_MODELS),
+)
+_OWN = (*_RESULTS, "checkpoints", "profile", "tensorboard", "wandb", "references.safetensors")
 
 
 @dataclass(frozen=True)
@@ -38,12 +52,12 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The objects of metrics.jsonl."""
-        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text("utf-8").splitlines()]
+        return [json.loads(line) for line in (self.folder / METRICS).read_text("utf-8").splitlines()]
 
 
 @dataclass(frozen=True)
 class Finished:
-    """A run that has reached its export."""
+    """A run that has reached its export, even if it has been made longer since, or some of its results are gone."""
 
     recipe: dict[str, Any]
     facts: dict[str, Any]
@@ -56,25 +70,31 @@ class RunFolder:
         self.path = path
         self._lock: TextIO | None = None
         self._facts: dict[str, Any] = {}
+        self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
+        self._failed: set[str] = set()
 
     def open(self) -> Finished | None:
         """Claim the folder if it holds a run."""
+        self.inspect()
         if (self.path / "run.json").is_file():
-            self.inspect()
             self._claim()
         return self.inspect()
 
     def inspect(self) -> Finished | None:
         """Raises if the folder holds something other than a run that starting would destroy."""
-        if self.path.exists() and not self.path.is_dir():
+        if os.path.isfile(self.path):  # noqa: PTH113 (unlike the method, it takes a folder that is not ours)
             raise UserError(f"{self.path} is a file. Choose another output.")
         try:
             facts = json.loads((self.path / "run.json").read_text("utf-8"))
             version = facts["format"]
-            is_finished = facts.get("finished", True) and Run(self.path).export.exists()  # older runs have no such key
+            is_finished = facts["finished"] or any((self.path / name).exists() for name in _MODELS)
             recipe = yaml.safe_load((self.path / "recipe.yaml").read_text("utf-8")) if is_finished else None
+        except PermissionError as error:
+            raise UserError(
+                f"{error.filename} can't be read {cause_and_cure(error)}, or choose another output."
+            ) from None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-            if found := [name for name in ("run.json", "recipe.yaml", *_RESULTS) if (self.path / name).exists()]:
+            if found := [name for name in _RESULTS if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} holds {found[0]}, but is not a run that can be read. Move that elsewhere, or choose "
                     "another output."
@@ -86,7 +106,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         with self._writing():
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("a")
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -95,53 +115,96 @@ class RunFolder:
                     f"another run is writing to {self.path}. Wait for it, or choose another output."
                 ) from None
 
-    def start(self, recipe: Mapping[str, Any], facts: Mapping[str, Any], step: int) -> None:
-        """Cut the results back to those of the first `step` steps."""
+    def start(self, recipe: Mapping[str, Any], facts: Mapping[str, Any], step: int, is_evaluated: bool) -> None:
+        """Cut the results back to those of the first `step` steps, with the last one's evaluation or without."""
         if not self._lock:
             self._claim()
             if (self.path / "run.json").exists():
                 raise UserError(f"another run has just used {self.path}. Choose another output.")
+        self._make_private()
         self._facts = {"format": RUN_FORMAT, **facts}
         self.mark(finished=False)
+        end = (step, is_evaluated) if step else (-1, False)
         with self._writing():
             write_whole(self.path / "recipe.yaml", yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True))
-            metrics = self.path / "metrics.jsonl"
-            with metrics.open("a+b") as file:
+            with open(self.path / METRICS, "a+b", opener=_private) as file:
                 file.seek(0)
-                file.truncate(sum(map(len, takewhile(lambda line: step and _step_of(line) <= step, file))))
+                file.truncate(sum(map(len, takewhile(lambda line: _place_of(line) <= end, file))))
             for path in self.path.glob("generations/step-*.jsonl"):
-                number = path.stem.removeprefix("step-")
-                if number.isdecimal() and (not step or int(number) > step):
+                if (number := path.stem.removeprefix("step-")).isdecimal() and (int(number), True) > end:
                     path.unlink()
-            (self.path / "skipped.txt").unlink(missing_ok=True)
+            for name in ("skipped.txt", *([] if step else [_FAULTS])):
+                (self.path / name).unlink(missing_ok=True)
 
-    def mark(self, finished: bool) -> None:
+    def _make_private(self) -> None:
+        """It holds records. A folder with other things in it, such as a home folder, keeps its own permissions."""
+        entries = [path for path in self.path.iterdir() if not path.name.startswith(".")]
+        own = [path for path in entries if path.name in _OWN]
+        is_ours = len(own) == len(entries) and not self.path.stat().st_mode & stat.S_ISVTX
+        for path in [self.path] * is_ours + [path for path in own if path.name not in _MODELS]:
+            with suppress(OSError):  # not every file system has permissions
+                path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
+
+    def mark(self, finished: bool, **facts: Any) -> None:
         with self._writing():
-            write_whole(self.path / "run.json", json.dumps({**self._facts, "finished": finished}, indent=2) + "\n")
+            content = {**self._facts, **facts, "finished": finished}
+            write_whole(self.path / "run.json", json.dumps(content, indent=2) + "\n")
 
-    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with self._writing(), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps(metrics), file=file)
+    def write_record_list(self, lines: Iterable[str]) -> None:
+        with self._writing():
+            write_whole(self.path / RECORD_LIST, "".join(lines))
+
+    def append(self, name: str, value: Any) -> None:
+        """A line of JSON. While the file can't be written, its lines wait."""
+        self._unwritten[name] += _json(value).encode() + b"\n"
+        self._flush(name)
+
+    def _flush(self, name: str) -> None:
+        with self._logging(name), open(self.path / name, "ab", buffering=0, opener=_private) as file:
+            size, lines = file.tell(), self._unwritten[name]
+            try:
+                written = 0
+                while written < len(lines):
+                    written += file.write(lines[written:])
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(size)  # no half of a line stays
+                raise
+            lines.clear()
 
     def sync_metrics(self) -> None:
-        with self._writing():
-            sync(self.path / "metrics.jsonl")
+        self._flush(METRICS)
+        with self._logging(METRICS):
+            sync(self.path / METRICS)
 
     def write_generations(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         path = self.path / "generations" / f"step-{step}.jsonl"
-        with self._writing():
-            path.parent.mkdir(exist_ok=True)
-            write_whole(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        with self._logging("generations"):
+            path.parent.mkdir(0o700, exist_ok=True)
+            write_whole(path, "".join(_json(row, ensure_ascii=False) + "\n" for row in rows))
 
     def trace_path(self, step: int) -> Path:
         with self._writing():
-            (folder := self.path / "profile").mkdir(exist_ok=True)
+            (folder := self.path / "profile").mkdir(0o700, exist_ok=True)
         return folder / f"step-{step}.json"
 
     def write_skipped(self, faults: Iterable[str]) -> Path:
-        with self._writing():
-            write_whole(path := self.path / "skipped.txt", "".join(f"{fault}\n" for fault in faults))
-        return path
+        with self._logging("skipped.txt"):
+            write_whole(self.path / "skipped.txt", "".join(f"{fault}\n" for fault in faults))
+        return self.path / "skipped.txt"
+
+    def note_faults(self, faults: Iterable[str]) -> None:
+        """The bad records that the user has been told to mend, and that may therefore change."""
+        for fault in faults if self._lock else ():
+            self.append(_FAULTS, fault)
+
+    def noted_faults(self) -> list[str]:
+        faults = []
+        with suppress(OSError), (self.path / _FAULTS).open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    faults.append(json.loads(line))
+        return faults
 
     def leave_sign(self) -> Path:
         """A new file, for the other ranks to look for, in the folder or in the one where it will be made."""
@@ -156,18 +219,47 @@ class RunFolder:
             yield
         except OSError as error:
             raise UserError(
-                f"{self.path} can't be written ({error.strerror}). Free some space and run the same command again, or "
-                "choose another output."
+                f"{self.path} can't be written {cause_and_cure(error)}, and run the same command again, or choose "
+                "another output."
             ) from None
 
+    @contextmanager
+    def _logging(self, name: str) -> Iterator[None]:
+        """For what is worth less than the steps since the last checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._failed:
+                logger.warning("%s can't be written %s. Training goes on.", self.path / name, cause_and_cure(error))
+            self._failed.add(name)
+
     def close(self) -> None:
+        for name in (name for name, lines in self._unwritten.items() if lines):
+            self._flush(name)
         if self._lock:
             self._lock.close()
 
 
-def _step_of(line: bytes) -> float:
-    """A line that a crash cut off belongs to no step."""
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _json(value: Any, **options: Any) -> str:
+    """With null for a number that is not finite, which JSON doesn't have."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: finite(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(finite, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(value), **options)
+
+
+def _place_of(line: bytes) -> tuple[float, bool]:
+    """Its step, and whether it is that step's evaluation. A line that a crash cut off belongs to no step."""
     with suppress(ValueError, LookupError, TypeError):
         if line.endswith(b"\n"):
-            return float(json.loads(line)["step"])
-    return float("inf")
+            return float((metrics := json.loads(line))["step"]), "loss" not in metrics
+    return math.inf, False

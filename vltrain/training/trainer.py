@@ -1,6 +1,7 @@
 """The training loop."""
 
 import logging
+import math
 import time
 from collections import ChainMap
 from contextlib import nullcontext
@@ -20,9 +21,9 @@ from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, memory
 from vltrain.platform.gpus import gpu_of, peak_flops
-from vltrain.training import guards
+from vltrain.training import guards, retention
 from vltrain.training.accumulation import Accumulator
-from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin, Progress
+from vltrain.training.checkpoints import Checkpoint, Checkpoints, Manifest, Origin, Progress
 from vltrain.training.evaluation import Evaluator
 from vltrain.training.loader import Loader, Step
 from vltrain.training.metrics import measure
@@ -34,11 +35,13 @@ from vltrain.training.probes import Probe, Probing, probe_examples, probe_of, pr
 from vltrain.training.profiling import capacity_of, peak_memory, traced
 from vltrain.training.progress import ProgressDisplay
 from vltrain.training.recipe import Recipe
-from vltrain.training.references import REFERENCES_FILE, fill_references, store_references, stored_references
-from vltrain.training.run_folder import RunFolder
+from vltrain.training.record_list import is_list_of, list_lines
+from vltrain.training.references import reference_table
+from vltrain.training.run_folder import METRICS, RECORD_LIST, RunFolder
 from vltrain.training.sizing.memory import gathered_bytes
 from vltrain.training.sizing.setting import Setting
 from vltrain.training.state import write_state
+from vltrain.training.stopping import StopRequest, catch_signals
 from vltrain.training.tasks import AnswerLogprobs, make_task
 from vltrain.training.tuning import (
     frozen_stages,
@@ -77,8 +80,8 @@ class Trainer:
         self.evaluator = world.together(lambda: Evaluator(held_out, recipe, world, shared_cache)) if held_out else None
         self.tasks = [make_task(recipe, materials.train) for _ in materials.datasets]
         self.progress = Progress(awaiting_gradient=list(recipe.tune.trained()))
-        self._reported_faults = 0
-        self._references: list[np.ndarray] = []
+        self.newest: Checkpoint | None = None
+        self._reported_faults: set[str] = set()
         self.monitors = Monitors()
 
         self.skeleton = trainable_skeleton(source, recipe, world.mesh)
@@ -107,20 +110,13 @@ class Trainer:
 
     def run(self, resumed: Checkpoint | None) -> Checkpoint:
         """Gives the last step's checkpoint."""
-        recipe, world, steps, newest = self.recipe, self.world, self.origin.steps, resumed
-        world.together(self._check_room_to_evaluate)
-        if recipe.task == "dpo" and "full" in recipe.tune.trained().values():
-            self._take_references(resumed.manifest.progress.step if resumed else 0)
-        if resumed:
-            self._restore(resumed)
-        if self.dtype != torch.float16:
-            self.progress.loss_scale = 1.0
-        elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
-            self.progress.loss_scale = guards.FIRST_LOSS_SCALE
-        self._open_folder()
-        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display:
-            if recipe.eval.at_start and not resumed:
-                self._evaluate(0, display)
+        recipe, world, steps = self.recipe, self.world, self.origin.steps
+        self._prepare(resumed)
+        with ProgressDisplay(self.progress.step, steps, world.rank == 0) as display, catch_signals() as stop:
+            if resumed:
+                stop.saved(resumed.path)
+            if self.progress.awaits_evaluation or (recipe.eval.at_start and not resumed):
+                self._evaluate_saved(display, stop)
             self._started = time.perf_counter()
             for step in self.loader.steps(self.progress.step + 1, steps):
                 is_traced = step.number in recipe.train.profile and world.rank == 0
@@ -130,17 +126,63 @@ class Trainer:
                 if metrics:
                     self._record(metrics)
                     display.step(metrics)
-                is_last = step.number == steps
-                is_evaluated = is_last or step.number % recipe.eval.every == 0
-                self.progress.step = step.number
-                self.progress.evaluation = self._evaluate(step.number, display) if is_evaluated else {}
-                if is_last or step.number % recipe.train.save_every == 0 or self._is_best_so_far():
-                    display.status("saving")
-                    newest = self._save()
+                self._end_step(step.number, display, stop)
                 self._started = time.perf_counter()
         guards.check_all_learned(self.progress.awaiting_gradient)
-        assert newest
-        return newest
+        assert self.newest
+        return self.newest
+
+    def _prepare(self, resumed: Checkpoint | None) -> None:
+        recipe, self.newest = self.recipe, resumed
+        self.world.together(self._check_room_to_evaluate)
+        if resumed:
+            self.progress = progress = resumed.manifest.progress.model_copy()
+            self.materials.train.skipped.update(dict.fromkeys(progress.skipped))
+            lacks_score = recipe.eval.best and progress.step == self.origin.steps
+            progress.awaits_evaluation |= bool(lacks_score and recipe.eval.best not in progress.evaluation)
+        if self.dtype != torch.float16:
+            self.progress.loss_scale = 1.0
+        elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
+            self.progress.loss_scale = guards.FIRST_LOSS_SCALE
+        self._open_folder()
+        if recipe.task == "dpo" and "full" in recipe.tune.trained().values():
+            self._take_references()
+        if resumed:
+            self._restore(resumed)
+
+    def _end_step(self, number: int, display: ProgressDisplay, stop: StopRequest) -> None:
+        """An evaluation runs the user's code and takes more memory, so the step is saved before it."""
+        recipe, progress, is_last = self.recipe, self.progress, number == self.origin.steps
+        signal = next(filter(None, self.world.gather(stop.signal)), None)
+        progress.step, progress.evaluation, progress.fingerprints = number, {}, {}
+        progress.awaits_evaluation = bool(self.evaluator) and (is_last or number % recipe.eval.every == 0)
+        progress.is_provisional = not (signal or is_last or number % recipe.train.save_every == 0)
+        if progress.awaits_evaluation or not progress.is_provisional:
+            display.status("saving")
+            self.newest = self._save()
+            stop.saved(self.newest.path)
+        if signal:
+            raise stop.stopped(signal)
+        if progress.awaits_evaluation:
+            self._evaluate_saved(display, stop)
+
+    def _evaluate_saved(self, display: ProgressDisplay, stop: StopRequest) -> None:
+        """Evaluate the newest checkpoint's step, and add the results to it."""
+        progress, evaluator = self.progress, self.evaluator
+        with stop.at_once():
+            results = self._evaluate(progress.step, display)
+        self._report_skipped()
+        if not self.newest or not evaluator:
+            return
+        progress.evaluation = {name: value for name, value in results.items() if math.isfinite(value)}
+        progress.fingerprints = self.world.on_first(
+            lambda: {name: evaluator.fingerprint(name) for name in results if "/" not in name}
+        )
+        progress.awaits_evaluation = False
+        progress.is_provisional = progress.is_provisional and not self.world.on_first(self._is_best_so_far)
+        self.world.on_first(self.folder.sync_metrics)
+        self.newest = self.checkpoints.amend(self.newest, self.origin, progress.model_copy())
+        self.world.on_first(self._prune)
 
     def _step(self, step: Step) -> dict[str, Any]:
         """Gives its metrics, or none if all its records turned out damaged, and were skipped."""
@@ -211,13 +253,19 @@ class Trainer:
             )
 
     def _is_best_so_far(self) -> bool:
-        metric, evaluation = self.recipe.eval.best, self.progress.evaluation
-        return bool(metric and evaluation and self.world.on_first(lambda: self.checkpoints.beaten(metric, evaluation)))
+        if not (metric := self.recipe.eval.best) or not self.newest:
+            return False
+        own = Checkpoint(self.newest.path, Manifest(origin=self.origin, progress=self.progress, files={}))
+        return retention.ranked([*self.checkpoints.opened(), own], metric, own)[:1] == [own]
 
     def _save(self) -> Checkpoint:
         self.world.on_first(self.folder.sync_metrics)
         self.progress.skipped = list(self.materials.train.skipped)
-        self.progress.probes = self._probes()
+        self.progress.probes = probes = self._probes()
+        bounds = [torch.stack(each.values[0].aminmax()) for each in self.zero.fragments() if len(each.values[0])]
+        is_finite = all(np.isfinite(probe.outputs).all() for probe in probes)
+        is_finite &= not bounds or bool(torch.stack(bounds).isfinite().all())
+        guards.check_update(self.progress.step, all(self.world.gather(is_finite)), self.newest)
         checkpoint = self.checkpoints.save(
             self.origin,
             self.progress.model_copy(),
@@ -240,21 +288,20 @@ class Trainer:
         return probes
 
     def _prune(self) -> None:
-        self.checkpoints.prune(self.recipe.train.keep_last, self.recipe.eval.best)
+        retention.prune(self.checkpoints, self.recipe)
 
-    def _take_references(self, done: int) -> None:
+    def _take_references(self) -> None:
         """Before a checkpoint is restored, while the weights are still the starting model's."""
+        done, tables = self.progress.step, []
         covering = self.origin.steps if self.plan.mixture else done + 2 * self.plan.steps_per_epoch
         ahead = range(done + 1, min(self.origin.steps, covering) + 1)
         needed = sorted({index for step in ahead for index in self.plan.records_of(step)})
-        datasets, path = self.materials.datasets, self.folder.path / REFERENCES_FILE
-        self._references = self.world.on_first(lambda: stored_references(path if done else None, datasets))
         self.objective.task = task = AnswerLogprobs()
-        for dataset, table in zip(datasets, self._references, strict=True):
+        for dataset in self.materials.datasets:
             loader = Loader(dataset, self.plan, task, self.accumulator.setting, self.cache, self.world)
             wanted = needed if dataset is self.materials.train else range(len(dataset))
-            fill_references(table, wanted, loader, self.accumulator)
-        self.tasks = [make_task(self.recipe, self.materials.train, table) for table in self._references]
+            tables.append(reference_table(wanted, loader, self.accumulator, self.origin, self.folder))
+        self.tasks = [make_task(self.recipe, self.materials.train, table) for table in tables]
         self.objective.task = self.tasks[0]
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -263,18 +310,22 @@ class Trainer:
             for fragment in self.zero.fragments():
                 state.fill(self.skeleton, fragment)
 
-        self.progress = checkpoint.manifest.progress.model_copy()
-        self.materials.train.skipped.update(dict.fromkeys(self.progress.skipped))
         self.world.together(fill)
         self.zero.resume(self.progress.updates)
         logger.info("Resuming from %s.", checkpoint.path)
 
     def _open_folder(self) -> None:
-        recipe, world = self.recipe, self.world
+        recipe, world, train, sources = self.recipe, self.world, self.materials.train, self.origin.sources
+
+        def start() -> None:
+            self.folder.start(
+                self.origin.recipe, self._facts(), self.progress.step, not self.progress.awaits_evaluation
+            )
+            if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
+                self.folder.write_record_list(list_lines(train, sources))
+
         with located(recipe.where("output")):
-            world.on_first(lambda: self.folder.start(self.origin.recipe, self._facts(), self.progress.step))
-        if self._references and world.rank == 0:
-            store_references(self.folder.path / REFERENCES_FILE, self._references)
+            world.on_first(start)
         if world.rank == 0:
             self.monitors = Monitors.of(recipe, self.origin, self.materials, self.folder.path, self.progress.step)
         world.on_first(self.checkpoints.tidy)
@@ -295,15 +346,16 @@ class Trainer:
 
     def _record(self, metrics: dict[str, Any]) -> None:
         if self.world.rank == 0:
-            self.folder.append_metrics(metrics)
+            self.folder.append(METRICS, metrics)
             self.monitors.metrics(metrics)
 
     def _report_skipped(self) -> None:
-        faults = [fault for dataset in self.materials.datasets for fault in dataset.skipped]
-        if len(faults) > self._reported_faults and self.world.rank == 0:
+        faults = list({fault: None for dataset in self.materials.datasets for fault in dataset.skipped})
+        if len(faults) > len(self._reported_faults) and self.world.rank == 0:
+            self.folder.note_faults(fault for fault in faults if fault not in self._reported_faults)
             path = self.folder.write_skipped(faults)
             logger.warning("Skipped %d record(s), listed in %s. The first: %s", len(faults), path, faults[0])
-        self._reported_faults = len(faults)
+            self._reported_faults.update(faults)
 
     def _facts(self) -> dict[str, Any]:
         versions = {package: version(package) for package in ("torch", "deepspeed", "transformers")}
@@ -326,4 +378,4 @@ class Trainer:
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in metrics.items() if isinstance(value, float)}
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}

@@ -13,10 +13,10 @@ from vltrain.checkpoint.lora import initial_value
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, command_line
 from vltrain.parallel.mesh import SINGLE
-from vltrain.training.checkpoints import find_checkpoint
 from vltrain.training.distributed.placement import Placement
 from vltrain.training.distributed.processes import run_ranks, visible_gpus
 from vltrain.training.recipe import Recipe
+from vltrain.training.retention import find_checkpoint
 from vltrain.training.run_folder import Run
 from vltrain.training.shrunken import ShrunkenFolder
 from vltrain.training.tuning import trainable_skeleton
