@@ -35,4 +35,11 @@ task() {
     until wait; do :; done
     return $status
 }
-srun --kill-on-bad-exit=1 bash -c "$(declare -f task); task \"\$@\"" vltrain "$@"
+srun --kill-on-bad-exit=1 bash -c "$(declare -f task); task \"\$@\"" vltrain "$@" && exit
+status=$?
+
+# Slurm takes a preempted job that ends within its grace time for a failed one.
+if [[ $status = 143 && $(scontrol show job "$SLURM_JOB_ID") =~ JobState=RUNNING.*PreemptTime=[0-9] ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

@@ -198,10 +198,15 @@ def test_a_job_under_nohup_outlives_its_shell_and_a_hang_up(start):
     assert len(job.ranks()) == 2 and "Finishing" not in job.said()
 
 
-def test_slurm_s_task_outlives_the_ranks_that_it_stops(start, tmp_path):
+def test_a_job_that_slurm_preempts_saves_and_is_requeued(start, tmp_path):
     """Slurm signals the task, and kills all that is left when the task ends."""
     assert "\n#SBATCH --signal=TERM@" in (ROOT / "launch/slurm.sbatch").read_text()
-    stand_ins = {"scontrol": "echo 127.0.0.1", "srun": f'shift; echo $$ > {tmp_path}/task; exec "$@"'}
+    scontrol = f"""case "$1 $2" in
+        "show hostnames") echo 127.0.0.1;;
+        "show job") echo JobState=RUNNING PreemptTime=2026-01-01T00:00:00;;
+        requeue*) touch {tmp_path}/requeued;;
+    esac"""
+    stand_ins = {"scontrol": scontrol, "srun": f'shift; echo $$ > {tmp_path}/task; exec "$@"'}
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
@@ -210,6 +215,6 @@ def test_slurm_s_task_outlives_the_ranks_that_it_stops(start, tmp_path):
     job = start("bash launch/slurm.sbatch", PATH=f"{tmp_path}:{BIN}:{os.environ['PATH']}", **variables)
     job.train_a_little()
     os.kill(int((tmp_path / "task").read_text()), signal.SIGTERM)
-    assert job.process.wait() == 143 and not job.ranks()
+    assert job.process.wait() == 143 and not job.ranks() and (tmp_path / "requeued").exists()
     job.assert_saved()
     assert shlex.split(job.said().partition("To resume, run: ")[2].splitlines()[0]) == ["sbatch", *job.words[1:]]
