@@ -142,13 +142,17 @@ def test_an_export_of_the_first_release(asking, tmp_path, capsys):
     assert loss_by_eval(capsys, old.rename(tmp_path / "export"), table) == expected
 
 
-def test_init_keeps_an_export_s_settings(asking, instructed, tmp_path):
+def test_init_keeps_an_export_s_media_settings(asking, tmp_path):
     finished, table = asking
     init(str(finished.export), str(table), tmp_path / "recipe.yaml", columns=["image=scan", "answer=bin"])
     recipe = Recipe.from_file(tmp_path / "recipe.yaml")
     assert (recipe.media.max_image_tokens, recipe.media.video.model_dump()) == (32, VIDEO)
-    init(str(instructed[0].export), str(table), tmp_path / "second.yaml")
-    data = Recipe.from_file(tmp_path / "second.yaml").data
+
+
+def test_init_keeps_how_an_export_s_records_were_read(instructed, tmp_path):
+    finished, table = instructed
+    init(str(finished.export), str(table), tmp_path / "recipe.yaml")
+    data = Recipe.from_file(tmp_path / "recipe.yaml").data
     assert (data.question, data.system, data.columns) == (QUESTION, SYSTEM, COLUMNS)
 
 
