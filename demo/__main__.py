@@ -94,7 +94,7 @@ def main() -> None:
 
     console.rule("3. Asking the exported server")
     with exported_server(output / "export/server.py") as client, ThreadPoolExecutor(HELD_OUT_LABELS) as pool:
-        limit = recipe.eval.max_new_tokens
+        limit = int(recipe.eval.max_new_tokens)
         served = list(pool.map(lambda row: "".join(ask(client, QUESTION, [Path(row["media"][0])], limit)), last))
     show(last, {"before": [row["answer"] for row in before], "after": served})
     same = sum(answer == row["answer"] for answer, row in zip(served, last, strict=True))

@@ -198,7 +198,7 @@ class Evaluator:
                 encoder.cache.preload(example.media)
             return example
 
-        objective, tally, findings, scored = Objective(encoder, task), Tally(), Findings(), {}
+        objective, tally, findings, scored = Objective(encoder, task), Tally(), Findings(), dict[int, Item]()
         for group in fill_in_order([self.dataset.lengths[index] for index in self.share], self.pass_tokens):
             if examples := readable.read(self.share[group], load):
                 objective.sums(MicroBatch.of(list(examples.values())), tally)
