@@ -63,6 +63,7 @@ def state(client):
 def test_weights_that_are_not_finite(tiny, made, tmp_path, options):
     faults = [(LAST, NAN), (LAST, -INF), ("lm_head.weight", NAN), ("model.norm.weight", INF)]
     faults += [(LAST, 1e6), ("lm_head.weight", 1e6)] * ("dtype" in options)
+    (tmp_path / "vltrain.json").write_text('{"format": 1}')  # an export is cast to 16 bits in a way of its own
     with running(tiny(NAME), **SMALL, **options) as client:
         before = state(client)
         for name, value in faults:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Piece, Stored, closest_layout
-from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.narrowing import narrowed
+from vltrain.checkpoint.quantisation import choose_rounding, refuse_second_rounding
 from vltrain.checkpoint.quantisation.codes import Codes, Placed, assemble
 from vltrain.checkpoint.quantisation.published import Published
-from vltrain.checkpoint.tensor_file import TensorFiles
+from vltrain.checkpoint.tensor_file import DTYPE_CODES, TensorFiles
 from vltrain.errors import UserError, located
 from vltrain.models.model import Model
 from vltrain.ops import reference
@@ -32,6 +34,7 @@ class Weights:
     def __init__(self, folder: ModelFolder, mesh: Mesh = SINGLE, quantisation: str | None = None) -> None:
         self.folder, self.mesh = folder, mesh
         self._rounding = choose_rounding(quantisation, folder.quantisation)
+        refuse_second_rounding(self._rounding, folder.settings.get("quantize"))
         self.skeleton = Model(folder.config, mesh)
         self._files = TensorFiles(folder.weight_files())
         with located(folder.name):
@@ -163,8 +166,14 @@ class Weights:
             )
         value = on_huge_pages(torch.empty(self.skeleton.get_parameter(name).shape, dtype=dtype, device=device)).zero_()
         for tensor, piece in self._sources[name]:
-            read_piece(value, tensor, piece, self.read)
+            read_piece(value, tensor, piece, partial(self._read_as, dtype))
         return value
+
+    def _read_as(self, dtype: torch.dtype, name: str, index: tuple[slice, ...]) -> Tensor:
+        """An export's update must survive a cast to 16 bits. That takes the whole tensor, to be alike on any layout."""
+        if self.folder.settings and dtype.itemsize == 2 and self._files.dtypes.get(name) != DTYPE_CODES[dtype]:
+            return narrowed(self.read(name), dtype, name)[index]
+        return self.read(name, index)
 
     def _check_tie(self, head: str) -> None:
         embedding = self.name_of(EMBEDDING)
