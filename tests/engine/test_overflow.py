@@ -5,16 +5,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import Oracle
 from tests.support.samples import chat, noise, read_rows, write_records
 from tests.support.server import eventually, refusal, running
-from tests.support.simulated.host import simulated_gpu
-from tests.support.simulated.serving import Server
+from tests.support.tiny import edited_copy
 from vltrain import Engine, UserError
 from vltrain.cli.generate import generate
+from vltrain.cli.score import score
 from vltrain.inputs.conversation import parse_conversation
 
 MODEL, FATAL = "qwen3", "~"
@@ -137,14 +136,20 @@ def test_a_decoding_step_shows_that_overflow_too(tiny, tmp_path, fatal):
         engine.chat([GOOD], temperature=0, max_tokens=2, logit_bias={fatal: 100})
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the card is simulated")
-def test_a_gpu_goes_on_with_a_void_token_before_the_host_hears_of_it(fragile, fatal):
-    with simulated_gpu():
-        server = Server(fragile, {"dtype": "float16"})
-        (expected,) = server.answers([(chat(["Why?"]), {"cache_salt": "alone"})])
-        failing = server.add(chat(["Why not?"]), logit_bias={fatal: 100})
-        assert server.answers([(chat(["Why?"]), {})])[0].token_ids == expected.token_ids
-    assert failing[0].token_ids == [fatal] and "not finite" in str(failing[1]) and len(failing) == 2
+def test_a_score_is_refused_too(fragile, tmp_path):
+    head = {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "no", "1": "yes"}}
+
+    def change(tensors):
+        tensors["score.weight"] = tensors.pop("lm_head.weight")[:2].clone()
+
+    folder = edited_copy(fragile, planted(fragile, tmp_path / "model", change), **head)
+    with running(folder, dtype="float16") as server:
+        assert refusal(server.post("/classify", messages=[GOOD, BAD])).startswith("input 1: the model's output is not")
+        assert server.post("/classify", messages=GOOD).is_success
+    source = write_records(tmp_path / "in.jsonl", [chat([text], "No.") for text in ("a", FATAL)])
+    with pytest.raises(SystemExit) as stopped:
+        score(str(folder), records=source, output=tmp_path / "out.jsonl", dtype="float16")
+    assert "in.jsonl:2: the model's output is not finite" in str(stopped.value.__context__)
 
 
 def test_an_overflow_in_the_tower_is_refused_and_not_cached(tiny, tmp_path):

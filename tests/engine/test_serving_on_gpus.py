@@ -110,6 +110,22 @@ def test_bfloat16_takes_torch_s_fused_operators_and_waits_only_for_tokens(tiny):
     assert (next(logprobs) - next(logprobs)).abs().median() < 0.05
 
 
+def test_an_overflow_is_heard_of_a_step_late_and_fails_only_its_cause(tiny):
+    """NaN in the pool stands for another request's, and leaves a seeded answer as it was."""
+    seeded = {"max_tokens": 7, "temperature": 1, "seed": 3, "logit_bias": {7: -100}}
+    with simulated_gpu():
+        server = Server(tiny("qwen3"), {})
+        (expected,) = server.answers([(chat("One"), seeded)])
+        server.runner.model.decoder.embedding.weight.detach()[7].fill_(torch.inf)
+        failing, spoiled = server.add(chat("Two"), logit_bias={7: 100}), server.add(chat("One"), **seeded)
+        for _ in range(3):
+            server.core.step()
+        server.runner.pool.fill_(torch.nan)
+        server.answers([])
+    assert [token for piece in spoiled for token in piece.token_ids] == expected.token_ids
+    assert failing[0].token_ids == [7] and "not finite" in str(failing[1]) and len(failing) == 2
+
+
 def test_a_replayed_greedy_step_costs_the_same_for_any_batch(tiny):
     def step_of(count):
         for number in range(count):
