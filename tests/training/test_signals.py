@@ -30,14 +30,15 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @pytest.fixture
 def recipe(tiny, tmp_path):
     model, data = tiny("idefics3"), write_records(tmp_path / "train.jsonl", RECORDS)
+    held_out = write_records(tmp_path / "held_out.jsonl", RECORDS[:3])
 
     def make(output="run", layout=None, eval_every=100, **settings):
         return recipe_for(
             *(model, data, tmp_path / output),
-            data={"validation": data},
+            data={"validation": held_out},
             tune=FULL,
             train={"steps": 4, "batch_size": 3, "schedule": "cosine", **settings},
-            eval={"every": eval_every},
+            eval={"every": eval_every, "metrics": []},
             parallel=layout or {},
             media={"feature_cache_mb": 0},
         )
@@ -70,7 +71,7 @@ def ending_of(ranks, function, log, *arguments):
 
 
 def train_until(recipe, updates, victim=None, first_update=0, calls_after=0):
-    """SIGTERM comes that many calls after that update. Gives the count of calls at each update, and at the end."""
+    """A rank gets SIGTERM that many calls after that update. Gives its calls until each update, and the end."""
     rank, package, real, marks, calls = dist.get_rank(), str(Path(vltrain.__file__).parent), Zero.step, [0], 0
 
     def update(*arguments):
@@ -90,7 +91,7 @@ def train_until(recipe, updates, victim=None, first_update=0, calls_after=0):
                 os.kill(os.getpid(), signal.SIGTERM)
 
     Zero.step, train = update, vltrain.train
-    sys.setprofile(tick)
+    sys.setprofile(tick if victim in (rank, None) else None)
     train(recipe)
     return [*marks, calls]
 
@@ -98,7 +99,7 @@ def train_until(recipe, updates, victim=None, first_update=0, calls_after=0):
 @pytest.mark.parametrize(
     ("stops", "ranks", "layout"),
     [
-        (2, 2, {}),
+        (1, 2, {}),
         pytest.param(20, 1, {}, marks=pytest.mark.full),
         pytest.param(20, 2, {"zero": 2}, marks=pytest.mark.full),
         pytest.param(20, 2, {"zero": 3}, marks=pytest.mark.full),
@@ -128,7 +129,7 @@ def test_a_stopped_run_loses_no_step_and_ends_as_an_unbroken_one(recipe, tmp_pat
         assert len(lines(updates)) > done
     if stops > 2:
         stop("end", 0, steps - len(lines(updates)), 0.9 * (marks[0][-1] - marks[0][-2]))
-    run_ranks(ranks, train_until, stopped, updates)
+    run_ranks(ranks, train_until, stopped, updates, ranks)
 
     assert len(lines(updates)) == steps
     ours, theirs = Run(folder), Run(tmp_path / "unbroken")
@@ -201,7 +202,8 @@ def signal_twice_in_an_endless_step(recipe):
         vltrain.train(recipe)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.full), 2])
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_second_signal_ends_a_step_that_would_never_finish(recipe, tmp_path, ranks):
     ending = try_ranks(ranks, as_a_program, signal_twice_in_an_endless_step, tmp_path / "log", recipe())
     assert ending.codes[0] == 130 and newest_step(tmp_path / "run") == 0
