@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from tests.support.data import said
 from tests.support.oracle import Oracle
@@ -63,13 +63,14 @@ def test_any_of_a_record_s_references_has_room(learnt, tmp_path, capsys):
 
 def test_generate_makes_room_for_the_references_in_a_file_that_an_earlier_version_began(tiny, tmp_path):
     model, target = edited_copy(tiny("llama"), tmp_path / "model", max_position_embeddings=700), tmp_path / "out.jsonl"
+    letter = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("x")
+    others = [token for token in range(AutoConfig.from_pretrained(model).vocab_size) if token != letter]
+    (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": others}))  # so it never stops
     data = write_records(tmp_path / "x.jsonl", [said("Short.", "x"), said("Long.", "x" * 600)])
     generate(str(model), records=data, output=target, max_tokens=1)
     row = {key: value for key, value in read_rows(target)[0].items() if key != "finish_reason"}
     target.write_text(json.dumps(row | {"settings": row["settings"] | {"max_tokens": 512}}) + "\n")
-    with patch("vltrain.engine.core.sample", lambda logits, _: torch.full((len(logits),), letter)):  # it never stops
-        letter = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("x")
-        generate(str(model), records=data, output=target)
+    generate(str(model), records=data, output=target)
     assert 600 < len(read_rows(target)[1]["answer"]) < 700
 
 
