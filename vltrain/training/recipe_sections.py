@@ -221,7 +221,7 @@ class Eval(Section):
     reward_model: Place | None = None
     """A reward model's export, which scores the generated answers as `eval/reward`"""
     best: Name | None = None
-    """`loss` or one of the metrics: the checkpoint that scores best is kept, and exported"""
+    """`loss` or one of the metrics: [the best step](checkpoints.md#the-best-step) is kept, and exported"""
 
 
 class Export(Section):
