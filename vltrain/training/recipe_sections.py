@@ -230,7 +230,7 @@ class Export(Section):
     dtype: Dtype = "auto"
     """`auto` is the training dtype"""
     check: bool = True
-    """Whether the export must [prove itself](checkpoints.md#an-export-proves-itself)"""
+    """Whether the export must [prove itself](exports.md#an-export-proves-itself)"""
 
 
 class Wandb(Section):
