@@ -16,7 +16,6 @@ from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.model_files import write_files
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
-from vltrain.checkpoint.quantisation import choose_rounding, refuse_second_rounding
 from vltrain.checkpoint.quantisation.writing import write_quantised
 from vltrain.errors import UserError
 from vltrain.inputs.run_settings import RunSettings
@@ -49,7 +48,6 @@ class Exporter:
         self.base = folder = folder.with_head(origin.head) if origin.head else folder
         self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
-        self._trained_on = self.recipe.tune.quantize or folder.settings.get("quantize")
         settings = {**RunSettings.of_recipe(origin.recipe).stored(), **origin.export_files[SETTINGS_FILE]}
         self._files = {**origin.export_files, SETTINGS_FILE: settings}  # an earlier version's checkpoint lacks some
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
@@ -85,7 +83,6 @@ class Exporter:
         """`auto` is the recipe's export.dtype. The `device` runs the check."""
         asked = next((DTYPES[name] for name in (dtype, self.recipe.export.dtype) if name != "auto"), None)
         chosen = asked or DTYPES[self.origin.dtype]
-        refuse_second_rounding(choose_rounding(quantize, None), self._trained_on)
 
         def compare(folder: Path) -> Proof | None:
             probes, models = self.manifest.progress.probes, (self._read_base, partial(self._read, dtype=chosen))
@@ -113,8 +110,8 @@ class Exporter:
 
     def _write_plain(self, folder: Path, dtype: torch.dtype) -> None:
         files = dict(self._files)
-        if self._trained_on:
-            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": self._trained_on}
+        if scheme := self.recipe.tune.quantize or self.base.settings.get("quantize"):
+            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": scheme}
         tensors = merged_tensors(self.skeleton, self.weights, partial(self._read, dtype=dtype), dtype)
         write_export(folder, tensors, self.base, dtype, files)
         Weights(ModelFolder(folder))  # all names and shapes, as a server would check them
