@@ -10,16 +10,18 @@ from vltrain.checkpoint.narrowing import narrowed
 NARROW = (torch.bfloat16, torch.float16)
 
 
-def weights(count=1 << 19):
+def weights(count=300_000):
     return torch.randn(count, generator=torch.Generator().manual_seed(0)) * 0.1
 
 
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("published", NARROW)
-@pytest.mark.parametrize("size", [-2e-5, 4e-6, 1e-4, 1e-2])
-def test_an_update_of_any_size_is_kept_on_average(dtype, published, size):
+@pytest.mark.parametrize("size", [-2e-5, 4e-6, 2e-4, 1e-2])
+@pytest.mark.parametrize("is_alike", [False, True])
+def test_an_update_of_any_size_is_kept_on_average(dtype, published, size, is_alike):
+    """Adam's first steps move all weights alike."""
     base = weights().to(published).float()
-    update = size * weights().flip(0).abs() * 10
+    update = size * (torch.ones_like(base) if is_alike else weights().flip(0).abs() * 10)
     found = narrowed(base + update, dtype, "a").double() - base
     assert float(found.sum() / update.sum()) == pytest.approx(1, abs=0.1)
 

@@ -30,7 +30,7 @@ def published(source, target, dtype=torch.bfloat16):
 
 
 def nearest():
-    return patch("vltrain.checkpoint.export.narrowed", lambda values, dtype, name: values.to(dtype))
+    return patch("vltrain.checkpoint.export.narrowed", lambda values, dtype, *_: values.to(dtype))
 
 
 def stored(folder):
@@ -156,7 +156,7 @@ def test_every_kind_of_run(tiny, tmp_path, name, task, tune, dtypes):
         export(finished.folder, tmp_path / f"{output}-exact", dtype="float32", check=False)
         return stored(tmp_path / f"{output}-exact"), stored(finished.export)
 
-    (before, _), (exact, found) = exports("still", 0), exports("run", 1e-5 if exported == "float16" else 5e-5)
+    (before, _), (exact, found) = exports("still", 0), exports("run", 5e-6 if grid == "float16" else 5e-5)
     plain = {key: value.to(getattr(torch, exported)) for key, value in exact.items()}
     assert share_kept(before, exact, found) == pytest.approx(1, abs=0.1)
     assert share_kept(before, exact, plain) != pytest.approx(1, abs=0.1), "the case must be a hard one"

@@ -59,16 +59,17 @@ def merged_tensors(
     tuned |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     for name, stored in weights.stored.items():
         tensors[name] = whole(stored)
-        if weights.folder.settings or stored.pieces[0].parameter in tuned:  # an export holds an earlier run's update
-            tensors[name] = keeping_update(tensors[name], dtype, name)
+        is_tuned = stored.pieces[0].parameter in tuned
+        if is_tuned or weights.folder.settings:  # an export holds an earlier run's update
+            tensors[name] = keeping_update(tensors[name], dtype, name, is_tuned)
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
             tensors[weights.tied_copy] = tensors[name]
     unused = [] if weights.folder.quantisation else weights.unused  # codes would mean nothing here
     return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in unused}
 
 
-def keeping_update(tensor: Pending, dtype: torch.dtype, name: str) -> Pending:
-    return Pending(tensor.shape, lambda: narrowed(tensor.make(), dtype, name))
+def keeping_update(tensor: Pending, dtype: torch.dtype, name: str, is_tuned: bool = False) -> Pending:
+    return Pending(tensor.shape, lambda: narrowed(tensor.make(), dtype, name, is_tuned))
 
 
 def write_export(

@@ -5,7 +5,6 @@ the nearest would put it back. Stochastic rounding keeps the update on average, 
 """
 
 import hashlib
-import math
 
 import numpy as np
 import torch
@@ -13,12 +12,16 @@ from torch import Tensor
 
 _AT_ONCE = 1 << 18  # values, which then stay in the cache
 _DRAWS = 1 << 16
+_BINS, _EVEN_ENOUGH = 16, 22  # a chi-squared test, in which a false alarm costs only a little noise
 
 
-def narrowed(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """A whole tensor on the CPU, in `dtype`. Its `name` is the seed, so the result is repeatable."""
+def narrowed(values: Tensor, dtype: torch.dtype, name: str, is_tuned: bool = False) -> Tensor:
+    """A whole tensor on the CPU, in `dtype`. Its `name` is the seed, so the result is repeatable.
+
+    Unless it is known that it `is_tuned`, its values tell.
+    """
     flat = values.detach().reshape(-1)
-    if dtype.itemsize != 2 or values.dtype == dtype or not _nearest_is_biased(flat, dtype):
+    if dtype.itemsize != 2 or values.dtype == dtype or not (is_tuned or _looks_tuned(flat, dtype)):
         return values.to(dtype)
     result = torch.empty(len(flat), dtype=dtype)
     bits = np.random.PCG64(int.from_bytes(hashlib.sha256(name.encode()).digest()))
@@ -38,13 +41,10 @@ def _neighbours(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Ten
     return nearest, other, offset.div_(other.float().sub_(wide))
 
 
-def _nearest_is_biased(values: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the values cluster around those of `dtype`, or around float16's, which are eight to a gap of bfloat16.
-
-    After a long run they are spread evenly over the gaps. The nearest is then unbiased too, with half the variance.
-    """
-    if not len(sample := values[:: len(values) // _AT_ONCE | 1]):
+def _looks_tuned(values: Tensor, dtype: torch.dtype) -> bool:
+    """Weights that never were 16-bit values lie evenly over the gaps. The nearest is unbiased for those, and closer."""
+    distance = _neighbours(values[:: len(values) // _AT_ONCE | 1], dtype)[2].nan_to_num_(0, 0, 0)
+    if not distance.any():
         return False
-    distance = _neighbours(sample, dtype)[2].nan_to_num_(0, 0, 0)
-    clustering = max(float((distance * (2 * math.pi * points)).cos_().mean()) for points in (1, 8))
-    return bool(distance.any()) and clustering > max(0.01, len(sample) ** -0.5)
+    counts = distance.histc(_BINS, 0, 0.5)
+    return bool((counts - counts.mean()).square().sum() > _EVEN_ENOUGH * counts.mean())

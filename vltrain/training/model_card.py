@@ -11,10 +11,10 @@ import yaml
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.training.answer_metrics import metric_name
 from vltrain.training.checkpoints import Manifest
+from vltrain.training.metrics import COUNTS
 
 CARD_FILE = "README.md"
 _TITLE = "tuned with vltrain"
-_COUNTS = ("records", "records_total", "cut_answers")
 _SHOWN_WHOLE = ("task", "media", "tune", "train", "reward", "classify", "dpo", "parallel", "export")
 _SHOWN_KEYS = {
     "data": ("question", "system", "columns", "boxes", "max_length", "too_long", "on_error"),
@@ -53,7 +53,7 @@ def _write(
     named = {"model": base.hub_revision[0]} if base.hub_revision else {}
     header = {"library_name": library, "tags": ["vltrain", origin.recipe["task"]]}
     header |= {"base_model": named["model"]} if named else {}
-    best = f" It is the run's best by `{manifest.best_by}`." if getattr(manifest, "best_by", None) else ""
+    best = f" It is the run's best by `{manifest.best_by}`." if manifest.best_by else ""
     paragraphs = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {kind} {_TITLE}",
@@ -73,12 +73,18 @@ def _write(
 def _results(evaluation: dict[str, float]) -> list[str]:
     if not evaluation:
         return ["This step was not evaluated."]
-    records, total, cut = (int(evaluation.get(name, 0)) for name in _COUNTS)
+    records, total, cut, failed = (int(evaluation.get(name, 0)) for name in COUNTS)
     # A name with a slash is of one value of eval.split_by, which is part of a record.
-    shown = {name: round(value, 6) for name, value in evaluation.items() if name not in _COUNTS and "/" not in name}
+    shown = {name: round(value, 6) for name, value in evaluation.items() if name not in COUNTS and "/" not in name}
     measured = f"{records} of {total}" if total else "the"
     cuts = [f"{cut} of the answers were cut at the limit on their length, and were scored as they stood."]
-    return [f"On {measured} validation records, at this step:", _block(shown), *(cuts if cut else [])]
+    failures = [f"{failed} of the answers failed."]
+    return [
+        f"On {measured} validation records, at this step:",
+        _block(shown),
+        *cuts * bool(cut),
+        *failures * bool(failed),
+    ]
 
 
 def _shown(recipe: dict[str, Any]) -> dict[str, Any]:
