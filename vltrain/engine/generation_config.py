@@ -60,7 +60,7 @@ class GenerationConfig(Options):
     forced_bos_token_id: NonNegativeInt | None = None
 
     max_new_tokens: PositiveInt | None = None
-    max_length: PositiveInt | None = None
+    max_length: int | None = None
     min_new_tokens: NonNegativeInt | None = None
     min_length: NonNegativeInt = 0
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()

@@ -28,7 +28,7 @@ def dumps(content: Any) -> str:
 
 
 def finite(value: float, otherwise: float | None = None) -> float | None:
-    """JSON has no NaN, which an overflow in float16 can give."""
+    """JSON has no infinity, which the logprob of a most unlikely token can be in float16."""
     return value if math.isfinite(value) else otherwise
 
 
