@@ -6,11 +6,14 @@ import psutil
 
 NO_PICKLES = """
 import pickle, sys
+from unittest.mock import patch
 
 def refuse(*arguments, **options):
     raise AssertionError("a pickle was loaded")
 
 pickle.load = pickle.loads = refuse
+patch("multiprocessing.reduction.ForkingPickler.loads", refuse).start()
+patch("torch.distributed.distributed_c10d._tensor_to_object", refuse).start()
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and refuse())
 """
 """A program after which no pickle loads. The hook sees those that hold an object, whichever reader has them."""

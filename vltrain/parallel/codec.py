@@ -41,12 +41,13 @@ def encode(value: Any) -> bytes:
 
     def describe(each: Any) -> dict[msgpack.ExtType, list[Any]]:
         nonlocal size
-        if type(each) is np.ndarray:
+        kind: type = type(each)
+        if kind is np.ndarray:
             parts = [_dtype_name(each.dtype), size, *each.shape]
             pieces.extend((np.ascontiguousarray(each), bytes(padding := -each.nbytes % _ALIGNMENT)))
             size += each.nbytes + padding
             return {_ARRAY_TAG: parts}
-        tag, form = _tag_and_form(type(each))
+        tag, form = _tag_and_form(kind)
         return {tag: form.parts(each)}
 
     described = msgpack.packb(value, default=describe, strict_types=True, unicode_errors=_TEXT_ERRORS)
@@ -139,7 +140,7 @@ def _own_form(kind: Any) -> _Form | None:
         names = [field.name for field in dataclasses.fields(kind)]
 
         def build(*values: Any) -> Any:
-            built = object.__new__(kind)
+            built = object.__new__(kind)  # type: ignore[arg-type]
             built.__dict__.update(zip(names, values, strict=True))
             return built
 
