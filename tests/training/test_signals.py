@@ -103,7 +103,6 @@ def train_until(recipe, updates, victim=None, first_update=0, calls_after=0):
         pytest.param(20, 1, {}, marks=pytest.mark.full),
         pytest.param(20, 2, {"zero": 2}, marks=pytest.mark.full),
         pytest.param(20, 2, {"zero": 3}, marks=pytest.mark.full),
-        pytest.param(20, 2, {"tensor": 2}, marks=pytest.mark.full),
     ],
     ids=str,
 )

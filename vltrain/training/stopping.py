@@ -107,7 +107,7 @@ class StopRequest:
 
     def _note(self, number: int) -> None:
         if not self.signal:
-            self.signal = number
+            self.signal = int(number)  # as an enum it could not go to the other ranks
             if self._launcher.has_lost_a_rank():  # it is ending a job that has failed
                 self._speaks = False
 
