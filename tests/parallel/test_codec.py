@@ -1,4 +1,5 @@
 import dataclasses
+import signal
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -84,6 +85,10 @@ def test_a_value_arrives_as_it_was_sent(value):
 def test_options_keep_their_paths_and_which_of_them_were_given():
     options = EngineOptions(chat_template=Path("own.jinja"), lora_modules={"a": Path("b"), "c": "d"})
     assert spelled(decode(encode(options))) == spelled(options)
+
+
+def test_a_signal_arrives_as_itself():
+    assert decode(encode(signal.SIGTERM)) is signal.SIGTERM
 
 
 def test_arrays_arrive_aligned_and_can_be_written_to():

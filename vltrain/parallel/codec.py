@@ -7,6 +7,7 @@ MessagePack has no type is a map of one entry, from an extension that names its 
 import dataclasses
 import importlib
 import re
+import signal
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path, PosixPath
@@ -102,6 +103,7 @@ _PLAIN: dict[type, _Form] = {
     frozenset: _Form(list, lambda *items: frozenset(items)),
     int: _Form(lambda number: [hex(number)], lambda digits: int(digits, 16)),  # beyond 64 bits
     PosixPath: _Form(lambda path: [str(path)], Path),
+    signal.Signals: _Form(lambda number: [int(number)], signal.Signals),
     np.generic: _Form(lambda scalar: [np.array(scalar)], lambda array: array[()]),
     torch.Tensor: _Form(_tensor_parts, _tensor),
     torch.dtype: _Form(lambda dtype: [str(dtype)], _TORCH_DTYPES.__getitem__),
