@@ -36,7 +36,7 @@ def start(model: str, path: Path) -> float:
 
     recipe = Recipe.model_validate({"model": model, "output": "unused", "data": {"train": path}})
     data = prepare(recipe, open_model(recipe)).train
-    data_sources(recipe, data, None)
+    data_sources(data, None)
     data.item(data.plan(8, 0).records_of(1)[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 

@@ -62,7 +62,7 @@ class Manifest(BaseModel, ser_json_inf_nan="constants"):
     origin: Origin
     progress: Progress
     files: dict[str, str]  # SHA-256 by name
-    best_by: str | None = Field(None, exclude=True)  # the metric, when it is chosen for an export as the best
+    best_by: str | None = Field(default=None, exclude=True)  # the metric, when it is chosen for an export as the best
 
 
 def _digest(content: dict[str, Any]) -> str:
