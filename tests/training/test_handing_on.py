@@ -167,6 +167,11 @@ def test_a_user_s_files_outlive_more_steps_and_a_crash(home, tmp_path):
     Oracle(first.export)
 
 
+def test_the_card_says_that_a_step_is_the_best(home, tmp_path):
+    sections = {"data": {"validation": home / "patients.jsonl"}, "eval": {"metrics": [], "best": "loss"}}
+    assert "the run's best by `loss`" in (run(recipe(home, tmp_path, **sections)).export / "README.md").read_text()
+
+
 def test_an_input_is_never_to_be_removed(finished, home):
     before, checkpoint = snapshot(home), finished.folder / "checkpoints/step-1"
     for source, target in [

@@ -17,6 +17,8 @@ from vltrain import Engine, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.cli.export import export
+from vltrain.layers.linear import Linear, Lora
+from vltrain.parallel.shards import Split
 
 PAIRS = pairs_of([chat([f"Name {word}."], f"it is {word}") for word in ("a cat", "the sea", "red", "two")])
 SHORT = {"steps": 10, "lr": 2e-5, "adam_eps": 1e-8, "weight_decay": 0, "dtype": "bfloat16"}
@@ -70,6 +72,22 @@ def test_the_export_gains_the_adapter_s_margin(base, short):
     assert margin(Oracle(short.export)) - before == pytest.approx(margin(adapted) - before, rel=0.1)
     assert {tensor.dtype for tensor in stored(short.export).values()} == {torch.bfloat16}
     assert 90 <= int(re.search(r"keeps (\d+)% of what training", (short.export / "README.md").read_text())[1]) <= 110
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_an_unmerged_update_survives_16_bit_arithmetic(is_mixed):
+    """Or the trainer, and a server with the adapter, would have a weaker model than the export."""
+    generator = torch.Generator().manual_seed(0)
+    layer, twin = (Linear(Split(64), {"q": Split(96), "k": Split(32)}, False) for _ in range(2))
+    twin.add_lora(Lora([["q"], ["k"]], 4, 1.0))
+    shapes = {"weight": ((128, 64), 1), "lora_a": ((8, 64), 1), "lora_b": ((128, 4), 2e-4)}
+    for name, (shape, size) in shapes.items():
+        setattr(twin, name, torch.nn.Parameter((torch.randn(shape, generator=generator) * size).bfloat16(), False))
+    layer.weight, x = twin.weight, torch.randn(512, 64, generator=generator).bfloat16()
+    with torch.no_grad():
+        gained = (layer(x, [(slice(None), {layer: twin})]) if is_mixed else twin(x)).float() - layer(x).float()
+    exact = x.float() @ (twin.merged(twin.weight, twin.lora_a, twin.lora_b) - twin.weight.float()).T
+    assert float((gained * exact).sum() / exact.square().sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_the_rounding_is_repeatable_and_never_goes_past_a_neighbour(base, short, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vltrain.errors import UserError
-from vltrain.ops.linear import Factors, Weight, add_lora, linear
+from vltrain.ops.linear import Factors, Weight, linear, mixed_linear
 from vltrain.ops.quantised import Quantised
 from vltrain.ops.quantised_linear import rounded_inputs
 from vltrain.parallel.collectives import sum_gradients
@@ -104,7 +104,5 @@ class Linear(nn.Module):
         rounded, factors = rounded_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
         if rounded is x and not adapters:
             return linear(x, weight, bias, factors, is_used)
-        y = linear(rounded, weight, bias)
-        for rows, own in [(slice(None), factors)] if factors else self.factors_in(adapters):
-            add_lora(y[rows], x[rows], own)
-        return y
+        runs = [(slice(None), factors)] if factors else self.factors_in(adapters)
+        return mixed_linear(x, rounded, weight, bias, runs)

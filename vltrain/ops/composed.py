@@ -53,8 +53,15 @@ def add_update(kernels: Any, y: Tensor, update: Update, ends: Tensor | None = No
 
 
 def lora_matmul(kernels: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, update: Update) -> Tensor:
-    """`x·matrix + bias + update`."""
-    return add_update(kernels, kernels.matmul(x, matrix, bias), update)
+    """`x·matrix + bias + update`. In 16 bits the update comes first, since a rounded product swallows a small one."""
+    if x.dtype == torch.float32:
+        return add_update(kernels, kernels.matmul(x, matrix, bias), update)
+    return kernels.matmul(x, matrix, into=add_update(kernels, bias_rows(x, matrix, bias), update))
+
+
+def bias_rows(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """A result for `x·matrix` to be added to."""
+    return x.new_zeros(x.shape[0], matrix.shape[1]) if bias is None else bias.repeat(x.shape[0], 1)
 
 
 def lora_gradients(kernels: Any, grad: Gathered, update: Update, ends: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vltrain.ops.composed import Gathered, Update, add_update
+from vltrain.ops.composed import Gathered, Update, add_update, bias_rows
 from vltrain.ops.kernels import Kernels, kernels_for
 from vltrain.ops.quantised import Quantised
 from vltrain.ops.quantised_linear import has_few_rows
@@ -35,10 +35,29 @@ def linear(
     return _result_and_low(kernels_for(x), x, weight, bias, is_used, *(factors or NO_FACTORS))[0]
 
 
-def add_lora(y: Tensor, x: Tensor, factors: Factors) -> None:
-    """Add LoRA's term of `linear` to y, in place and without a gradient."""
-    kernels, (a, b, widths, scale) = kernels_for(x), factors
-    add_update(kernels, y, Update(kernels.matmul(x, a.T), b, widths, scale))
+def mixed_linear(
+    x: Tensor, rounded: Tensor, weight: Weight, bias: Tensor | None, runs: Sequence[tuple[slice, Factors]]
+) -> Tensor:
+    """`linear` without a gradient, where runs of rows have their own factors. The weight gets x as it was `rounded`."""
+    kernels = kernels_for(x)
+
+    def with_updates(y: Tensor) -> Tensor:
+        for rows, (a, b, widths, scale) in runs:
+            add_update(kernels, y[rows], Update(kernels.matmul(x[rows], a.T), b, widths, scale))
+        return y
+
+    if not runs or x.dtype == torch.float32 or _multiplies_codes(x, weight):
+        return with_updates(linear(rounded, weight, bias))
+    matrix = _matrix(kernels, weight, x.dtype)  # the updates come first, as in `lora_matmul`
+    return kernels.matmul(rounded, matrix, into=with_updates(bias_rows(x, matrix, bias)))
+
+
+def _multiplies_codes(x: Tensor, weight: Weight) -> bool:
+    return isinstance(weight, Quantised) and has_few_rows(x.shape[0], weight)
+
+
+def _matrix(kernels: Kernels, weight: Weight, dtype: torch.dtype) -> Tensor:
+    return (kernels.dequantise(weight, dtype)[0] if isinstance(weight, Quantised) else weight).T
 
 
 def _result_and_low(
@@ -56,10 +75,10 @@ def _result_and_low(
     if not is_used:
         return x.new_empty(len(x), weight.shape[-2]), low
     update = None if low is None else Update(low, b, widths, scale)
-    if isinstance(weight, Quantised) and has_few_rows(x.shape[0], weight):
+    if _multiplies_codes(x, weight):
         y = kernels.quantised_matmul(x, weight, bias, None)
         return y if update is None else add_update(kernels, y, update), low
-    matrix = (kernels.dequantise(weight, x.dtype)[0] if isinstance(weight, Quantised) else weight).T
+    matrix = _matrix(kernels, weight, x.dtype)
     if update is None:
         return kernels.matmul(x, matrix, bias), None
     return kernels.lora_matmul(kernels, x, matrix, bias, update), low
