@@ -83,6 +83,52 @@ def test_an_image_that_changed_unasked_is_named_and_may_be_skipped(recipe, tmp_p
     assert column(run(recipe(**SKIP)), "loss") == losses(expected)
 
 
+@pytest.mark.full
+def test_an_image_that_changed_unasked_stays_out_at_the_next_resume(recipe, tmp_path):
+    image = tmp_path / f"train-{LATE}.png"
+    expected = without(image, recipe("expected", **SKIP))
+    train_before(3, recipe())
+    noise(31, 17, 99).save(image)
+    train_before(4, recipe(**SKIP))
+    assert column(run(recipe(**SKIP)), "loss") == losses(expected)
+
+
+@pytest.mark.parametrize("advice", ["replace it", "correct its path"])
+def test_an_image_is_mended_for_all_the_records_that_share_it(recipe, tmp_path, advice):
+    first, second = Plan(8, 2, 0).records_of(4)
+    image, data = tmp_path / f"train-{first}.png", tmp_path / "train.jsonl"
+    data.write_text(data.read_text().replace(f"train-{second}.png", image.name))
+    train_before(3, recipe())
+    image.unlink()
+    assert str(image) in refusal(recipe())
+    if advice == "correct its path":
+        data.write_text(data.read_text().replace(image.name, "other.png"))
+    noise(31, 17, 99).save(image if advice == "replace it" else tmp_path / "other.png")
+    assert column(run(recipe()), "loss") == losses(run(recipe("expected")))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("advice", ["replace it", "correct its path", "take its line out"])
+def test_the_advice_works_again_after_a_line_was_taken_out(recipe, tmp_path, advice):
+    first, second = (tmp_path / f"train-{index}.png" for index in sorted(Plan(8, 2, 0).records_of(4)))
+    data = tmp_path / "train.jsonl"
+
+    def take_out(image):
+        data.write_text("".join(line for line in data.read_text().splitlines(True) if image.name not in line))
+
+    train_before(3, recipe())
+    first.unlink(), second.unlink()
+    assert str(first) in refusal(recipe())
+    take_out(first)
+    assert str(second) in refusal(recipe())
+    if advice == "take its line out":
+        take_out(second)
+    elif advice == "correct its path":
+        data.write_text(data.read_text().replace(second.name, "other.png"))
+    noise(31, 17, 99).save(second if advice == "replace it" else tmp_path / "other.png")
+    assert (4 in column(run(recipe()), "step")) == (advice != "take its line out")
+
+
 def test_a_record_that_was_bad_at_the_start_does_not_shift_the_others_once_mended(recipe, tmp_path):
     (image := tmp_path / "train-1.png").rename(tmp_path / "aside")
     expected = run(recipe("expected", **SKIP))

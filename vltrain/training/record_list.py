@@ -16,6 +16,7 @@ from vltrain.training.run_folder import RECORD_LIST, RunFolder
 from vltrain.training.world import World
 
 _KEYS = ("data.train", "the media of")
+_BEGAN = "the run began"  # in the faults that are made here
 
 
 def list_lines(dataset: Dataset, sources: Sources) -> Iterator[str]:
@@ -48,6 +49,23 @@ class Alignment:
         dataset.facts.label_sum = self.label_sum  # balanced class weights stay as they were
         dataset.rearrange(self.order, self.lost)
         dataset.skipped.update(dict.fromkeys([*(fault for _, fault in self.lost.values()), *self.left_out]))
+
+
+class _Advice:
+    """What the user has been told to mend. Lines move when one is taken out, and records may share an image."""
+
+    def __init__(self, reported: Collection[str]) -> None:
+        faults = {fault for fault in reported if _BEGAN not in fault}
+        self.places = set(map(_place, faults))
+        self._by_word: dict[str, list[str]] = defaultdict(list)
+        for fault in faults:
+            for word in fault.split(" "):
+                self._by_word[word].append(fault)
+
+    def names_media_of(self, record: Listed) -> bool:
+        return any(
+            f" {path} " in fault for path, _ in record.media for fault in self._by_word.get(path.split(" ")[-1], ())
+        )
 
 
 def continued_sources(
@@ -86,18 +104,21 @@ def _align(path: Path, begun: Sources, dataset: Dataset, reported: Collection[st
         alignment = Alignment(json.loads(file.readline())["label_sum"])
         earlier = [Listed(*json.loads(line)) for line in file]
     today, faults = list(dataset.listing()), {_place(fault): fault for fault in dataset.skipped}
-    excused, edited = set(map(_place, reported)), {n for n, each in enumerate(digests) if each != facts.digests[n]}
+    advice, edited = _Advice(reported), {n for n, each in enumerate(digests) if each != facts.digests[n]}
 
     def where(record: Listed) -> str:
         return Record(dataset.files[record.file].path, record.line, "", record.entry).where
 
     matches = _matches(earlier, today)
-    new = {where(today[index]): index for index in sorted(set(range(len(today))) - set(matches))}
+    new, following = set(range(len(today))) - set(matches), 0
     explained = set[int]()  # files whose edit is one that was advised
     for place, (record, index) in enumerate(zip(earlier, matches, strict=True)):
         changed = _changed_file(record, None if index is None else today[index])
-        if where(record) in excused and (index is None or changed):
-            index, changed = new.pop(where(record), None) if index is None else index, None
+        versions = [record] if index is None else [record, today[index]]
+        if changed and any(where(each) in advice.places or advice.names_media_of(each) for each in versions):
+            if index is None and following in new and today[following].file == record.file and record.file in edited:
+                new.remove(index := following)  # its line was corrected
+            changed = None
             explained.add(record.file)
         elif index is None and record.file in edited:
             if not dataset.files[record.file].path.is_dir():
@@ -109,14 +130,15 @@ def _align(path: Path, begun: Sources, dataset: Dataset, reported: Collection[st
                 f"({where(record)}), or choose another output."
             )
         if index is None or changed:
-            cause = f"{changed or 'it was taken out'} since the run began."
+            cause = f"{changed or 'it was taken out'} since {_BEGAN}."
             alignment.lost[place] = record, faults.get(where(record), f"{where(record)}: {cause}")
         alignment.order.append(index or 0)
-    for name, index in new.items():
-        if today[index].file in edited and name not in excused:
+        following = following if index is None else index + 1
+    for record in (today[index] for index in sorted(new)):
+        if record.file in edited and where(record) not in advice.places:
             return None
-        explained.add(today[index].file)
-        alignment.left_out.append(f"{name}: it was bad when the run began, so it has no place in the run's order.")
+        explained.add(record.file)
+        alignment.left_out.append(f"{where(record)}: it was bad when {_BEGAN}, so it has no place in the run's order.")
     if edited - explained:
         return None
     _refuse_wholesale_loss(alignment)
