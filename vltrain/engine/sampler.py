@@ -26,11 +26,10 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[Tensor, Tensor]
     The token is void if that score isn't finite: minus infinity if all are banned, and otherwise after an overflow.
     Requests with the same filters share their operators.
     """
-    scores = _biased(logits, requests)
-    scores = logits.clone() if scores is logits and any(map(_adjusts, requests)) else scores
-    alike = defaultdict(list)
+    scores, alike = _biased(logits, requests), defaultdict(list)
     for row, request in enumerate(requests):
         if _adjusts(request):
+            scores = logits.clone() if scores is logits else scores
             _adjust(scores[row], request)
         if (sampling := request.sampling).draws:
             filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, request.config.cutoffs
@@ -69,9 +68,11 @@ def _biased(logits: Tensor, requests: Sequence[Request]) -> Tensor:
     by_model: dict[TokenBiases, list[int]] = defaultdict(list)
     cells, values = [], []
     for row, request in enumerate(requests):
-        biases, prompt = request.biases, request.prompt.tokens
-        if biases.always is not None:
+        if (biases := request.biases).always is not None:
             by_model[biases].append(row)
+        if not biases.vary:
+            continue
+        prompt = request.prompt.tokens
         for token, value in biases.after(prompt, request.output, request.config.shortest_answer(len(prompt))):
             cells.append(row * logits.shape[1] + token)
             values.append(value)

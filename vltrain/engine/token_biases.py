@@ -28,6 +28,9 @@ class TokenBiases:
         self._always = self._by_prefix.pop((), {})
         self._prefix_lengths = sorted(set(map(len, self._by_prefix)))
         self._banned_at_first = [token for token in config.begin_suppress_tokens if 0 <= token < size]
+        ngrams = config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size
+        least_length = config.min_new_tokens or config.min_length
+        self.vary = bool(self._by_prefix or self._banned_at_first or ngrams or least_length)  # from step to step
 
     @cached_property
     def always(self) -> Tensor | None:
