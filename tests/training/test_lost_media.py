@@ -1,10 +1,11 @@
 """A run goes on when one of its images is lost or replaced, by the advice that its errors give."""
 
+import shutil
 from unittest.mock import patch
 
 import pytest
 
-from tests.support.runs import column, recipe_for, refusal, run, train_before, without_probes
+from tests.support.runs import column, recipe_for, refusal, run, snapshot, train_before, without_probes
 from tests.support.samples import chat, noise, pairs_of, write_records
 from vltrain import UserError
 from vltrain.data.plan import Plan
@@ -160,6 +161,16 @@ def test_the_loss_of_most_images_and_other_edits_are_refused_even_when_skipping(
     for number in range(6):
         (tmp_path / f"train-{number}.png").unlink()
     assert "too many to skip" in refusal(recipe(**SKIP))
+
+
+def test_an_adapter_that_is_all_that_is_left_is_not_trained_again_without_an_image(recipe, tmp_path):
+    folder = run(recipe(**SKIP)).folder
+    for name in ("export", "checkpoints"):
+        shutil.rmtree(folder / name)
+    before = snapshot(folder)
+    noise(31, 17, 99).save(tmp_path / "train-1.png")
+    assert "different data" in refusal(recipe(**SKIP))
+    assert snapshot(folder) == before
 
 
 @pytest.fixture

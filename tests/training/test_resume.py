@@ -1,5 +1,6 @@
 """Checkpoints: resuming, keeping, refusing, and what survives a fault (T27, T28)."""
 
+import json
 import logging
 import resource
 import shutil
@@ -109,9 +110,12 @@ def test_a_finished_run_may_grow_but_not_shrink(recipe, tiny):
         run(recipe(train={"steps": 5, "schedule": "constant"}))
 
 
-def test_a_finished_run_needs_no_checkpoints_but_cannot_grow_without(recipe):
+@pytest.mark.parametrize("absent", [(), ("finished", "sources")])  # the oldest runs have neither key
+def test_a_finished_run_needs_no_checkpoints_but_cannot_grow_without(recipe, absent):
     folder = run(recipe()).folder
     shutil.rmtree(folder / "checkpoints")
+    facts = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps({key: value for key, value in facts.items() if key not in absent}))
     before = snapshot(folder)
     run(recipe())
     with pytest.raises(UserError, match="no checkpoint"):

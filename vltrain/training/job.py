@@ -101,7 +101,8 @@ class Job:
         with located(recipe.where("model")):
             sources = {"model": model_weights(folder, world) | settings, "chat_template": template}
         with located(recipe.where("output")):
-            begun = earlier.sources if earlier else finished.facts["sources"] if finished else None
+            # A finished run that is trained again replaces its results, so then no image may have changed.
+            begun = earlier.sources if earlier else finished.facts.get("sources") if finished and is_as_asked else None
             sources |= continued_sources(self.materials, begun, recipe, self.folder, world)
             self.origin = self._origin(sources, started)
             if earlier:
@@ -160,7 +161,11 @@ class Job:
     def _compare_with_finished(self, finished: Finished) -> None:
         """Of a run that won't resume. If its export is gone, it is trained again, to the same result."""
         recipe, facts, before = self.recipe, finished.facts, Recipe.model_validate(finished.recipe)
-        changes = source_changes(facts["sources"], self.origin.sources)
+        if "sources" in facts:
+            changes = source_changes(facts["sources"], self.origin.sources)
+        else:  # the oldest runs
+            changes = ["the records changed"] * (facts["data_fingerprint"] != self.materials.fingerprint)
+            changes += [f"model was {before.model}"] * (before.model != recipe.model)
         refuse_changes(recipe, changes, "a finished run of this recipe on different data or another model")
         changes = [f"{facts['steps']} steps, not {self.origin.steps}"] * (facts["steps"] != self.origin.steps)
         if (before.exports_best and before.eval.best) != (recipe.exports_best and recipe.eval.best):

@@ -87,6 +87,7 @@ class RunFolder:
         try:
             facts = json.loads((self.path / "run.json").read_text("utf-8"))
             version = facts["format"]
+            facts.setdefault("finished", Run(self.path).export.exists())  # the oldest runs have no such key
             is_finished = facts["finished"] or any((self.path / name).exists() for name in _MODELS)
             recipe = yaml.safe_load((self.path / "recipe.yaml").read_text("utf-8")) if is_finished else None
         except PermissionError as error:
