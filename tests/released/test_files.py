@@ -1,18 +1,19 @@
 """What release 0.1.0 wrote still opens, resumes and serves. `write.py` says what the archive holds."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.released.write import ARCHIVE, PLACE, empty_place
 from tests.support.runs import column, refusal, run, snapshot
 from tests.support.samples import chat, noise, read_rows
 from tests.support.server import Client, running, serving
-from vltrain import Recipe, Run
+from vltrain import Engine, Recipe, Run, UserError
 from vltrain.cli.export import export
 from vltrain.cli.generate import generate
 
@@ -96,6 +97,17 @@ def test_its_export_and_its_adapter_answer_as_they_did(expected):
         assert client.logprobs(ASK) == pytest.approx(expected["logprobs"], abs=1e-4)
     with running("model", lora_modules={"x": "finished/adapter"}) as client:
         assert client.logprobs(ASK, model="x") == pytest.approx(expected["logprobs"], abs=1e-4) != client.logprobs(ASK)
+
+
+def test_its_adapter_knows_its_base_from_any_working_directory(tmp_path, monkeypatch):
+    """It names that only as the recipe did, by a relative path."""
+    other = shutil.copytree("model", tmp_path / "model") / "model.safetensors"
+    save_file({name: value * 1.5 for name, value in load_file(other).items()}, other)
+    monkeypatch.chdir(tmp_path)
+    options = {"lora_modules": {"x": PLACE / "finished/adapter"}, "max_model_len": 128}
+    with pytest.raises(UserError, match=r"'x'.*another base model"):
+        Engine("model", **options)
+    Engine(PLACE / "model", **options).close()
 
 
 @pytest.mark.full

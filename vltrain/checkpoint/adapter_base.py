@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
@@ -41,10 +42,19 @@ class TrainedOn:
         if self._stored or not self.base:
             return self._stored
         with suppress(ValueError, TypeError, OSError):  # it is gone, barred to us, or no model
-            if is_folder(local := typed_path(self.base)):
+            if is_folder(local := self._place_in_training() or typed_path(self.base)):
                 return fingerprint(ModelFolder(local), schemes)
             if isinstance(config := try_to_load_from_cache(self.base, "config.json", revision=self._revision), str):
                 return fingerprint(ModelFolder(Path(config).parent), schemes)
+        return None
+
+    def _place_in_training(self) -> Path | None:
+        """By the run's checkpoints. A relative path or a hub id may stand for another model here and now."""
+        with suppress(UserError, OSError, LookupError, TypeError):
+            for file in islice(Path(self._path).resolve().parent.glob("checkpoints/step-*/checkpoint.json"), 1):
+                origin = read_json(file)["origin"]
+                if origin["recipe"]["model"] == self.base and is_folder(place := Path(origin["model_path"])):
+                    return place
         return None
 
     def merged(self) -> Fingerprint | None:
