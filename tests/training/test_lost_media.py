@@ -74,6 +74,15 @@ def test_a_mended_record_is_trained(recipe, tmp_path, advice):
     assert column(run(recipe()), "loss") == losses(run(recipe("expected")))
 
 
+def test_an_image_that_failed_at_its_step_may_be_replaced(recipe, tmp_path):
+    image = tmp_path / f"train-{LATE}.png"
+    with pytest.raises(UserError, match="the image is damaged"):
+        without(image, recipe())
+    assert (tmp_path / "run/checkpoints/step-2").is_dir()
+    noise(31, 17, 99).save(image)
+    assert column(run(recipe()), "loss") == losses(run(recipe("expected")))
+
+
 def test_an_image_that_changed_unasked_is_named_and_may_be_skipped(recipe, tmp_path):
     image = tmp_path / f"train-{LATE}.png"
     expected = without(image, recipe("expected", **SKIP))
