@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.adapters import tuned
 from tests.support.oracle import Oracle
 from tests.support.runs import recipe_for, run
 from tests.support.samples import chat, pairs_of, sides_of, write_records
@@ -88,6 +89,17 @@ def test_an_unmerged_update_survives_16_bit_arithmetic(is_mixed):
         gained = (layer(x, [(slice(None), {layer: twin})]) if is_mixed else twin(x)).float() - layer(x).float()
     exact = x.float() @ (twin.merged(twin.weight, twin.lora_a, twin.lora_b) - twin.weight.float()).T
     assert float((gained * exact).sum() / exact.square().sum()) == pytest.approx(1, abs=0.1)
+
+
+def test_decoding_with_an_adapter_in_16_bits_follows_float32(base, tmp_path):
+    adapter, prompts = tuned(base, tmp_path, seed=0).adapter, [chat(["Hi"]), chat(["Name a cat."])]
+    with Engine(base, dtype="bfloat16", lora_modules={"x": adapter}) as engine:
+        answers = engine.chat(prompts, "x", max_tokens=12, temperature=0, logprobs=True)
+    oracle = Oracle(tmp_path / "merged")
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tokens = torch.cat([oracle.inputs(prompt, prompt=True).input_ids[0], own := torch.tensor(answer.token_ids)])
+        expected = oracle.model(tokens[None]).logits[0, -len(own) - 1 : -1].log_softmax(1).gather(1, own[:, None])
+        assert [each.logprob for each in answer.logprobs] == pytest.approx(expected.flatten().tolist(), abs=0.1)
 
 
 def test_the_rounding_is_repeatable_and_never_goes_past_a_neighbour(base, short, tmp_path):

@@ -134,7 +134,7 @@ class Trial:
             (self._skeleton.copy(), self._tuned),
             (Model(folder.config), read),
         )
-        update = Update.of(*(self._hidden_states(*each, batch) for each in models))
+        update = Update.of(*(self._hidden_states(model, own, batch) for model, own in models))
         return Proof(len(examples), error, max(TOLERANCES[trained_in], TOLERANCES[stored]), update)
 
     def _examples(self, folder: ModelFolder) -> tuple[list[Example], list[float]]:
