@@ -85,6 +85,16 @@ def test_a_finished_run_goes_on_for_more_steps():
     assert after.keys() == before.keys() and any(not torch.equal(before[name], after[name]) for name in before)
 
 
+def test_more_steps_keep_what_a_user_put_in_its_export_and_adapter():
+    own = ["adapter/model.safetensors", "export/adapter_model.safetensors", "adapter/generation_config.json"]
+    for name in (*own, "export/chat_template.jinja"):
+        Path("finished", name).write_text("mine")
+    run(Recipe.from_file("lora.yaml", ["output=finished", "train.steps=7"]))
+    edited = ["adapter/generation_config.edited-1.json", "export/chat_template.edited-1.jinja"]
+    assert sorted(Path("finished").glob("*/*.edited-*")) == [Path("finished", name) for name in edited]
+    assert all(Path("finished", name).read_text() == "mine" for name in (*own[:2], *edited))
+
+
 @pytest.mark.parametrize("checkpoint", ["finished/checkpoints/step-6", "classify/checkpoints/step-2"])
 def test_a_checkpoint_exports_as_it_did(checkpoint):
     export(Path(checkpoint), Path("new-export"), adapter=Path("new-adapter"))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vltrain.checkpoint.folder import SETTINGS_FILE, read_json
 from vltrain.checkpoint.hub import reading
-from vltrain.checkpoint.model_files import write_files
+from vltrain.checkpoint.model_files import without_local_paths, write_files
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure, sync
 from vltrain.training.model_card import CARD_FILE, is_card, is_unedited_card
@@ -110,7 +110,9 @@ def _move_in(new: Path, target: Path, old: Path, is_stale: Callable[[Path], bool
         logger.info("%s is not ours, so the model card is %s.", target / CARD_FILE, _SECOND_CARD)
     incoming = {path.name for path in new.iterdir()}
     present = sorted((path for path in target.iterdir() if path.is_file()), key=lambda path: path.name not in _CONFIGS)
-    outgoing = [path for path in present if path.name in incoming or _WEIGHTS.fullmatch(path.name) or is_stale(path)]
+    kinds = {found[1] for name in incoming if (found := _WEIGHTS.fullmatch(name))}  # a model's, or an adapter's
+    weights = [path for path in present if (found := _WEIGHTS.fullmatch(path.name)) and found[1] in kinds]
+    outgoing = [path for path in present if path.name in incoming or path in weights or is_stale(path)]
     edited = _edited([path for path in outgoing if path.name in incoming], new, target)
     old.mkdir()
     for path in outgoing:
@@ -135,6 +137,16 @@ def _edited(paths: list[Path], new: Path, target: Path) -> list[Path]:
     def is_edited(path: Path) -> bool:
         if path.name in (CARD_FILE, _SECOND_CARD):
             return not is_unedited_card(path)
-        return path.name in digests and _digest(path) not in (digests[path.name], _digest(new / path.name))
+        if path.name in digests:
+            return _digest(path) not in (digests[path.name], _digest(new / path.name))
+        # The first release noted no digests, and wrote these differently. Any other that differs is a user's.
+        is_ours = path.name in (*_CONFIGS, SETTINGS_FILE, "server.py") or _WEIGHTS.fullmatch(path.name)
+        return not is_ours and not _says_the_same(path, new / path.name)
 
     return list(filter(is_edited, paths))
+
+
+def _says_the_same(old: Path, new: Path) -> bool:
+    with suppress(UserError):  # one is no JSON
+        return without_local_paths({old.name: read_json(old)}) == {old.name: read_json(new)}
+    return old.read_bytes() == new.read_bytes()
