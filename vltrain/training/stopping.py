@@ -117,7 +117,7 @@ class StopRequest:
 
     def _handle(self, number: int, _: object) -> None:
         self._note(number)
-        if (self._is_repeated or not self._is_deferred) and not self._is_raised:
+        if self._is_repeated or not (self._is_deferred or self._is_raised):
             raise self.stopped(self.signal or number)
 
     def _announce(self) -> None:
@@ -196,14 +196,14 @@ def stop_on_signals(is_command: bool = False) -> Iterator[None]:
     os.set_blocking(writing, False)
     with ExitStack() as stack:
         watcher = threading.Thread(target=request._watch, args=(reading,), name="vltrain-signals", daemon=True)
-        watcher.start()
-        stack.callback(watcher.join)
+        stack.callback(lambda: watcher.is_alive() and watcher.join())
         stack.callback(os.close, writing)
         try:
             _current = request
             if request._has_handlers:
                 stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writing))
                 stack.enter_context(handling(request._handle))
+            watcher.start()
             yield
         except Exception:
             if not (request._is_raised and request.signal):
