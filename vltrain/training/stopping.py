@@ -107,7 +107,7 @@ class StopRequest:
 
     def _note(self, number: int) -> None:
         if not self.signal:
-            self.signal = int(number)  # as an enum it could not go to the other ranks
+            self.signal = int(number)
             if self._launcher.has_lost_a_rank():  # it is ending a job that has failed
                 self._speaks = False
 
@@ -196,7 +196,7 @@ def stop_on_signals(is_command: bool = False) -> Iterator[None]:
     os.set_blocking(writing, False)
     with ExitStack() as stack:
         watcher = threading.Thread(target=request._watch, args=(reading,), name="vltrain-signals", daemon=True)
-        stack.callback(lambda: watcher.is_alive() and watcher.join())
+        stack.callback(lambda: watcher.join() if watcher.is_alive() else None)
         stack.callback(os.close, writing)
         try:
             _current = request
