@@ -1,7 +1,7 @@
 """A training step on eight H100s, by calculation: `python -m benchmarks.calculated_mfu [recipe.yaml [key=value ...]]`.
 
 The real forward and backward pass runs on meta tensors, with an H100's kernels and the settings that the trainer would
-choose, and `benchmarks.prices` prices it. DeepSpeed doesn't run: its collectives, its update and its hooks are
+choose, and `benchmarks.support.prices` prices it. DeepSpeed doesn't run: its collectives, its update and its hooks are
 `vltrain check`'s estimates. Records have 1,024 tokens, half of them trained, and under `--image` one image of 1,024
 patches. Without a recipe it prints the table of docs/planning.md, and fails if a row at a batch of 64 misses its bar.
 """
@@ -17,31 +17,31 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.host_time import host_seconds
-from benchmarks.prices import Prices, stubbed
+from benchmarks.support.host_time import host_seconds
+from benchmarks.support.prices import Prices, stubbed
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
-from vltrain.engine.media_encoder import FeatureCache, MediaEncoder, patches_per_pass
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
+from vltrain.models.media_encoder import FeatureCache, MediaEncoder, patches_per_pass
 from vltrain.models.model import Model
 from vltrain.ops.backends import BACKENDS, KERNELS
 from vltrain.ops.kernels import Kernels, Pick, using
 from vltrain.parallel.mesh import Group, Mesh
 from vltrain.platform.allocations import PeakBytes
 from vltrain.platform.gpus import GPUS
-from vltrain.training.micro_batch import Example, MicroBatch
-from vltrain.training.objective import Objective, Tally
-from vltrain.training.sizing.memory import plan_memory
-from vltrain.training.sizing.rates import Rates
-from vltrain.training.sizing.records import Size, patches_per_token
-from vltrain.training.sizing.setting import Setting
-from vltrain.training.sizing.step_time import plan_time
-from vltrain.training.tasks import Supervised
+from vltrain.training.batching.cost import model_flops
+from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.objective import Objective, Totals
+from vltrain.training.preflight.sizing.memory import plan_memory
+from vltrain.training.preflight.sizing.rates import Rates
+from vltrain.training.preflight.sizing.records import Size, patches_per_token
+from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.step_time import plan_time
+from vltrain.training.tasks.losses import Supervised
 from vltrain.training.tuning import frozen_stages
-from vltrain.training.work import model_flops
 
 H100, RANKS, LENGTH, GRID = GPUS["h100"], 8, 1024, (32, 32)
 META, CUDA, DTYPE = torch.device("meta"), torch.device("cuda"), torch.bfloat16
@@ -112,11 +112,11 @@ def _passes(setting: Setting) -> Callable[[int], Callable[[], None]]:
         micro, ranks = _micro_batch(setting, records), setting.mesh.expert.size
         even = [[len(micro.batch.tokens) * top_k // ranks] * ranks] * 2  # meta tensors have no routing to read
         routing = patch("vltrain.parallel.dispatch._row_counts", lambda *_: even)
-        long_passes = patch("vltrain.engine.media_encoder.patches_per_pass", lambda _: patches_per_pass(CUDA))
+        long_passes = patch("vltrain.models.media_encoder.patches_per_pass", lambda _: patches_per_pass(CUDA))
 
         def run() -> None:
             with using(kernels), routing, long_passes:
-                loss, balancing = objective.sums(micro, Tally())
+                loss, balancing = objective.sums(micro, Totals())
                 (loss + balancing).backward()
 
         return run
@@ -172,7 +172,7 @@ class Case(NamedTuple):
 
 
 def _cases(folder: Path) -> Iterator[Case]:
-    from benchmarks.random_models import write_config  # it imports transformers' models
+    from benchmarks.support.random_models import write_config  # it imports transformers' models
 
     dense, moe = (write_config(name, folder / name) for name in ("Qwen2.5-VL-7B", "Qwen3-VL-30B-A3B"))
 

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from vltrain.ops import reference
 from vltrain.ops.cpp import kernels as cpp
 from vltrain.ops.cpp.autotune import seconds_per_call
-from vltrain.ops.cpp.tape import Tape
-from vltrain.ops.layouts import Bounds, Pages
+from vltrain.ops.cpp.recording import RecordedStep
+from vltrain.ops.layouts import CuSeqlens, Pages
 from vltrain.ops.quantised import Kind, Quantised
 from vltrain.platform.device import describe
 from vltrain.platform.host import reuse_freed_memory
@@ -90,7 +90,7 @@ def attention(draw: Draw) -> Iterator[Case]:
         ("short records", range(92, 100), 9, 3, True),
         ("long record", [1024], 9, 3, True),
     ):
-        bounds = Bounds.of(lengths, CPU)
+        bounds = CuSeqlens.of(lengths, CPU)
         qkv = [draw(sum(lengths), each, 64).requires_grad_() for each in (heads, kv_heads, kv_heads)]
         yield (forward := case(name, "attention", *qkv, bounds, bounds, causal, 0.125, None))
         ours, plain = (
@@ -142,8 +142,8 @@ def rowwise(draw: Draw) -> Iterator[Case]:
 
 def cross_entropy(draw: Draw) -> Iterator[Case]:
     logits, targets = draw(128, VOCABULARY), torch.randint(VOCABULARY, (128,))
-    totals = reference.log_totals(logits, VOCABULARY, 1.0)
-    yield case("128 rows", "log_totals", logits, VOCABULARY, 1.0, also=partial(logits.log_softmax, 1))
+    totals = reference.logsumexp(logits, VOCABULARY, 1.0)
+    yield case("128 rows", "logsumexp", logits, VOCABULARY, 1.0, also=partial(logits.log_softmax, 1))
     yield case("128 rows", "softmax_gradient", logits, VOCABULARY, 1.0, totals, targets, None, also=logits.exp)
 
 
@@ -152,7 +152,7 @@ def replayed(work: Work) -> Work:
         for _ in range(REPEATS):
             work()
 
-    return Tape(repeat).replay
+    return RecordedStep(repeat).replay
 
 
 def main() -> None:

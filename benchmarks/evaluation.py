@@ -18,17 +18,17 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.ceilings import ceilings, seconds_of
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.engine.media_encoder import FeatureCache
+from vltrain.models.media_encoder import FeatureCache
 from vltrain.platform.device import DTYPES, choose_dtype, claim_device
 from vltrain.platform.host import reuse_freed_memory
-from vltrain.training.evaluation import Evaluator
+from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.preparation import prepare
-from vltrain.training.tasks import Supervised
-from vltrain.training.world import ONE_PROCESS
+from vltrain.training.tasks.losses import Supervised
 
 BATCH = 8
 Record = dict[str, Any]

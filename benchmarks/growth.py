@@ -106,7 +106,7 @@ def measured(case: Callable[[Path], Work], folder: Path, size: int) -> tuple[flo
 
 
 def main() -> None:
-    from benchmarks.random_models import narrow_vision_model
+    from benchmarks.support.random_models import narrow_vision_model
 
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from benchmarks.training import ONE_EPOCH, train_ours, write_subset
 from vltrain import Recipe
 

@@ -31,8 +31,8 @@ def write_records(path: Path, count: int) -> None:
 def start(model: str, path: Path) -> float:
     """Gives the peak memory in MB."""
     from vltrain import Recipe
-    from vltrain.training.identity import data_sources
     from vltrain.training.preparation import open_model, prepare
+    from vltrain.training.run.identity import data_sources
 
     recipe = Recipe.model_validate({"model": model, "output": "unused", "data": {"train": path}})
     data = prepare(recipe, open_model(recipe)).train
@@ -46,8 +46,8 @@ def refusals(folder: Path) -> dict[str, float]:
     from PIL import Image
 
     from vltrain import UserError
-    from vltrain.inputs.images import ImageSource
-    from vltrain.inputs.videos import MAX_FILE_FRAMES, VideoFile
+    from vltrain.inputs.media.images import ImageSource
+    from vltrain.inputs.media.videos import MAX_FILE_FRAMES, VideoFile
 
     def write_video(name: str, size: tuple[int, int], frames: int) -> VideoFile:
         with av.open(folder / name, "w") as container:

@@ -11,15 +11,15 @@ from vltrain import Recipe
 from vltrain.platform.device import DTYPES
 from vltrain.platform.gpus import gpu_of
 from vltrain.training.job import open_job
+from vltrain.training.preflight.sizing.memory import plan_memory
+from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.profiling import capacity_of, peak_memory
-from vltrain.training.sizing.memory import plan_memory
-from vltrain.training.sizing.setting import Setting
 
 
 def planned_and_measured(recipe: Recipe) -> tuple[float, float]:
     """In bytes. Call it in a fresh process."""
     with open_job(recipe) as job:
-        data, device = job.materials.train, job.world.device
+        data, device = job.inputs.train, job.world.device
         known = (DTYPES[job.origin.dtype], data, capacity_of(device), gpu_of(device))  # as the trainer has them
         plan = plan_memory(Setting(recipe, data.pipeline.folder, 1, device, *known))
         job.fit()

@@ -18,13 +18,13 @@ import psutil
 import torch
 import torch.nn.functional as F
 
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from vltrain import Engine
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.packing import Segment
-from vltrain.engine.blocks import blocks_for
-from vltrain.engine.runner import Work
+from vltrain.engine.core.block_pool import blocks_for
+from vltrain.engine.worker.runner import Work
 from vltrain.platform.device import claim_device
 
 RECORDS = Path("../shared/data/hh-helpful/validation.jsonl")

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from benchmarks.ceilings import ceilings
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 
 Messages = list[dict[str, Any]]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.quantisation import RECORDS, read_pairs
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from vltrain import Engine
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.ceilings import ceilings
-from benchmarks.ratios import ratio_of
+from benchmarks.support.ratios import ratio_of
 from vltrain import Recipe
 from vltrain.platform.device import choose_dtype, claim_device
 
@@ -50,7 +50,7 @@ def train_ours(recipe: Recipe) -> float:
 
 
 def train_trl(accumulation: int, weights: str, recipe: Recipe) -> float:
-    from benchmarks.trl_peer import train
+    from benchmarks.support.trl_peer import train
 
     return train(recipe, accumulation, weights)
 

@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 import yaml
 
-from vltrain.training.recipe import Recipe, section_in
-from vltrain.training.recipe_values import Section
+from vltrain.training.recipe.schema import Recipe, section_in
+from vltrain.training.recipe.values import Section
 
 PAGE = Path(__file__).with_name("recipes.md")
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import tiny as tiny_models
+from tests.support.models import tiny as tiny_models
 from vltrain.parallel.codec import decode, encode
-from vltrain.training.world import World
+from vltrain.training.distributed.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

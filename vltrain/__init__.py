@@ -17,24 +17,24 @@ if TYPE_CHECKING:
     from vltrain.cli import run_server, run_training
     from vltrain.engine.api import Engine
     from vltrain.engine.boxes import Boxes
-    from vltrain.engine.outputs import Answer
-    from vltrain.engine.scoring import Score
+    from vltrain.engine.frontend.outputs import Answer
+    from vltrain.engine.frontend.scoring import Score
     from vltrain.errors import UserError
     from vltrain.training.job import train
-    from vltrain.training.recipe import Recipe
-    from vltrain.training.run_folder import Run
+    from vltrain.training.recipe.schema import Recipe
+    from vltrain.training.run.folder import Run
 
 __version__ = "0.1.0"
 __all__ = ["Answer", "Boxes", "Engine", "Recipe", "Run", "Score", "UserError", "run_server", "run_training", "train"]
 
 # Resolved on first use, so that serving never imports DeepSpeed and `--help` never imports torch.
 _HOMES = {
-    "Answer": "vltrain.engine.outputs",
+    "Answer": "vltrain.engine.frontend.outputs",
     "Boxes": "vltrain.engine.boxes",
     "Engine": "vltrain.engine.api",
-    "Recipe": "vltrain.training.recipe",
-    "Run": "vltrain.training.run_folder",
-    "Score": "vltrain.engine.scoring",
+    "Recipe": "vltrain.training.recipe.schema",
+    "Run": "vltrain.training.run.folder",
+    "Score": "vltrain.engine.frontend.scoring",
     "UserError": "vltrain.errors",
     "run_server": "vltrain.cli",
     "run_training": "vltrain.cli",

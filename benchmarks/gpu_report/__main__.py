@@ -31,8 +31,8 @@ def main() -> None:
         # Asking CUDA itself for a GPU would spoil it for the forked cases.
         os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
         os.environ["VLTRAIN_DATA_CACHE"] = str(Path(scratch, "index"))
-        from benchmarks.gpu_report.cases import Context
-        from benchmarks.gpu_report.runner import Runner
+        from benchmarks.gpu_report.harness.cases import Context
+        from benchmarks.gpu_report.harness.runner import Runner
 
         context = Context(Path(scratch), options.output.absolute(), options.layers)
         runner = Runner(options.part, context, began + 60 * options.minutes, options.minutes / MINUTES)

@@ -11,11 +11,11 @@ import peft
 import torch
 import transformers as hf
 
-from benchmarks.gpu_report.cases import Context, Figures
-from benchmarks.gpu_report.follower import allow_ranks
+from benchmarks.gpu_report.harness.cases import Context, Figures
+from benchmarks.gpu_report.harness.follower import allow_ranks
 from benchmarks.gpu_report.models import small_model
 from benchmarks.gpu_report.peers import lora_config
-from benchmarks.random_models import DENSE, MOE, TINY_VOCABULARY, conversations
+from benchmarks.support.random_models import DENSE, MOE, TINY_VOCABULARY, conversations
 from vltrain import Answer, Engine
 from vltrain.engine.options import EngineOptions
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_report.cases import ROOT, Context, Figures
+from benchmarks.gpu_report.harness.cases import ROOT, Context, Figures
 from vltrain.cli.doctor import doctor
 from vltrain.ops import reference
 from vltrain.ops.composed import Gathered, Update
@@ -138,7 +138,7 @@ def huge_tensors(context: Context) -> Figures:
     compare(
         "norm_backward", lambda ops, x, g: ops.norm_backward(g, None, x, gain.to(x.dtype), 1e-6, False)[0], x, x.flip(1)
     )
-    compare("log_totals", lambda ops, x: ops.log_totals(x, 4096, 4.0), x)
+    compare("logsumexp", lambda ops, x: ops.logsumexp(x, 4096, 4.0), x)
     compare("rotate", turned, x, angles)
     compare("sum_rows", lambda ops, x: ops.sum_rows(x, in_order(x)[:, None].repeat(1, 2), 1), x)
     compare("grouped_matmul", lambda ops, x: ops.grouped_matmul(x, experts.to(x.dtype).mT, ends(x)), x)

@@ -11,14 +11,14 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from benchmarks.gpu_report.cases import Context, Figures
+from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.models import small_model
 from benchmarks.gpu_report.training_runs import Sections, own_output, recipe_of
-from benchmarks.random_models import DENSE, conversations, write_records
+from benchmarks.support.random_models import DENSE, conversations, write_records
 from vltrain import Recipe, Run, train
 from vltrain.layers.block import Block
-from vltrain.training.world import launched_ranks
-from vltrain.training.zero import Zero
+from vltrain.training.distributed.world import launched_ranks
+from vltrain.training.distributed.zero import Zero
 
 # Relative. A gradient that misses one rank of two is off by about a half.
 _TOLERANCES = {"loss": 0.01, "grad_norm": 0.02, "update": 0.08}

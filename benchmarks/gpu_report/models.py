@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_report.cases import Context
-from benchmarks.random_models import write_config
+from benchmarks.gpu_report.harness.cases import Context
+from benchmarks.support.random_models import write_config
 from vltrain.checkpoint import loading
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import stored_tensors

@@ -12,10 +12,10 @@ import torch
 import transformers as hf
 
 from benchmarks.ceilings import seconds_of
-from benchmarks.gpu_report.cases import Context, Figures
+from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.models import LARGE_SPREAD, large_model, random_tensor
 from benchmarks.gpu_report.workload import Workload, records, records_per_card, share_of_bandwidth, training_figures
-from benchmarks.random_models import DENSE, TARGETS
+from benchmarks.support.random_models import DENSE, TARGETS
 from vltrain.platform.device import claim_device
 
 _LARGEST_BATCH = 64  # of generation. With 256, the MoE's cache would not fit beside its weights

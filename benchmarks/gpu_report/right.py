@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from benchmarks.gpu_report import answers, kernels, training_runs
-from benchmarks.gpu_report.cases import Case, Context, Stage
-from benchmarks.gpu_report.machine import first_stages
-from benchmarks.random_models import DENSE, MOE
+from benchmarks.gpu_report.harness.cases import Case, Context, Stage
+from benchmarks.gpu_report.harness.machine import first_stages
+from benchmarks.support.random_models import DENSE, MOE
 from vltrain.platform.device import DTYPES
 
 _ENGINES: dict[str, tuple[str, dict[str, Any]]] = {

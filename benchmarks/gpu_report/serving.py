@@ -16,16 +16,16 @@ import torch
 
 import vltrain.serve.server  # noqa: F401 (once, for all cases)
 from benchmarks.gpu_report import clients, peers
-from benchmarks.gpu_report.cases import Case, Context, Figures, Stage
 from benchmarks.gpu_report.fallbacks import instances
-from benchmarks.gpu_report.follower import allow_ranks
-from benchmarks.gpu_report.machine import MACHINE, first_stages
+from benchmarks.gpu_report.harness.cases import Case, Context, Figures, Stage
+from benchmarks.gpu_report.harness.follower import allow_ranks
+from benchmarks.gpu_report.harness.machine import MACHINE, first_stages
+from benchmarks.gpu_report.harness.processes import free_port
 from benchmarks.gpu_report.models import large_model
-from benchmarks.gpu_report.processes import free_port
 from benchmarks.gpu_report.workload import Workload, share_of_bandwidth
-from benchmarks.random_models import DENSE, MOE
+from benchmarks.support.random_models import DENSE, MOE
 from vltrain.cli.serve import serve
-from vltrain.engine.graphs import DecodeGraphs
+from vltrain.engine.worker.graphs import DecodeGraphs
 
 
 def stages(context: Context) -> list[Stage]:

@@ -3,10 +3,10 @@
 from functools import partial
 
 from benchmarks.gpu_report import layouts, peers
-from benchmarks.gpu_report.cases import Case, Context, Stage
-from benchmarks.gpu_report.machine import MACHINE, first_stages
+from benchmarks.gpu_report.harness.cases import Case, Context, Stage
+from benchmarks.gpu_report.harness.machine import MACHINE, first_stages
 from benchmarks.gpu_report.training_runs import Sections, timed
-from benchmarks.random_models import DENSE, MOE
+from benchmarks.support.random_models import DENSE, MOE
 from vltrain.platform.device import DTYPES
 
 _TUNINGS: dict[str, tuple[str, Sections]] = {

@@ -11,15 +11,15 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.gpu_report.cases import Context, Figures
+from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.models import large_model
 from benchmarks.gpu_report.workload import Workload, records, records_per_card, training_figures
 from vltrain import Recipe
 from vltrain.training.accumulation import Accumulator
 from vltrain.training.job import open_job
-from vltrain.training.sizing.memory import plan_memory
-from vltrain.training.sizing.setting import Setting
-from vltrain.training.sizing.step_time import plan_time
+from vltrain.training.preflight.sizing.memory import plan_memory
+from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.trainer import Trainer
 
 Sections = dict[str, dict[str, Any]]

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.gpu_report.cases import Context, Figures
-from benchmarks.gpu_report.machine import MACHINE
+from benchmarks.gpu_report.harness.cases import Context, Figures
+from benchmarks.gpu_report.harness.machine import MACHINE
 from benchmarks.gpu_report.models import ActiveWeights
-from benchmarks.random_models import DENSE, PUBLISHED, conversations, write_records
+from benchmarks.support.random_models import DENSE, PUBLISHED, conversations, write_records
 from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
 
 _TEMPLATE_TOKENS = 22  # of a question with an image, and of its answer

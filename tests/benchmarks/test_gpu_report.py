@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from benchmarks.gpu_report import layouts, training_runs
-from benchmarks.gpu_report.cases import Case, Context
 from benchmarks.gpu_report.fallbacks import fallbacks
+from benchmarks.gpu_report.harness.cases import Case, Context
+from benchmarks.gpu_report.harness.runner import Runner
 from benchmarks.gpu_report.kernels import run_tests
-from benchmarks.gpu_report.runner import Runner
-from benchmarks.random_models import DENSE
+from benchmarks.support.random_models import DENSE
 from tests.support.commands import ROOT
 from tests.support.samples import read_rows
 from vltrain.ops.backends import KERNELS

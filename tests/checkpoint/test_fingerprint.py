@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
 from vltrain.checkpoint.fingerprint import AS_STORED, fingerprint
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.quantisation.writing import write_quantised

@@ -10,11 +10,11 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.support.memory import watch_peak
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close
+from tests.support.models.tiny import MODELS, TEXT, conversations_for, edited_copy
 from tests.support.ranks import run_ranks
 from tests.support.samples import chat
-from tests.support.tiny import MODELS, TEXT, conversations_for, edited_copy
 from vltrain import UserError
 from vltrain.checkpoint.export import merged_tensors, split_parts, write_export
 from vltrain.checkpoint.folder import ModelFolder

@@ -8,19 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.checkpoint.test_rounding import rounded_oracle
-from tests.support import tiny
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close
+from tests.support.models import tiny
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close
 from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run, run_each
 from tests.support.samples import conversations, write_records
-from vltrain.checkpoint.adapter import make_adapter
+from vltrain.checkpoint.adapters.lora import LoraSettings
+from vltrain.checkpoint.adapters.reading import StoredAdapter
+from vltrain.checkpoint.adapters.writing import make_adapter
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.lora import LoraSettings
-from vltrain.checkpoint.stored_adapter import StoredAdapter
 from vltrain.parallel.mesh import SINGLE, Group
 from vltrain.parallel.shards import Split
-from vltrain.training.state import Fragment, write_state
+from vltrain.training.run.state import Fragment, write_state
 from vltrain.training.tuning import trainable_skeleton
 
 RECORDS = conversations(with_images=True)[:3]

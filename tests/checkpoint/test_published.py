@@ -7,11 +7,11 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close, example, pipeline_of
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close, example, pipeline_of
+from tests.support.models.tiny import conversations_for, edited_copy
 from tests.support.runs import recipe_for, run
 from tests.support.samples import chat, write_records
-from tests.support.tiny import conversations_for, edited_copy
 from vltrain import UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import stored_tensors

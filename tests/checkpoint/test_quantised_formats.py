@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from tests.support import quantisers
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close
+from tests.support.models import quantisers
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close
+from tests.support.models.tiny import conversations_for, edited_copy
 from tests.support.ranks import run_ranks
-from tests.support.tiny import conversations_for, edited_copy
 from vltrain import Engine, UserError
 from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.ops.quantised import InputRounding, Kind

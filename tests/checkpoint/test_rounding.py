@@ -9,15 +9,15 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.adapters import tuned
 from tests.support.memory import watch_peak
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close
-from tests.support.quantisers import nf4
+from tests.support.models.adapters import tuned
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close
+from tests.support.models.quantisers import nf4
+from tests.support.models.tiny import MODELS, TEXT, conversations_for
 from tests.support.ranks import run_ranks
 from tests.support.samples import chat
 from tests.support.server import refusal, running
-from tests.support.tiny import MODELS, TEXT, conversations_for
 from vltrain import Engine, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.commands import call, write_recipe
 from tests.support.data import said
+from tests.support.models.tiny import conversations_for
 from tests.support.runs import FULL, LORA, recipe_for
 from tests.support.samples import chat, noise, write_records
-from tests.support.tiny import conversations_for
 from vltrain import Recipe
 from vltrain.cli.check import check
 from vltrain.cli.init import init

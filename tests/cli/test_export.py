@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 from tests.support.commands import call
 from tests.support.memory import watch_peak
+from tests.support.models.tiny import TEXT, edited_copy
 from tests.support.ranks import run_ranks
 from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import chat, conversations, write_records
-from tests.support.tiny import TEXT, edited_copy
 from vltrain.cli.export import export
 
 

@@ -16,8 +16,8 @@ from tests.support.launchers import open_mpi, run_tasks, srun
 from tests.support.runs import FULL, assert_same_update, outcome, recipe_for, run
 from tests.support.samples import conversations, write_records
 from vltrain import Run
-from vltrain.training.recipe_sections import Parallel
-from vltrain.training.world import join_world
+from vltrain.training.distributed.world import join_world
+from vltrain.training.recipe.sections import Parallel
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="both hosts would take the same GPU")
 

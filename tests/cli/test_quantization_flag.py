@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import quantisers
+from tests.support.models import quantisers
 from tests.support.runs import recipe_for, run
 from tests.support.samples import conversations, pairs_of, read_rows, write_records
 from vltrain.cli.evaluate import evaluate

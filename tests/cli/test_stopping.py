@@ -22,7 +22,7 @@ DEEPSPEED, OURS, ALONE = "deepspeed --num_gpus 2 launch/train.py", "vltrain trai
 HOLD = """
 import os, sys, time
 if "RANK" in os.environ:
-    from vltrain.training.zero import Zero
+    from vltrain.training.distributed.zero import Zero
     def step(*arguments, real=Zero.step):
         while os.path.exists("{folder}/hold"):
             open("{folder}/held", "w").close()

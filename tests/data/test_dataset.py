@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.data import dataset_of
-from tests.support.ours import example, pipeline_of
+from tests.support.models.ours import example, pipeline_of
 from tests.support.samples import chat, noise, turn, write_records
 from vltrain import UserError
-from vltrain.data.fields import NAMES
 from vltrain.data.items import ItemReader
-from vltrain.data.records import Record
+from vltrain.data.records.fields import NAMES
+from vltrain.data.records.record import Record
 
 GOOD = chat(["Hi"], "Hello")
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
 from tests.support.data import dataset_of, said
-from tests.support.ours import pipeline_of
+from tests.support.models.ours import pipeline_of
 from tests.support.samples import noise, write_records
 from vltrain import UserError
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vltrain.data.plan import Plan, Portion, fill_bins, share_out
-from vltrain.ops.runs import fill_in_order
+from vltrain.platform.chunks import fill_in_order
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=30)
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import dataset_of, said
-from tests.support.ours import pipeline_of
+from tests.support.models.ours import pipeline_of
 from tests.support.samples import write_records
 from vltrain.data.dataset import Dataset
-from vltrain.data.files import DataFile
+from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 

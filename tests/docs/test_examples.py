@@ -17,7 +17,7 @@ import yaml
 
 from tests.support.commands import BIN, ROOT, call, free_port
 from tests.support.data import dataset_of
-from tests.support.ours import pipeline_of
+from tests.support.models.ours import pipeline_of
 from tests.support.runs import recipe_for, run
 from tests.support.samples import chat, noise, pairs_of, write_records, write_video
 from tests.support.server import answers, eventually

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import torch
 
-from tests.support.adapters import from_peft, tuned
-from tests.support.oracle import Oracle
+from tests.support.models.adapters import from_peft, tuned
+from tests.support.models.oracle import Oracle
+from tests.support.models.tiny import edited_copy
 from tests.support.samples import chat
 from tests.support.server import refusal, running
-from tests.support.tiny import edited_copy
 from vltrain import Engine, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.quantisation.writing import write_quantised

@@ -6,9 +6,9 @@ import psutil
 import pytest
 import torch
 
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
+from tests.support.models.tiny import MODELS, conversations_for, edited_copy
 from tests.support.samples import chat, conversations
-from tests.support.tiny import MODELS, conversations_for, edited_copy
 from vltrain import Engine, UserError
 
 PROMPTS = [messages[:-1] for messages in conversations(with_images=True)]

@@ -12,19 +12,19 @@ import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from tests.support.adapters import tuned
-from tests.support.ours import Ours
+from tests.support.models.adapters import tuned
+from tests.support.models.ours import Ours
+from tests.support.models.tiny import MODELS, conversations_for
 from tests.support.samples import chat, noise
-from tests.support.tiny import MODELS, conversations_for
 from vltrain.data.packing import Segment, pack
-from vltrain.engine.blocks import blocks_for
-from vltrain.engine.media_encoder import MediaEncoder
+from vltrain.engine.core.block_pool import blocks_for
+from vltrain.engine.core.scheduler import Scheduler
+from vltrain.engine.frontend.outputs import Answer
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer
-from vltrain.engine.scheduler import Scheduler
 from vltrain.engine.service import Service
 from vltrain.inputs.conversation import parse_conversation
 from vltrain.layers.contexts import PackedContext
+from vltrain.models.media_encoder import MediaEncoder
 
 FAMILIES = [*MODELS, "minicpmv"]
 # The last one replaces weights of the decoder, and so needs passes of its own.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.adapters import tuned
+from tests.support.models.adapters import tuned
 from vltrain import Engine, UserError
 
 NOBODY = 65534

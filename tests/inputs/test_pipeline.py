@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import tokenizers
-from tests.support.oracle import Oracle
-from tests.support.ours import example, pipeline_of, prompt
+from tests.support.models import tokenizers
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import example, pipeline_of, prompt
+from tests.support.models.tiny import MODELS, conversations_for
 from tests.support.samples import chat, noise, turn
-from tests.support.tiny import MODELS, conversations_for
 from vltrain import UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.inputs.pipeline import Pipeline

@@ -14,13 +14,13 @@ import torch
 from PIL import Image
 
 from tests.support.data import dataset_of, said, taught
-from tests.support.ours import pipeline_of
+from tests.support.models.ours import pipeline_of
 from tests.support.ranks import run_ranks
 from tests.support.samples import noise, write_records
 from tests.support.server import running
 from vltrain import UserError
-from vltrain.inputs.images import ImageSource
-from vltrain.inputs.videos import VideoFile
+from vltrain.inputs.media.images import ImageSource
+from vltrain.inputs.media.videos import VideoFile
 
 
 def cases(folder):

@@ -20,7 +20,7 @@ from vltrain.ops.backends import KERNELS
 from vltrain.ops.gpu import launching
 from vltrain.ops.kernels import Kernels, Pick, using
 from vltrain.parallel.mesh import ALONE, Group, Mesh
-from vltrain.parallel.rows import Rows
+from vltrain.parallel.sequence import Rows
 
 META, DTYPE, TOKENS, RMS = torch.device("meta"), torch.bfloat16, 4096, NormConfig("rms", 1e-6)
 BLOCKS = {  # of Qwen2.5-VL-7B and Qwen3-VL-30B-A3B

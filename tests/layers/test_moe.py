@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
 from tests.support.runs import assert_same_update, column, plain_loop, recipe_for, run
 from tests.support.samples import chat, conversations, write_records
 from vltrain.layers.moe import Routing, balance

@@ -9,25 +9,25 @@ import pytest
 import torch
 
 from tests.support.fake_device import CUDA, DTYPE, fake_device, fill, pinned
-from tests.support.ours import example, pipeline_of
+from tests.support.models.ours import example, pipeline_of
+from tests.support.models.tiny import MODELS, conversations_for
 from tests.support.samples import chat, noise
-from tests.support.tiny import MODELS, conversations_for
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
-from vltrain.engine.generation_config import GenerationConfig
-from vltrain.engine.graphs import Carried
-from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
-from vltrain.engine.runner import Runner, Work
-from vltrain.engine.sampler import sample
-from vltrain.engine.sampling import Sampling
-from vltrain.engine.token_biases import TokenBiases
+from vltrain.engine.core.sampler import sample
+from vltrain.engine.core.token_biases import TokenBiases
+from vltrain.engine.frontend.generation_config import GenerationConfig
+from vltrain.engine.frontend.sampling_params import Sampling
+from vltrain.engine.worker.graphs import Carried
+from vltrain.engine.worker.runner import Runner, Work
+from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.ops.quantised import InputRounding, Kind
-from vltrain.training.micro_batch import Example, MicroBatch
-from vltrain.training.objective import Objective, Tally
-from vltrain.training.tasks import Supervised
+from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.objective import Objective, Totals
+from vltrain.training.tasks.losses import Supervised
 
 FAMILIES = [*MODELS, "minicpmv"]
 
@@ -56,7 +56,7 @@ def test_training_and_serving_never_wait(request, name):
     later = [Segment(own.tokens[:1], own.positions[:, :1], np.arange(1), len(own.tokens)) for own in segments]
     with fake_device() as mode, torch.no_grad():
         encoder = MediaEncoder(fill(model, CUDA), FeatureCache())
-        loss, _ = Objective(encoder, Supervised()).sums(micro_batch(segments), Tally())
+        loss, _ = Objective(encoder, Supervised()).sums(micro_batch(segments), Totals())
         runner = Runner(model, FeatureCache(0))
         runner.make_pool(max(map(len, blocks)))
         chunk = Segment(np.zeros(5, np.int64), np.zeros((3, 5), np.int64), np.arange(1), 9)
@@ -77,7 +77,7 @@ def test_training_and_serving_never_wait(request, name):
         len(later),
         model.config.decoder.vocabulary,
     )
-    assert {"_decode_attention", "_write_kv", "_rotate", "_add_norm", "_activate", "_log_totals"} <= mode.launched
+    assert {"_decode_attention", "_write_kv", "_rotate", "_add_norm", "_activate", "_logsumexp"} <= mode.launched
     assert ("_grouped_matmul" in mode.launched) == bool(model.config.experts)
 
 
@@ -91,7 +91,7 @@ def test_quantised_layers_never_wait(request, scheme):
         for name, weight in held.items():
             weight.inputs = InputRounding(Kind.FP8)
             model.set_parameter(name, weight.changed(lambda t: torch.empty(t.shape, dtype=t.dtype, device=CUDA)))
-        Objective(MediaEncoder(model, FeatureCache()), Supervised()).sums(micro_batch(segments), Tally())
+        Objective(MediaEncoder(model, FeatureCache()), Supervised()).sums(micro_batch(segments), Totals())
     assert {"_dequantise", "_quantised_matmul"} <= mode.launched
 
 
@@ -101,7 +101,7 @@ def test_the_backward_pass_reads_no_value(request, name):
     model, segments = inputs_of(request, name)
     with fake_device(meta := torch.device("meta")) as mode, patch(f"{torch.__name__}.Tensor.to", _without_waiting):
         objective = Objective(MediaEncoder(fill(model, meta, True), FeatureCache(), 0, 99), Supervised())
-        sum(objective.sums(micro_batch(segments), Tally())).backward()
+        sum(objective.sums(micro_batch(segments), Totals())).backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
     assert {"_norm_backward", "_activate_backward", "_softmax_gradient"} <= mode.launched
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close, example, sharded_logits
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close, example, sharded_logits
+from tests.support.models.tiny import MODELS, VISION_MODELS, conversations_for
 from tests.support.ranks import run_ranks
 from tests.support.samples import chat, noise
-from tests.support.tiny import MODELS, VISION_MODELS, conversations_for
 
 TOLERANCE = 1e-4
 

@@ -8,15 +8,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from tests.support.minicpm import MiniCPM
-from tests.support.ours import Ours, assert_all_close, example, pipeline_of, prompt, sharded_logits
+from tests.support.models.minicpm import MiniCPM
+from tests.support.models.ours import Ours, assert_all_close, example, pipeline_of, prompt, sharded_logits
+from tests.support.models.tiny import edited_copy
 from tests.support.ranks import run_ranks
 from tests.support.runs import FULL, LORA, column, recipe_for, run
 from tests.support.samples import chat, noise, read_rows, turn, video, write_records, write_video
-from tests.support.tiny import edited_copy
 from vltrain import Engine, UserError
-from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.inputs.processors.minicpmv import cut_views, plan_slices
+from vltrain.models.media_encoder import MediaEncoder
 
 CASES = ["text_only", "small_unsliced", "wide_sliced", "tall_sliced", "two_images_multiturn"]
 

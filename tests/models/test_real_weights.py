@@ -5,8 +5,8 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.oracle import Oracle
-from tests.support.ours import Ours, assert_all_close, example, sharded_logits
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import Ours, assert_all_close, example, sharded_logits
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, recipe_for, run
 from tests.support.samples import chat, noise, turn, video

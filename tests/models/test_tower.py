@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from tests.support.ours import Ours, prompt
+from tests.support.models.ours import Ours, prompt
+from tests.support.models.tiny import VIDEO_MODELS
 from tests.support.samples import chat, noise, video
-from tests.support.tiny import VIDEO_MODELS
-from vltrain.engine.media_encoder import MediaEncoder
+from vltrain.models.media_encoder import MediaEncoder
 
 
 def features(ours, *parts):

@@ -12,17 +12,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.models.tiny import conversations_for
 from tests.support.runs import column, recipe_for
 from tests.support.samples import write_records
-from tests.support.tiny import conversations_for
 from vltrain import train
 from vltrain.cli import main
 from vltrain.ops import kernels, trials
 from vltrain.ops.cpp import alternatives, autotune
 from vltrain.ops.cpp import kernels as cpp
 from vltrain.ops.cpp.alternatives import ALTERNATIVES
-from vltrain.ops.cpp.tape import Tape
-from vltrain.ops.layouts import Bounds
+from vltrain.ops.cpp.recording import RecordedStep
+from vltrain.ops.layouts import CuSeqlens
 
 CPU = torch.device("cpu")
 CASES = [(function, case) for function, each in ALTERNATIVES.items() for case in each.samples]
@@ -97,9 +97,9 @@ def test_decoding_and_masked_attention_stay_compiled(host, is_compiled):
     assert is_compiled(chosen().matmul, torch.ones(16, 80), weight)
     assert not is_compiled(chosen().matmul, torch.ones(64, 80), weight)
     x, ends, stack = torch.ones(400, 80), torch.tensor([200, 400]).int(), torch.ones(2, 80, 96)
-    tape = Tape(lambda: (chosen().matmul(x[:64], weight), chosen().grouped_matmul(x, stack, ends))[1])
+    tape = RecordedStep(lambda: (chosen().matmul(x[:64], weight), chosen().grouped_matmul(x, stack, ends))[1])
     assert len(tape._parts) == 1
-    q, whole, half = torch.ones(400, 1, 8), Bounds.of([400], CPU), Bounds.of([200], CPU)
+    q, whole, half = torch.ones(400, 1, 8), CuSeqlens.of([400], CPU), CuSeqlens.of([200], CPU)
     assert not is_compiled(chosen().attention, q, q, q, whole, whole, True, 1.0, 400)
     assert is_compiled(chosen().attention, q, q, q, whole, whole, True, 1.0, 399)
     assert is_compiled(chosen().attention, q[:200], q, q, half, whole, True, 1.0, None)

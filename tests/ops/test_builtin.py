@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.simulated.host import simulated_gpu
-from vltrain.ops.gpu import builtin
-from vltrain.ops.layouts import Bounds
+from vltrain.ops.layouts import CuSeqlens
+from vltrain.ops.libraries import builtin
 
 DTYPE = torch.bfloat16
 
@@ -49,7 +49,7 @@ def check_attention(lengths, key_lengths, causal, window, size=16, kv_heads=2, l
     *inputs, grad = draw(q_shape, k_shape, k_shape, q_shape)
     with simulated_gpu() as card:
         leaves = [each.to(card.device).requires_grad_() for each in inputs]
-        bounds, sent = [Bounds.of(each, card.device) for each in (lengths, key_lengths)], grad.to(card.device)
+        bounds, sent = [CuSeqlens.of(each, card.device) for each in (lengths, key_lengths)], grad.to(card.device)
         card.log.clear()
         output = builtin.attention(*map(LAYOUTS[layout], leaves), *bounds, causal, 0.3, window)
         output.backward(sent)

@@ -10,16 +10,16 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+from tests.support.models.tiny import conversations_for
 from tests.support.runs import column, recipe_for
 from tests.support.samples import chat, write_records
-from tests.support.tiny import conversations_for
 from vltrain import Engine, train
 from vltrain.cli import main
 from vltrain.errors import UserError
 from vltrain.ops import backends, kernels, reference, trials
 from vltrain.ops.cpp import build, calls
 from vltrain.ops.cpp import kernels as cpp
-from vltrain.ops.layouts import Bounds
+from vltrain.ops.layouts import CuSeqlens
 from vltrain.platform import device as devices
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -171,7 +171,7 @@ def test_flash_attn_gets_its_own_names_and_window(monkeypatch):
     def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale, causal, window_size
     ):
-        queries, keys = (Bounds.of(each.diff().tolist(), CPU) for each in (cu_seqlens_q, cu_seqlens_k))
+        queries, keys = (CuSeqlens.of(each.diff().tolist(), CPU) for each in (cu_seqlens_q, cu_seqlens_k))
         assert cu_seqlens_q.dtype == torch.int32 and (queries.longest, keys.longest) == (max_seqlen_q, max_seqlen_k)
         window = None if window_size == (-1, -1) else sum(window_size) + 1
         return reference.attention(q, k, v, queries, keys, causal, softmax_scale, window)

@@ -362,6 +362,6 @@ def test_a_nan_spreads_and_routes_in_bounds(backend):
     normed = kernels.add_norm(x, None, 1.0, trial.draw(16), 1e-6)[1]
     with using(kernels):
         attended = PackedContext([1, 1]).attend(x[:, None], *trial.draw(2, 2, 1, 16), layer=0, scale=1.0, window=None)
-    results = [weights, normed, kernels.activate(x, "silu", True, None), kernels.log_totals(x, 16, 1.0)]
+    results = [weights, normed, kernels.activate(x, "silu", True, None), kernels.logsumexp(x, 16, 1.0)]
     for result in results + [attended] * (kernels.picks["attention"].backend == "cpp"):
         assert result[0].isfinite().all() and result[1].isnan().any()

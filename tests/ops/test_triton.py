@@ -83,7 +83,7 @@ def as_in_a_model(dtype, width, heads, kv_heads, inner, experts=0, top_k=0, rank
             kernels.norm_backward(x, other, x, weight, 1e-6, other is not None)
         kernels.write_kv(pool, pool, k, v, numbers)
         kernels.decode_attention(q, pool, pool, Pages(blank(rows, 64, dtype=torch.int32), numbers, 16, ()), 0.1, None)
-        totals = kernels.log_totals(logits := blank(rows, 151936), 151936, 1.0)
+        totals = kernels.logsumexp(logits := blank(rows, 151936), 151936, 1.0)
         kernels.softmax_gradient(logits, 151936, 1.0, totals, numbers, None)
         with using(Kernels(META, dtype, picks)), torch.set_grad_enabled(rows > 256):
             there_and_back(*rotate_qkv(qkv, heads, table, table, blank(256).requires_grad_() if experts else None))

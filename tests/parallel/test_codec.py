@@ -14,16 +14,16 @@ from hypothesis.extra import numpy as arrays
 from pydantic import BaseModel
 
 from vltrain.data.packing import Segment
-from vltrain.engine.graphs import Carried
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.runner import Work
-from vltrain.engine.work_message import WorkMessage
+from vltrain.engine.worker.graphs import Carried
+from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.work_message import WorkMessage
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
 from vltrain.parallel.codec import decode, encode
 from vltrain.platform.device import Choice
-from vltrain.training.checkpoints import Progress
+from vltrain.training.run.checkpoints import Progress
 
 TEXT = st.text(st.characters() | st.sampled_from("\ud83d\ude00\udcff"), max_size=5)
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -112,8 +112,8 @@ def test_any_other_value_is_refused_by_its_class(value):
     [
         ("builtins:print", ["text"]),
         ("vltrain.errors:suggestion", ["word", []]),  # a function of ours
-        ("vltrain.training.run_folder:RunFolder", ["folder"]),  # a class of ours that is no data
-        ("vltrain.training.run_folder:Path", ["folder"]),  # another's class, that our module has imported
+        ("vltrain.training.run.folder:RunFolder", ["folder"]),  # a class of ours that is no data
+        ("vltrain.training.run.folder:Path", ["folder"]),  # another's class, that our module has imported
         ("vltrain.cli.__main__:main", []),
         ("ndarray", ["|O", 0, 1]),
     ],

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.simulated.host import simulated_gpu
-from vltrain.engine.media_encoder import FeatureCache
+from vltrain.models.media_encoder import FeatureCache
 from vltrain.platform.transfer import fetch, send
 
 SIZES = [5, 1 << 19]  # the second takes the stream for copies

@@ -57,7 +57,7 @@ def empty_place():
 def write_inputs():
     import yaml
 
-    from tests.support import tiny
+    from tests.support.models import tiny
     from tests.support.samples import chat, conversations, noise, pairs_of, write_records
 
     text = {"hidden_size": 16, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -29,7 +29,7 @@ def saying(server):
         def sample(logits, requests):
             return logits.new_tensor([tokens[len(each.output)] for each in requests]).long(), logits.amax(1)
 
-        with patch("vltrain.engine.core.sample", sample):
+        with patch("vltrain.engine.core.engine_core.sample", sample):
             yield
 
     return script

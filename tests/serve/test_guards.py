@@ -19,8 +19,8 @@ from PIL import ImageFile
 from tests.support.samples import chat, noise, video, write_video
 from tests.support.server import eventually, image_part, png, refusal, running, unread
 from vltrain import UserError
-from vltrain.inputs.access import MediaAccess
 from vltrain.inputs.bounded_json import MAX_DEPTH, parse_json
+from vltrain.inputs.media.access import MediaAccess
 from vltrain.serve.app import create_app
 
 IMAGE = png(noise(40, 30))
@@ -116,7 +116,7 @@ def test_a_slow_host_holds_up_nothing(tiny):
             eventually(lambda: len(asked) == 32)
             assert ask(client, IMAGE).status_code == 200 and "hung up" not in asked
         eventually(lambda: asked.count("hung up") >= 32)
-        with patch("vltrain.inputs.access.SECONDS_TO_FETCH", 0.2):
+        with patch("vltrain.inputs.media.access.SECONDS_TO_FETCH", 0.2):
             assert "took over" in refusal(ask(client, f"http://{host}/drip"))
 
 
@@ -135,7 +135,7 @@ def test_files_are_checked_after_their_links(tiny, tmp_path):
         for name in ("link.png", "folder/a b.png", "../media-private/a b.png", "%2e%2e/media-private/none.png", "\0"):
             assert "is not fetched" in refusal(ask(client, f"file://{inside}/{name}"))
         assert "not a plain file" in refusal(ask(client, "pipe"))
-        with patch("vltrain.inputs.access.os.path.realpath", lambda path, **_: path):  # as if the link came later
+        with patch("vltrain.inputs.media.access.os.path.realpath", lambda path, **_: path):  # as if the link came later
             assert "is not fetched" in refusal(ask(client, "link.png"))
 
 
@@ -161,7 +161,7 @@ def test_limits_refuse_before_any_decoding(tiny, tmp_path):
         assert client.chat(chat([image_part(IMAGE)] * 2)).status_code == 200
         with (
             patch.object(ImageFile.ImageFile, "load") as load,
-            patch("vltrain.inputs.videos.MAX_FILE_FRAMES", 11),
+            patch("vltrain.inputs.media.videos.MAX_FILE_FRAMES", 11),
         ):
             for parts, message in [
                 ([image_part(IMAGE)] * 3, "--limit-mm-per-prompt"),

@@ -13,8 +13,8 @@ import pytest
 from tests.support.samples import chat, noise
 from tests.support.server import SCRIPT, Client, eventually, held, refusal, running, server_process, unread
 from vltrain import Engine, UserError
-from vltrain.engine.ranks import Ranks
-from vltrain.inputs.images import ImageSource
+from vltrain.engine.worker.ranks import Ranks
+from vltrain.inputs.media.images import ImageSource
 
 HELLO = chat(["Hello"])
 LONG = {"model": "tiny", "messages": HELLO, "max_tokens": 2000, "extra_body": {"ignore_eos": True}}

@@ -5,10 +5,10 @@ import os
 import psutil
 import pytest
 
-from tests.support.adapters import tuned
 from tests.support.commands import ROOT
 from tests.support.exposure import NO_PICKLES, beyond_loopback, listening
 from tests.support.launchers import run_tasks
+from tests.support.models.adapters import tuned
 from tests.support.samples import chat, noise
 from tests.support.server import refusal, running
 

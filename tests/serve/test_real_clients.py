@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.commands import call
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
 from tests.support.samples import chat
 from tests.support.server import running
 

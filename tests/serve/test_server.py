@@ -9,7 +9,7 @@ import openai
 import pytest
 import torch
 
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
 from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import conversations, read_rows, write_records
 from tests.support.server import on_the_wire, serving

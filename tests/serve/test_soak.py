@@ -9,12 +9,12 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.adapters import tuned
 from tests.support.commands import call
-from tests.support.oracle import Oracle
+from tests.support.models.adapters import tuned
+from tests.support.models.oracle import Oracle
+from tests.support.models.tiny import conversations_for
 from tests.support.samples import chat, noise
 from tests.support.server import SCRIPT, Client, eventually, image_part, on_the_wire, png, server_process
-from tests.support.tiny import conversations_for
 
 NAME, CLIENTS, TOKENS = "qwen2_5_vl", 64, 24
 CHAT, HELLO = "/v1/chat/completions", chat(["Hello"])

@@ -1,9 +1,9 @@
 """Datasets from files, and what they teach."""
 
 from vltrain.data.dataset import Dataset
+from vltrain.data.formats.sources import find_files
 from vltrain.data.items import ItemReader
-from vltrain.data.reading import Reading
-from vltrain.data.sources import find_files
+from vltrain.data.records.reading import Reading
 
 
 def dataset_of(pipeline, path, task="sft", max_length=2048, truncate=False, skip=False, split=None, **reading):

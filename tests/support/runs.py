@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.support.oracle import Oracle
+from tests.support.models.oracle import Oracle
 from tests.support.ranks import run_ranks
 from vltrain import Recipe, UserError, train
 from vltrain.training.trainer import Trainer

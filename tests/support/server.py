@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.service import Service
 from vltrain.serve.server import http_server
-from vltrain.serve.site import Settings, Site
+from vltrain.serve.state import ServerState, Settings
 
 SCRIPT = Path(__file__).parents[2] / "inference/server.py"
 
@@ -88,7 +88,7 @@ def running(model, **given):
     settings = {field.name: given.pop(field.name) for field in fields(Settings) if field.name in given}
     with closing(Service(model, EngineOptions(**given))) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = http_server(site := Site(service, Settings(["tiny"], **settings)), seconds_to_drain=1)
+        server = http_server(site := ServerState(service, Settings(["tiny"], **settings)), seconds_to_drain=1)
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", site)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:

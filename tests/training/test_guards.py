@@ -35,16 +35,16 @@ def disturbed(change):
     """In step 3, the last rank's loss passes through `change`."""
     real = Objective.forward
 
-    def forward(self, micro, step, tally):
-        loss = real(self, micro, step, tally)
-        return change(loss, tally) if step.number == 3 and dist.get_rank() == dist.get_world_size() - 1 else loss
+    def forward(self, micro, step, totals):
+        loss = real(self, micro, step, totals)
+        return change(loss, totals) if step.number == 3 and dist.get_rank() == dist.get_world_size() - 1 else loss
 
     return patch.object(Objective, "forward", forward)
 
 
 def train_with_nan(recipe, kind):
-    def change(loss, tally):
-        tally.loss += torch.nan if kind == "loss" else 0
+    def change(loss, totals):
+        totals.loss += torch.nan if kind == "loss" else 0
         return loss * torch.nan
 
     with disturbed(change):
@@ -118,7 +118,7 @@ def test_one_rank_s_failure_ends_the_other_with_its_error(recipe, tmp_path, fail
 
 
 def train_with_a_record_that_one_rank_cannot_read(recipe):
-    unreadable = patch("vltrain.training.loader.load_example", side_effect=UserError("a.png is unreadable."))
+    unreadable = patch("vltrain.training.batching.loader.load_example", side_effect=UserError("a.png is unreadable."))
     with unreadable if dist.get_rank() == 1 else nullcontext():
         return refusal(recipe)
 

@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from tests.support.simulated.host import on_simulated_gpus, simulated_gpu
+from vltrain.checkpoint.adapters.lora import LoraSettings, attach_lora, initial_value
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.lora import LoraSettings, attach_lora, initial_value
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
-from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
+from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.training.micro_batch import Example, MicroBatch
-from vltrain.training.objective import Objective, Tally
-from vltrain.training.tasks import Supervised
+from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.objective import Objective, Totals
+from vltrain.training.tasks.losses import Supervised
 
 CPU, LENGTHS = torch.device("cpu"), (13, 6)
 
@@ -39,7 +39,7 @@ def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
         model.set_parameter(name, value + 0.01 * name.endswith("lora_b"), "lora_" in name or "norm" in name)
     objective, log = Objective(MediaEncoder(model, FeatureCache()), Supervised()), card.log if card else []
     log.clear()
-    loss, _ = objective.sums(MicroBatch.of(list(map(record, lengths))), Tally())
+    loss, _ = objective.sums(MicroBatch.of(list(map(record, lengths))), Totals())
     loss.backward()
     log = list(log)
     trained = {name: each.grad.float().cpu() for name, each in model.named_parameters() if each.requires_grad}

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import quantisers
-from tests.support.oracle import Oracle, ScoreOracle
-from tests.support.ours import Ours, assert_all_close
+from tests.support.models import quantisers
+from tests.support.models.oracle import Oracle, ScoreOracle
+from tests.support.models.ours import Ours, assert_all_close
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     LORA,

@@ -11,14 +11,14 @@ import yaml
 from safetensors.torch import load_file
 from transformers import get_scheduler
 
-from tests.support.ours import Ours, example, pipeline_of
+from tests.support.models.ours import Ours, example, pipeline_of
+from tests.support.models.tiny import edited_copy
 from tests.support.runs import LORA, column, recipe_for, run, snapshot
 from tests.support.samples import chat, conversations, noise, write_records
-from tests.support.tiny import edited_copy
 from vltrain import Recipe, UserError
-from vltrain.engine.media_encoder import MediaEncoder
+from vltrain.models.media_encoder import MediaEncoder
 from vltrain.models.model import Model
-from vltrain.training.recipe_sections import Train
+from vltrain.training.recipe.sections import Train
 from vltrain.training.tuning import rate_factor
 
 PREFIXES = {"vision": "model.vision_model", "connector": "model.connector", "language": "model.text_model"}

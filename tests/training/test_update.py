@@ -5,12 +5,12 @@ from unittest.mock import patch
 
 import pytest
 
+from tests.support.models.tiny import MODELS, VISION_MODELS, conversations_for
 from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recipe_for, run, run_each
 from tests.support.samples import chat, noise, write_records
-from tests.support.tiny import MODELS, VISION_MODELS, conversations_for
 from vltrain.data.plan import fill_bins, share_out
+from vltrain.training.batching.cost import patch_cost
 from vltrain.training.preparation import open_model, prepare
-from vltrain.training.work import patch_cost
 
 # Answers of 1 to 99 tokens. The one record with images outweighs all others together.
 RECORDS = [
@@ -76,7 +76,7 @@ def test_full_tuning(check, zero, layout):
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_norms_taken_in_pieces(check, zero):
-    with patch("vltrain.training.zero.norm_piece", return_value=1001) as piece:
+    with patch("vltrain.training.distributed.zero.norm_piece", return_value=1001) as piece:
         check("full", 1, parallel={"zero": zero})
     assert piece.called
 

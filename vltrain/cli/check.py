@@ -29,12 +29,12 @@ def check(
 ) -> None:
     """Validate a recipe and its data, and plan its memory and time. It needs neither weights nor a GPU."""
     with command_line():
-        from vltrain.training.recipe import Recipe
+        from vltrain.training.recipe.schema import Recipe
 
         parsed, capacity = Recipe.from_file(recipe, overrides or ()), None if gpu_memory is None else _bytes(gpu_memory)
 
         from vltrain.platform.gpus import gpu_named
-        from vltrain.training.check import Hardware, check
+        from vltrain.training.preflight.check import Hardware, check
 
         check(parsed, Hardware(gpus, nodes, None if gpu is None else gpu_named(gpu), capacity), verify, decode)
 

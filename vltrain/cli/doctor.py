@@ -17,7 +17,7 @@ def doctor(
     with command_line():
         import torch
 
-        from vltrain.engine.rank import serving_dtype
+        from vltrain.engine.worker.rank import serving_dtype
         from vltrain.ops.kernels import choose_kernels
         from vltrain.ops.replay import obstacle_to_replay
         from vltrain.ops.trials import tolerance

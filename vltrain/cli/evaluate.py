@@ -53,10 +53,10 @@ def evaluate(
             raise UserError(f"{output} already exists. Name another --output.")
 
         from vltrain.checkpoint.folder import ModelFolder
-        from vltrain.data.sources import find_files
+        from vltrain.data.formats.sources import find_files
         from vltrain.engine.options import EngineOptions
         from vltrain.inputs.run_settings import RunSettings
-        from vltrain.training.standalone import evaluate_model
+        from vltrain.training.evaluation.standalone import evaluate_model
 
         options = EngineOptions.of(
             {"dtype": dtype, "quantization": quantization, "kernels": kernels, "max_image_tokens": max_image_tokens}

@@ -33,9 +33,9 @@ def export(
         from vltrain.checkpoint.folder import ModelFolder
         from vltrain.checkpoint.hub import reading
         from vltrain.platform.device import DTYPES, claim_device
-        from vltrain.training.exporting import Exporter, quantise_model
-        from vltrain.training.replacing import require_empty
-        from vltrain.training.retention import find_checkpoint
+        from vltrain.training.export.exporter import Exporter, quantise_model
+        from vltrain.training.export.replacing import require_empty
+        from vltrain.training.run.retention import find_checkpoint
 
         with reading(checkpoint):
             is_model = quantize and (not checkpoint.exists() or (checkpoint / "config.json").is_file())

@@ -66,7 +66,7 @@ def generate(
         if not records and (columns or question or boxes):
             raise UserError("--column, --question and --boxes are for the records of --input. Drop them.")
 
-        from vltrain.engine.answer_file import answer_file, read_records, with_room_for
+        from vltrain.engine.offline.answer_file import answer_file, read_records, with_room_for
         from vltrain.engine.options import EngineOptions
         from vltrain.engine.service import Service
         from vltrain.inputs.conversation import parse_conversation

@@ -29,7 +29,7 @@ def init(
         if output.exists():
             raise UserError(f"{output} already exists. Name another --output.")
 
-        from vltrain.training.starter import starter_recipe
+        from vltrain.training.recipe.init import starter_recipe
 
         text = starter_recipe(model, data, validation, task, reading_of(columns, question, boxes, system), name)
         try:

@@ -7,7 +7,7 @@ import typer
 from vltrain.errors import UserError, suggestion
 
 if TYPE_CHECKING:
-    from vltrain.data.reading import Reading
+    from vltrain.data.records.reading import Reading
 
 
 def _tokens(text: str) -> int:
@@ -60,8 +60,8 @@ BoxesInText = Annotated[
 def reading_of(
     columns: list[str] | None, question: str | None, boxes: str | None = None, system: str | None = None
 ) -> "Reading":
-    from vltrain.data.fields import COLUMNS
-    from vltrain.data.reading import Reading
+    from vltrain.data.records.fields import COLUMNS
+    from vltrain.data.records.reading import Reading
 
     named = [each.partition("=")[::2] for each in columns or ()]
     for ours, theirs in named:

@@ -47,9 +47,9 @@ def score(
         if output.exists():
             raise UserError(f"{output} already exists. Name another --output.")
 
-        from vltrain.engine.answer_file import read_records
+        from vltrain.engine.offline.answer_file import read_records
+        from vltrain.engine.offline.score_file import score_file
         from vltrain.engine.options import EngineOptions
-        from vltrain.engine.score_file import score_file
         from vltrain.engine.service import Service
 
         options = {

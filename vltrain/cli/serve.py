@@ -119,12 +119,12 @@ def serve(
         key = _key(api_key)
 
         from vltrain.engine.options import EngineOptions
-        from vltrain.inputs.access import MediaAccess
-        from vltrain.inputs.images import MAX_PIXELS
+        from vltrain.inputs.media.access import MediaAccess
+        from vltrain.inputs.media.images import MAX_PIXELS
         from vltrain.platform.paths import typed_path
         from vltrain.serve import server
         from vltrain.serve.origins import read_origin
-        from vltrain.serve.site import Settings
+        from vltrain.serve.state import Settings
 
         folders = [typed_path(folder).absolute() for folder in allowed_local_media_path or ()]
         hosts = [name.strip() for names in allowed_media_domains or () for name in names.split(",")]

@@ -11,7 +11,7 @@ import typer
 
 from vltrain.errors import UserError, command_line
 from vltrain.training.distributed.placement import check_world_size, read_placement
-from vltrain.training.stopping import Stopped, stop_on_signals
+from vltrain.training.distributed.stopping import Stopped, stop_on_signals
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def train_rank(
     with command_line():
         placement = read_placement()
     with _stoppable(verbose=placement.rank == 0):
-        from vltrain.training.recipe import Recipe
+        from vltrain.training.recipe.schema import Recipe
 
         try:
             parsed = Recipe.from_file(recipe, overrides or ())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vltrain.data.records import Record
+from vltrain.data.records.record import Record
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.tools import written_call

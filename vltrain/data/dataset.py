@@ -14,11 +14,11 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from vltrain.data.cache import cached
-from vltrain.data.files import DataFile
+from vltrain.data.formats.files import DataFile
 from vltrain.data.index import ROW, BadRecord, Facts, Scope, is_current, write_index
 from vltrain.data.items import Item, ItemReader
 from vltrain.data.plan import Plan, Portion
-from vltrain.data.records import Record
+from vltrain.data.records.record import Record
 from vltrain.errors import UserError, located
 
 logger = logging.getLogger(__name__)

@@ -17,10 +17,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from vltrain.data.estimates import Estimates, Size
-from vltrain.data.files import DataFile, file_state, stamp
+from vltrain.data.formats.files import DataFile, file_state, stamp
 from vltrain.data.items import ItemReader, Parsed
-from vltrain.data.reading import folded
-from vltrain.data.records import Record
+from vltrain.data.records.reading import folded
+from vltrain.data.records.record import Record
 from vltrain.data.sampling import in_sample_order
 from vltrain.errors import UserError, suggestion
 from vltrain.inputs.conversation import Source, media_contents, sources

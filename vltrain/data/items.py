@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from vltrain.data.labels import Labels, encode_label
 from vltrain.data.packing import shared_tokens
-from vltrain.data.records import Record
+from vltrain.data.records.labels import Labels, encode_label
+from vltrain.data.records.record import Record
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, Source, sources
 from vltrain.inputs.encoded import Encoded

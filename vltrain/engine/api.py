@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from PIL import Image
 
+from vltrain.engine.frontend.outputs import Answer
+from vltrain.engine.frontend.scoring import Pooled, Score
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer
-from vltrain.engine.scoring import Pooled, Score
-from vltrain.engine.served import Served
 from vltrain.engine.service import Service
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import parse_conversation
-from vltrain.inputs.images import ImageSource
+from vltrain.inputs.media.images import ImageSource
 from vltrain.platform.paths import typed_path
 
 Messages = Sequence[Mapping[str, Any]]
@@ -62,7 +62,7 @@ class Engine:
         features = self._service.features(self._served(model), source)
         return {"type": "image_embeds", "image_embeds": features, "image_sizes": source.size}
 
-    def _served(self, model: str | None) -> Served:
+    def _served(self, model: str | None) -> ServedModel:
         catalog = self._service.catalog
         return catalog.base if model is None else catalog.adapter(model)
 
@@ -77,7 +77,7 @@ class Engine:
         self.close()
 
 
-def _pooled(served: Served, inputs: Iterable[Messages | str], method: str) -> list[Pooled]:
+def _pooled(served: ServedModel, inputs: Iterable[Messages | str], method: str) -> list[Pooled]:
     listed = list(inputs)
     if isinstance(inputs, str) or any(isinstance(each, Mapping) for each in listed):
         raise UserError(f"{method} takes a list of conversations or texts. For a single one, write {method}([it]).")

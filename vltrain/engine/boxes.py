@@ -7,7 +7,7 @@ from PIL import Image
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.inputs.boxes import Frame
-from vltrain.inputs.images import ImageSource
+from vltrain.inputs.media.images import ImageSource
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
 from vltrain.platform.paths import typed_path

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.quantisation import choose_rounding
-from vltrain.engine.media_encoder import DEFAULT_CACHE_MB
 from vltrain.errors import UserError, suggestion
+from vltrain.models.media_encoder import DEFAULT_CACHE_MB
 from vltrain.models.model import ModelConfig
-from vltrain.ops.backends import Wishes
+from vltrain.ops.backends import KernelOverrides
 from vltrain.platform.device import Collectives, check_quantisation
 
 
@@ -43,7 +43,7 @@ class EngineOptions(Options):
     dtype: str = "auto"
     quantization: str | None = None
     speculative: Literal["ngram"] | None = None
-    kernels: Wishes = "auto"
+    kernels: KernelOverrides = "auto"
     collectives: Collectives = "auto"
     max_model_len: PositiveInt | None = None
     max_num_seqs: PositiveInt = 64

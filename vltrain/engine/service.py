@@ -11,28 +11,28 @@ from typing import Literal
 
 from torch import Tensor
 
-from vltrain.checkpoint.adapter_base import ServedBase, TrainedOn
+from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
+from vltrain.checkpoint.adapters.reading import find_adapter
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.stored_adapter import find_adapter
 from vltrain.data.packing import Segment
-from vltrain.engine.blocks import BLOCK_TOKENS
-from vltrain.engine.catalog import Catalog, largest_input, open_pipeline
-from vltrain.engine.core import Core
-from vltrain.engine.loop import Loop
-from vltrain.engine.media_encoder import FeatureCache
+from vltrain.engine.core.block_pool import BLOCK_TOKENS
+from vltrain.engine.core.engine_core import Core
+from vltrain.engine.core.loop import Loop
+from vltrain.engine.core.request import Listener, Request
+from vltrain.engine.frontend.catalog import Catalog, largest_input, open_pipeline
+from vltrain.engine.frontend.outputs import Answer
+from vltrain.engine.frontend.sampling_params import Sampling
+from vltrain.engine.frontend.scoring import Pooled, Score, embedding_of, pool
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer
-from vltrain.engine.ranks import Ranks
-from vltrain.engine.recorder import ExpertRecorder
-from vltrain.engine.request import Listener, Request
-from vltrain.engine.runner import Work
-from vltrain.engine.sampling import Sampling
-from vltrain.engine.scoring import Pooled, Score, embedding_of, pool
-from vltrain.engine.served import Served
+from vltrain.engine.worker.expert_recorder import ExpertRecorder
+from vltrain.engine.worker.ranks import Ranks
+from vltrain.engine.worker.runner import Work
 from vltrain.errors import UserError, located
 from vltrain.inputs.encoded import Encoded
-from vltrain.inputs.images import ImageSource
+from vltrain.inputs.media.images import ImageSource
 from vltrain.models.batch import Media
+from vltrain.models.media_encoder import FeatureCache
 
 
 class Started:
@@ -68,7 +68,7 @@ class Service:
         self.loop = Loop(self.core, self.ranks)
         self.recorder = ExpertRecorder(self.ranks, self.core, self.loop)
         pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
-        base = Served.alone(pipeline, runner.device, max_length, pool_tokens)
+        base = ServedModel.alone(pipeline, runner.device, max_length, pool_tokens)
         base = replace(
             base, max_input=min(max_length, rank.packed_capacity), shares_prefixes=options.enable_prefix_caching
         )
@@ -84,7 +84,12 @@ class Service:
         self.ranks.close()
 
     def prepare(
-        self, served: Served, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
+        self,
+        served: ServedModel,
+        prompt: Encoded,
+        sampling: Sampling,
+        listeners: Sequence[Listener],
+        is_chat: bool = True,
     ) -> list[Request]:
         """Decodes on the caller's thread, so that a damaged image fails its own request and delays no other."""
         requests = served.requests(prompt, sampling, listeners, is_chat)
@@ -96,13 +101,13 @@ class Service:
             self.core.cache.supply(item)
             item.load()
 
-    def start(self, served: Served, prompt: Encoded, sampling: Sampling) -> Started:
+    def start(self, served: ServedModel, prompt: Encoded, sampling: Sampling) -> Started:
         started = Started()
         started.requests = self.prepare(served, prompt, sampling, [started.events.put])
         self.loop.submit(started.requests)
         return started
 
-    def stream(self, served: Served, prompt: Encoded, sampling: Sampling) -> Iterator[Answer]:
+    def stream(self, served: ServedModel, prompt: Encoded, sampling: Sampling) -> Iterator[Answer]:
         started = self.start(served, prompt, sampling)
         try:
             yield from started
@@ -110,7 +115,7 @@ class Service:
             self.loop.cancel(started.requests)
 
     def answers(
-        self, served: Served, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling, first: int = 0
+        self, served: ServedModel, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling, first: int = 0
     ) -> Iterator[Answer]:
         """To prompts that each say where they come from. In order, and with a bounded number under way.
 
@@ -145,25 +150,27 @@ class Service:
             for _, started in under_way:
                 self.loop.cancel(started.requests)
 
-    def features(self, served: Served, image: ImageSource) -> Tensor:
+    def features(self, served: ServedModel, image: ImageSource) -> Tensor:
         """What the decoder would get for the image."""
         processor = served.pipeline.processor
         media = [processor.media(layout) for layout in processor.layouts([image])]
         media[0].load()
         return self.loop.call(partial(self.core.run, Work((), media_alone=media), served.adapter))
 
-    def scores(self, served: Served, sequences: Sequence[Pooled], stop: threading.Event | None = None) -> list[Score]:
+    def scores(
+        self, served: ServedModel, sequences: Sequence[Pooled], stop: threading.Event | None = None
+    ) -> list[Score]:
         head = served.score_head()
         return [Score.of(logits, head) for logits in self._pool(served, sequences, "scores", stop)]
 
     def embeddings(
-        self, served: Served, sequences: Sequence[Pooled], stop: threading.Event | None = None
+        self, served: ServedModel, sequences: Sequence[Pooled], stop: threading.Event | None = None
     ) -> list[list[float]]:
         return [embedding_of(hidden) for hidden in self._pool(served, sequences, "hidden", stop)]
 
     def _pool(
         self,
-        served: Served,
+        served: ServedModel,
         sequences: Sequence[Pooled],
         wanted: Literal["scores", "hidden"],
         stop: threading.Event | None,

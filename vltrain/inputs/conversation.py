@@ -15,12 +15,12 @@ import numpy as np
 from PIL import Image
 
 from vltrain.errors import UserError, located, suggestion
-from vltrain.inputs.access import MAX_LISTED_FRAMES, MediaAccess
-from vltrain.inputs.embeddings import ImageEmbeddings
-from vltrain.inputs.images import MAX_PIXELS, ImageSource
+from vltrain.inputs.media.access import MAX_LISTED_FRAMES, MediaAccess
+from vltrain.inputs.media.embeddings import ImageEmbeddings
+from vltrain.inputs.media.images import MAX_PIXELS, ImageSource
+from vltrain.inputs.media.videos import FrameList, VideoFile
 from vltrain.inputs.tokenizer import check_text
 from vltrain.inputs.tools import read_calls
-from vltrain.inputs.videos import FrameList, VideoFile
 from vltrain.platform.paths import find_path
 
 Source = ImageSource | ImageEmbeddings | VideoFile | FrameList

@@ -18,7 +18,7 @@ from vltrain.layers.rotary import Rotation
 from vltrain.ops.kernels import kernels_for, using
 from vltrain.ops.rowwise import add
 from vltrain.parallel.mesh import Mesh
-from vltrain.parallel.rows import Rows
+from vltrain.parallel.sequence import Rows
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vltrain.ops.kernels import kernels_for
-from vltrain.ops.layouts import Bounds, Pages, slots_of
-from vltrain.ops.runs import fill_in_order
+from vltrain.ops.layouts import CuSeqlens, Pages, slots_of
+from vltrain.platform.chunks import fill_in_order
 from vltrain.platform.transfer import send
 
 
@@ -27,12 +27,12 @@ class PackedContext:
     lengths: Sequence[int]
     starts: Sequence[int] = ()
     causal: bool = True
-    _on_device: tuple[Tensor | None, Bounds, Bounds] | None = None
+    _on_device: tuple[Tensor | None, CuSeqlens, CuSeqlens] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
         if not self._on_device:
             key_lengths = list(map(sum, zip_longest(self.lengths, self.starts, fillvalue=0)))
-            bounds = Bounds.of(self.lengths, q.device), Bounds.of(key_lengths, q.device)
+            bounds = CuSeqlens.of(self.lengths, q.device), CuSeqlens.of(key_lengths, q.device)
             self._on_device = send(self._key_rows(), q.device) if any(self.starts) else None, *bounds
         key_rows, queries, keys = self._on_device
         if key_rows is not None:
@@ -50,8 +50,8 @@ class PackedContext:
 class Chunks(NamedTuple):
     """Sequences with several new tokens each. They copy their keys out of the pool, which their work dwarfs."""
 
-    queries: Bounds
-    keys: Bounds
+    queries: CuSeqlens
+    keys: CuSeqlens
     slots: Tensor | None  # none if all their keys are new
 
 
@@ -84,7 +84,7 @@ class PagedContext:
             if is_single:
                 return Pages.of(pages[run], stops[run], page_size, device)
             held = slots(run, [0] * len(starts[run])) if any(starts[run]) else None
-            return Chunks(Bounds.of(lengths[run], device), Bounds.of(stops[run], device), held)
+            return Chunks(CuSeqlens.of(lengths[run], device), CuSeqlens.of(stops[run], device), held)
 
         rows, calls, first = list(accumulate(lengths, initial=0)), [], 0
         for is_single, alike in groupby(length == 1 for length in lengths):

@@ -14,9 +14,9 @@ from vltrain.layers.rotary import base_frequencies
 from vltrain.models.batch import Grid
 from vltrain.models.tower import TowerConfig, patch_coordinates
 from vltrain.ops.kernels import kernels_for
-from vltrain.ops.layouts import Bounds
+from vltrain.ops.layouts import CuSeqlens
 from vltrain.parallel.mesh import ALONE, Mesh
-from vltrain.parallel.rows import Rows
+from vltrain.parallel.sequence import Rows
 from vltrain.parallel.shards import Split
 from vltrain.platform.transfer import send
 
@@ -91,7 +91,7 @@ class Resampler(nn.Module):
             projected.unflatten(1, (-1, self.head_size))
             for projected in (self.q(queries), self.k(states + codes), self.v(states))
         )
-        bounds = Bounds.of([len(q)] * len(grids), q.device), Bounds.of(list(map(math.prod, grids)), q.device)
+        bounds = CuSeqlens.of([len(q)] * len(grids), q.device), CuSeqlens.of(list(map(math.prod, grids)), q.device)
         summaries = kernels_for(q).attention(
             q.repeat(len(grids), 1, 1), k, v, *bounds, False, self.head_size**-0.5, None
         )

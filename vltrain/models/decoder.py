@@ -16,7 +16,7 @@ from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Batch
 from vltrain.models.heads import LanguageHead, ScoreConfig, ScoreHead
 from vltrain.parallel.mesh import Mesh
-from vltrain.parallel.rows import rows_of
+from vltrain.parallel.sequence import rows_of
 from vltrain.parallel.shards import Split
 
 

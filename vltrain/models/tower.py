@@ -16,7 +16,7 @@ from vltrain.layers.norm import Norm
 from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Grid
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.parallel.rows import rows_of
+from vltrain.parallel.sequence import rows_of
 from vltrain.parallel.shards import Split
 from vltrain.platform.transfer import send
 

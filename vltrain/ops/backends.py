@@ -29,7 +29,7 @@ KERNELS = {
     "rotary": Kernel(("rotate",)),
     "norm": Kernel(("add", "accumulate", "add_norm", "norm_backward")),
     "activation": Kernel(("activate", "activate_backward")),
-    "cross_entropy": Kernel(("log_totals", "softmax_gradient")),
+    "cross_entropy": Kernel(("logsumexp", "softmax_gradient")),
     "routing": Kernel(("choose_experts", "sort_by_expert", "sum_rows")),
     # The references of these are composed of the kernels above, as they were chosen.
     "lora": Kernel(("lora_matmul", "lora_gradients"), ("triton",)),
@@ -99,8 +99,8 @@ class Backend(NamedTuple):
 BACKENDS = {
     "cpp": Backend("vltrain.ops.cpp.kernels", "cpu", _cpp_lacks),
     "triton": Backend("vltrain.ops.gpu.kernels", "cuda", _triton_lacks),
-    "flash-attn": Backend("vltrain.ops.gpu.flash_attn", "cuda", _flash_attn_lacks),
-    "torch": Backend("vltrain.ops.gpu.builtin", "cuda", _torch_lacks),
+    "flash-attn": Backend("vltrain.ops.libraries.flash_attn", "cuda", _flash_attn_lacks),
+    "torch": Backend("vltrain.ops.libraries.builtin", "cuda", _torch_lacks),
 }
 _ANY = ("auto", "reference")
 
@@ -134,4 +134,4 @@ def _well_formed(text: str) -> str:
     return text
 
 
-Wishes = Annotated[str, AfterValidator(_well_formed)]
+KernelOverrides = Annotated[str, AfterValidator(_well_formed)]

@@ -51,7 +51,7 @@ def _losses_and_gradients(
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
         logits = kernels.matmul(hidden[rows], weight.T)
-        totals = kernels.log_totals(logits, vocabulary.held, scale)
+        totals = kernels.logsumexp(logits, vocabulary.held, scale)
         columns = targets[rows] - vocabulary.start
         columns = columns.where((columns >= 0) & (columns < vocabulary.held), -1)
         target_logit = (logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float() * scale).where(columns >= 0, 0.0)

@@ -13,7 +13,7 @@ from vltrain.platform.transfer import send
 MaybeTensor = TypeVar("MaybeTensor", bound=Tensor | None)
 
 
-class Bounds(NamedTuple):
+class CuSeqlens(NamedTuple):
     """Sequences that lie end to end."""
 
     offsets: Tensor  # [sequences + 1], int32, on the device
@@ -21,8 +21,8 @@ class Bounds(NamedTuple):
     longest: int
 
     @staticmethod
-    def of(lengths: Sequence[int], device: torch.device) -> "Bounds":
-        return Bounds(send(np.array(list(accumulate(lengths, initial=0)), np.int32), device), lengths, max(lengths))
+    def of(lengths: Sequence[int], device: torch.device) -> "CuSeqlens":
+        return CuSeqlens(send(np.array(list(accumulate(lengths, initial=0)), np.int32), device), lengths, max(lengths))
 
 
 class Pages(NamedTuple):

@@ -22,7 +22,7 @@ from vltrain.ops.composed import (  # noqa: F401
     route,
     route_backward,
 )
-from vltrain.ops.layouts import Bounds, Pages, packed
+from vltrain.ops.layouts import CuSeqlens, Pages, packed
 from vltrain.ops.quantised import Quantised, decode, unpack
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -87,7 +87,7 @@ def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Te
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, causal: bool, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, queries: CuSeqlens, keys: CuSeqlens, causal: bool, scale: float, window: int | None
 ) -> Tensor:
     """Within each of the sequences that lie end to end in q [T, H, D] and k, v [L, KV, D].
 
@@ -190,7 +190,7 @@ def _gradients(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -
         return torch.autograd.grad(function(*leaves), leaves, grad)
 
 
-def log_totals(logits: Tensor, held: int, scale: float) -> Tensor:
+def logsumexp(logits: Tensor, held: int, scale: float) -> Tensor:
     """Float32 [rows]: `log Σ exp(scale·logit)` over each row's first `held` columns."""
     return torch.cat([(rows[:, :held].float() * scale).logsumexp(1) for rows in logits.split(_LOGIT_ROWS)])
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from vltrain.ops.cpp.tape import Tape
+from vltrain.ops.cpp.recording import RecordedStep
 from vltrain.ops.kernels import Kernels
 
 # The references of these read lengths on the host, or write the padding.
@@ -38,7 +38,7 @@ class Recorder:
     def record(self, run: Callable[[], Tensor]) -> Recorded:
         """`run` must read all that varies from tensors that stay in place, and be harmless to repeat. It is run too."""
         if self._device.type == "cpu":
-            return Tape(run)
+            return RecordedStep(run)
         graph = _Graph(run, self._pool)
         self._first = self._first or graph  # torch frees a pool with its last graph
         return graph

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vltrain.ops import reference
 from vltrain.ops.composed import Gathered, Update
-from vltrain.ops.layouts import Bounds, Pages
+from vltrain.ops.layouts import CuSeqlens, Pages
 from vltrain.ops.quantised import Kind, Quantised
 from vltrain.platform.transfer import send
 
@@ -71,7 +71,7 @@ def _attention(kernels: Any, values: Values) -> Sequence[Tensor]:
     results = []
     for size, lengths, causal, window in ((72, [1, 70, 9], False, None), (80, [1, 100, 40], True, 33)):
         inputs = [values(rows, heads, size).requires_grad_() for rows, heads in ((80, 4), *[(sum(lengths), 2)] * 2)]
-        bounds = Bounds.of([1, 70, 9], values.device), Bounds.of(lengths, values.device)
+        bounds = CuSeqlens.of([1, 70, 9], values.device), CuSeqlens.of(lengths, values.device)
         output = kernels.attention(*inputs, *bounds, causal, 0.1, window)
         results += [output, *torch.autograd.grad(output, inputs, values(*output.shape))]
     return results
@@ -117,7 +117,7 @@ def _activation(kernels: Any, values: Values) -> Sequence[Tensor]:
 
 
 def _cross_entropy(kernels: Any, values: Values) -> Sequence[Tensor]:
-    totals = kernels.log_totals(logits := values(3, 5003), 5001, 2.0)
+    totals = kernels.logsumexp(logits := values(3, 5003), 5001, 2.0)
     kernels.softmax_gradient(logits, 5001, 2.0, totals, values.given([5000, -1, 0], torch.int64), values(3).float())
     return [totals, logits]
 

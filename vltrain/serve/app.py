@@ -10,16 +10,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from vltrain import __version__
-from vltrain.engine.loop import EngineStopped
+from vltrain.engine.core.loop import EngineStopped
 from vltrain.errors import UserError
 from vltrain.serve import bodies
 from vltrain.serve.exchange import Exchange, Handler, KeyCheck
 from vltrain.serve.origins import OriginCheck
 from vltrain.serve.routes import generating, operating, page, pooling, tokens
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 from vltrain.serve.wire import Json, error_response
 
-_WITHOUT_BODY: dict[str, tuple[str, Callable[[Site], Awaitable[Response]]]] = {
+_WITHOUT_BODY: dict[str, tuple[str, Callable[[ServerState], Awaitable[Response]]]] = {
     "/": ("GET", page.chat_page),
     "/health": ("GET", operating.health),
     "/metrics": ("GET", operating.metrics),
@@ -44,23 +44,23 @@ _UPDATES: dict[str, tuple[type[bodies.Body], Handler]] = {
 }
 
 
-def create_app(site: Site) -> FastAPI:
+def create_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="vltrain", version=__version__, docs_url=None, redoc_url=None)
 
-    def plain(handler: Callable[[Site], Awaitable[Response]]) -> Callable[[], Awaitable[Response]]:
+    def plain(handler: Callable[[ServerState], Awaitable[Response]]) -> Callable[[], Awaitable[Response]]:
         async def endpoint() -> Response:
-            return await handler(site)
+            return await handler(state)
 
         return endpoint
 
     def with_body(path: str, kind: type[bodies.Body], handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             if path in _UPDATES:
-                operating.check_updates_are_on(site)
+                operating.check_updates_are_on(state)
             else:
-                site.gate.check("answers")  # before the body is read
-            site.service.loop.check()
-            return Exchange(site, request, kind, handler)
+                state.gate.check("answers")  # before the body is read
+            state.service.loop.check()
+            return Exchange(state, request, kind, handler)
 
         return endpoint
 
@@ -71,7 +71,7 @@ def create_app(site: Site) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         """One entry of /v1/models."""
-        return Json(operating.model_entry(site, *site.model(name)))
+        return Json(operating.model_entry(state, *state.model(name)))
 
     for path, (kind, handler) in (_QUEUED | _UPDATES).items():
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
@@ -94,11 +94,11 @@ def create_app(site: Site) -> FastAPI:
     for fault in (HTTPException, UserError, EngineStopped, ClientDisconnect, Exception):
         app.add_exception_handler(fault, explain)
     # The last one comes first. A browser's preflight carries no key.
-    if site.settings.api_key is not None:
-        app.add_middleware(KeyCheck, key=site.settings.api_key)
-    if origins := site.settings.allowed_origins:
+    if state.settings.api_key is not None:
+        app.add_middleware(KeyCheck, key=state.settings.api_key)
+    if origins := state.settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
         )
-    app.add_middleware(OriginCheck, origins, site.settings.loopback_name)
+    app.add_middleware(OriginCheck, origins, state.settings.loopback_name)
     return app

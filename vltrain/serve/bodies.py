@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
 from pydantic import Field, SkipValidation, StrictBool, StrictInt, model_validator
 from typing_extensions import TypedDict
 
+from vltrain.engine.frontend.sampling_params import MAX_CHOICES, MAX_TOP_LOGPROBS, Caller, Decoding, Prompting, Sampling
 from vltrain.engine.options import Options
-from vltrain.engine.sampling import MAX_CHOICES, MAX_TOP_LOGPROBS, Caller, Decoding, Prompting, Sampling
 from vltrain.errors import UserError
 
 MAX_INPUTS = 2048  # prompts times n, or inputs to score or embed

@@ -14,10 +14,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vltrain.inputs.bounded_json import parse_json
 from vltrain.serve import bodies
 from vltrain.serve.gate import Ticket
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 from vltrain.serve.wire import error_response, read_body
 
-Handler = Callable[[Site, Ticket, Any], Awaitable[Response]]
+Handler = Callable[[ServerState, Ticket, Any], Awaitable[Response]]
 
 OPEN_PATHS = ("/", "/health")
 _PARSED_ON_THE_LOOP = 1 << 14  # bytes
@@ -42,9 +42,9 @@ class KeyCheck:
 class Exchange(Response):
     """Reads, answers and sends in one scope, so that a disconnect at any point frees all that the request holds."""
 
-    def __init__(self, site: Site, request: Request, kind: type[bodies.Body], handler: Handler) -> None:
+    def __init__(self, state: ServerState, request: Request, kind: type[bodies.Body], handler: Handler) -> None:
         super().__init__()
-        self._site, self._request, self._kind, self._handler = site, request, kind, handler
+        self._site, self._request, self._kind, self._handler = state, request, kind, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._site.gate.ticket() as ticket:
@@ -62,13 +62,13 @@ class Exchange(Response):
                 answer.result()
 
     async def _read(self, ticket: Ticket) -> bodies.Body:
-        site, kind = self._site, self._kind
-        content = await read_body(self._request, site.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
+        state, kind = self._site, self._kind
+        content = await read_body(self._request, state.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
 
         def parse() -> bodies.Body:
             return kind.read(parse_json(content, "the body"))
 
-        return parse() if len(content) <= _PARSED_ON_THE_LOOP else await site.off_loop("parsing", parse)
+        return parse() if len(content) <= _PARSED_ON_THE_LOOP else await state.off_loop("parsing", parse)
 
     async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
         response = await self._handler(self._site, ticket, body)

@@ -7,17 +7,17 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from vltrain.engine.outputs import Answer
-from vltrain.engine.request import Listener, Request
+from vltrain.engine.core.request import Listener, Request
+from vltrain.engine.frontend.outputs import Answer
 from vltrain.serve.gate import Ticket
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 
 _SECONDS_UNHEARD = 0.5
 
 
 class Generation:
-    def __init__(self, site: Site, ticket: Ticket, count: int, per_prompt: int, streams: bool) -> None:
-        self._site, self._ticket, self._per_prompt, self._loop = site, ticket, per_prompt, asyncio.get_running_loop()
+    def __init__(self, state: ServerState, ticket: Ticket, count: int, per_prompt: int, streams: bool) -> None:
+        self._site, self._ticket, self._per_prompt, self._loop = state, ticket, per_prompt, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
         self._arrived, self._count = time.monotonic(), count
         self._last_token: dict[int, float] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from vltrain.engine.blocks import BLOCK_TOKENS
+from vltrain.engine.core.block_pool import BLOCK_TOKENS
 from vltrain.engine.service import Service
 from vltrain.serve.gate import Gate
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vltrain.engine.outputs import Answer, Logprob
+from vltrain.engine.frontend.outputs import Answer, Logprob
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.serve.bodies import CompletionBody, Generating

@@ -14,7 +14,7 @@ from vltrain.engine.service import Service
 from vltrain.errors import UserError
 from vltrain.serve.app import create_app
 from vltrain.serve.origins import is_loopback
-from vltrain.serve.site import Settings, Site
+from vltrain.serve.state import ServerState, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def serve(model: str, options: EngineOptions, settings: Settings, host: str, por
     # Bound first, so that a taken port is reported before a long load. It refuses connections until the model is ready.
     with closing(_bind(host, port)) as listener, closing(Service(model, options)) as service:
         settings = replace(settings, loopback_name=host if is_loopback(listener.getsockname()[0]) else None)
-        server = http_server(Site(service, settings), seconds_to_drain)
+        server = http_server(ServerState(service, settings), seconds_to_drain)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes the signal on here once it has drained
             signal.signal(number, server.handle_exit)
         listener.listen(server.config.backlog)
@@ -37,9 +37,9 @@ def serve(model: str, options: EngineOptions, settings: Settings, host: str, por
         server.run([listener])
 
 
-def http_server(site: Site, seconds_to_drain: int) -> uvicorn.Server:
+def http_server(state: ServerState, seconds_to_drain: int) -> uvicorn.Server:
     limits: dict[str, Any] = {"timeout_keep_alive": _SECONDS_KEPT_ALIVE, "timeout_graceful_shutdown": seconds_to_drain}
-    return uvicorn.Server(uvicorn.Config(create_app(site), log_level="warning", ws="none", **limits))
+    return uvicorn.Server(uvicorn.Config(create_app(state), log_level="warning", ws="none", **limits))
 
 
 def _bind(host: str, port: int) -> socket.socket:

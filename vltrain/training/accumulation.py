@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.errors import UserError
-from vltrain.training.loader import Loader, Step
-from vltrain.training.objective import Tally
-from vltrain.training.out_of_memory import OutOfMemoryGuard
-from vltrain.training.sizing.setting import Setting
-from vltrain.training.work import model_flops
-from vltrain.training.world import World
-from vltrain.training.zero import Zero
+from vltrain.models.media_encoder import MediaEncoder
+from vltrain.training.batching.cost import model_flops
+from vltrain.training.batching.loader import Loader, Step
+from vltrain.training.distributed.out_of_memory import OutOfMemoryGuard
+from vltrain.training.distributed.world import World
+from vltrain.training.distributed.zero import Zero
+from vltrain.training.objective import Totals
+from vltrain.training.preflight.sizing.setting import Setting
 
 logger = logging.getLogger(__name__)
 
 
 class Accumulated(NamedTuple):
     step: Step  # without the records that turned out damaged
-    tally: Tally
+    totals: Totals
     flops: float  # of this rank's tensor-parallel group
 
 
@@ -52,17 +52,17 @@ class Accumulator:
 
     def _passes(self, loader: Loader, step: Step, loss_scale: float, done: list[Accumulated]) -> None:
         self.encoder.recompute, self.encoder.patches = self.setting.recomputed_layers, 0
-        tally, targets = Tally(), 0
+        totals, targets = Totals(), 0
         lengths: list[int] = []
         for micro in loader.micro_batches(step):
-            loss = self.zero(micro, step, tally)
+            loss = self.zero(micro, step, totals)
             if torch.is_grad_enabled():
                 self.zero.backward(loss, loss_scale)
             lengths += micro.record_lengths[: micro.records]
             targets += len(micro.targets)
             del micro, loss  # with its pixels, before the loader starts on another's
         flops = model_flops(self.setting.folder.config, self.setting.recipe, lengths, targets, self.encoder.patches)
-        done.append(Accumulated(step, tally, flops))
+        done.append(Accumulated(step, totals, flops))
 
     def _safer(self, step: Step, ranks: list[int]) -> Setting:
         what = f"step {step.number} ran out of memory on rank {', '.join(map(str, ranks))}"

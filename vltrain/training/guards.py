@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
-from vltrain.training.checkpoints import Checkpoint, Progress
-from vltrain.training.loader import Step
-from vltrain.training.recipe import Recipe
-from vltrain.training.zero import StepResult
+from vltrain.training.batching.loader import Step
+from vltrain.training.distributed.zero import StepResult
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint, Progress
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 1000

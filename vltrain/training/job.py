@@ -15,9 +15,14 @@ from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
 from vltrain.platform.terminal import lossy_output
-from vltrain.training.checkpoints import Checkpoint, Checkpoints, Origin
-from vltrain.training.exporting import Exporter
-from vltrain.training.identity import (
+from vltrain.training.distributed.stopping import stop_on_signals
+from vltrain.training.distributed.world import World, join_world, launched_ranks
+from vltrain.training.export.exporter import Exporter
+from vltrain.training.preparation import RunInputs, check_ranks, open_model, prepare
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
+from vltrain.training.run.folder import Finished, Run, RunFolder
+from vltrain.training.run.identity import (
     Sources,
     model_settings,
     model_weights,
@@ -26,14 +31,9 @@ from vltrain.training.identity import (
     source_changes,
     template_sources,
 )
-from vltrain.training.preparation import Materials, check_ranks, open_model, prepare
-from vltrain.training.recipe import Recipe
-from vltrain.training.record_list import continued_sources
-from vltrain.training.retention import to_export
-from vltrain.training.run_folder import Finished, Run, RunFolder
-from vltrain.training.stopping import stop_on_signals
+from vltrain.training.run.record_list import continued_sources
+from vltrain.training.run.retention import to_export
 from vltrain.training.trainer import Trainer
-from vltrain.training.world import World, join_world, launched_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -93,9 +93,9 @@ class Job:
         folder = world.together(lambda: open_model(recipe, model, earlier_path))
         # These are read before the data's check, which may take hours.
         settings, template = world.on_first(lambda: (model_settings(folder), template_sources(recipe)))
-        self.materials = world.together(lambda: self._prepare(folder, started, only, earlier))
-        stack.callback(self.materials.close)
-        for rank, fingerprint in enumerate(fingerprints := world.gather(self.materials.fingerprint)):
+        self.inputs = world.together(lambda: self._prepare(folder, started, only, earlier))
+        stack.callback(self.inputs.close)
+        for rank, fingerprint in enumerate(fingerprints := world.gather(self.inputs.fingerprint)):
             if fingerprint != fingerprints[0]:
                 raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
         with located(recipe.where("model")):
@@ -103,7 +103,7 @@ class Job:
         with located(recipe.where("output")):
             # A finished run that is trained again replaces its results, so then no image may have changed.
             begun = earlier.sources if earlier else finished.facts.get("sources") if finished and is_as_asked else None
-            sources |= continued_sources(self.materials, begun, recipe, self.folder, world)
+            sources |= continued_sources(self.inputs, begun, recipe, self.folder, world)
             self.origin = self._origin(sources, started)
             if earlier:
                 self._compare_with_checkpoints(earlier)
@@ -121,7 +121,7 @@ class Job:
 
     def _prepare(
         self, folder: ModelFolder, started: str, only: Collection[str] | None, earlier: Origin | None
-    ) -> Materials:
+    ) -> RunInputs:
         with self._noting_faults():
             files = earlier.export_files if earlier else None
             return prepare(self.recipe, folder, datetime.fromisoformat(started), Scope(only=only), earlier_files=files)
@@ -146,15 +146,15 @@ class Job:
                 )
 
     def _origin(self, sources: Sources, started: str) -> Origin:
-        recipe, materials, folder = self.recipe, self.materials, self.materials.pipeline.folder
+        recipe, inputs, folder = self.recipe, self.inputs, self.inputs.pipeline.folder
         return Origin(
             recipe=recipe.filled_in(),
-            steps=recipe.total_steps(len(materials.train)),
+            steps=recipe.total_steps(len(inputs.train)),
             started=started,
             dtype=self._dtype.name,
             model_path=str(folder.path.resolve()),
             sources=sources,
-            export_files=dict(materials.export_files),
+            export_files=dict(inputs.export_files),
             head=folder.config.decoder.score,
         )
 
@@ -164,7 +164,7 @@ class Job:
         if "sources" in facts:
             changes = source_changes(facts["sources"], self.origin.sources)
         else:  # the oldest runs
-            changes = ["the records changed"] * (facts["data_fingerprint"] != self.materials.fingerprint)
+            changes = ["the records changed"] * (facts["data_fingerprint"] != self.inputs.fingerprint)
             changes += [f"model was {before.model}"] * (before.model != recipe.model)
         refuse_changes(recipe, changes, "a finished run of this recipe on different data or another model")
         changes = [f"{facts['steps']} steps, not {self.origin.steps}"] * (facts["steps"] != self.origin.steps)
@@ -190,7 +190,7 @@ class Job:
 
     def fit(self) -> Checkpoint:
         """Gives the last step's checkpoint."""
-        parts = (self.recipe, self.origin, self.materials, self.folder, self.checkpoints, self.world)
+        parts = (self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.world)
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         try:
             with using(self._kernels), self._noting_faults(), closing(Trainer(*parts)) as trainer:

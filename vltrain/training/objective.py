@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from vltrain.engine.media_encoder import MediaEncoder
 from vltrain.layers.contexts import PackedContext
 from vltrain.layers.moe import balance
 from vltrain.models.decoder import Decoded
-from vltrain.training.loader import Step
-from vltrain.training.metrics import Result
-from vltrain.training.micro_batch import MicroBatch
-from vltrain.training.tasks import Task
+from vltrain.models.media_encoder import MediaEncoder
+from vltrain.training.batching.loader import Step
+from vltrain.training.batching.micro_batch import MicroBatch
+from vltrain.training.tasks.losses import Task
+from vltrain.training.tasks.metrics import Result
 
 
 @dataclass
-class Tally:
+class Totals:
     """Over micro-batches. It stays on the device until the step is over."""
 
     loss: Tensor | float = 0.0
@@ -40,13 +40,13 @@ class Objective(nn.Module):
         self.encoder, self.task, self.balancing_weight = encoder, task, balancing_weight
         self.owned = nn.ModuleList(owned)
 
-    def forward(self, micro: MicroBatch, step: Step, tally: Tally) -> Tensor:
+    def forward(self, micro: MicroBatch, step: Step, totals: Totals) -> Tensor:
         """This micro-batch's part of the step's loss, scaled to undo DeepSpeed's averaging over ranks."""
-        loss, balancing = self.sums(micro, tally)
+        loss, balancing = self.sums(micro, totals)
         ranks = self.encoder.model.mesh.data.size
         return loss * (ranks / step.weight) + balancing * (self.balancing_weight * ranks / step.records)
 
-    def sums(self, micro: MicroBatch, tally: Tally) -> tuple[Tensor, Tensor | float]:
+    def sums(self, micro: MicroBatch, totals: Totals) -> tuple[Tensor, Tensor | float]:
         """The task's loss and the balancing loss, summed over records."""
         micro, encoder = micro.to(self.encoder.device), self.encoder
         batch = micro.batch
@@ -56,14 +56,14 @@ class Objective(nn.Module):
             return encoder.model.decoder(batch, encoder(batch.media), context, encoder.recompute)
 
         loss, decoded, outputs = self.task(encoder.model, micro, decode)
-        tally.loss += loss.detach()
+        totals.loss += loss.detach()
         if outputs is not None and micro.records:
             labels = micro.labels.view(micro.records, len(micro.labels) // micro.records)
-            tally.outputs.append((micro.indices, outputs.detach(), labels))
+            totals.outputs.append((micro.indices, outputs.detach(), labels))
         if not decoded.routings:
             return loss, 0.0
         balancing, expert_tokens = balance(list(decoded.routings.values()), micro.record_lengths)
         balancing = balancing * (is_real := micro.records > 0)
-        tally.balancing += balancing.detach()
-        tally.expert_tokens += expert_tokens * is_real
+        totals.balancing += balancing.detach()
+        totals.expert_tokens += expert_tokens * is_real
         return loss, balancing

@@ -9,13 +9,13 @@ from itertools import chain
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.checkpoint.quantisation import choose_rounding
 from vltrain.data.dataset import Dataset
-from vltrain.data.files import DataFile
+from vltrain.data.formats.files import DataFile
+from vltrain.data.formats.sources import find_files
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
-from vltrain.data.labels import Labels, infer_labels
-from vltrain.data.reading import Reading
-from vltrain.data.remembered import source_settings
-from vltrain.data.sources import find_files
+from vltrain.data.records.labels import Labels, infer_labels
+from vltrain.data.records.reading import Reading
+from vltrain.data.records.remembered import source_settings
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
@@ -23,17 +23,17 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
-from vltrain.training.answer_metrics import ANSWER_METRICS, AnswerMetric, metric_name
-from vltrain.training.evaluation import groups_of
-from vltrain.training.judge import open_judge
-from vltrain.training.metrics import COUNTS, metric_names
-from vltrain.training.recipe import Recipe
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, AnswerMetric, metric_name
+from vltrain.training.evaluation.evaluator import groups_of
+from vltrain.training.evaluation.judge import open_judge
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.tasks.metrics import COUNTS, metric_names
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Materials:
+class RunInputs:
     pipeline: Pipeline
     train: Dataset
     validation: Dataset | None
@@ -150,7 +150,7 @@ def prepare(
     scope: Scope = Scope(),  # noqa: B008 (frozen)
     on_fault: Callable[[str], None] | None = None,
     earlier_files: Files | None = None,
-) -> Materials:
+) -> RunInputs:
     """`started` is the date that the template shows, and `scope` is for the training records.
 
     With `on_fault`, no bad record is an error, and it hears of each. `earlier_files` are the export's, of the run that
@@ -202,7 +202,7 @@ def prepare(
         longest_answer=0 if recipe.scores else max(train.targets),
     )
     _tell_of_dropped_settings(recipe, pipeline.run_settings, run)
-    return Materials(pipeline, train, validation, pipeline.export_files(samples_frames, run))
+    return RunInputs(pipeline, train, validation, pipeline.export_files(samples_frames, run))
 
 
 def _frame_sampling(recipe: Recipe, folder: ModelFolder, earlier_files: Files | None) -> FrameSampling:

@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vltrain.platform.device import memory
-from vltrain.training.world import ranks_on_host
+from vltrain.training.distributed.world import ranks_on_host
 
 
 def capacity_of(device: torch.device) -> int:

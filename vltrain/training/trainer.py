@@ -12,37 +12,40 @@ import numpy as np
 import torch
 
 import vltrain
+from vltrain.checkpoint.adapters.lora import initial_value
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.lora import initial_value
-from vltrain.engine.media_encoder import FeatureCache, MediaEncoder
 from vltrain.errors import UserError, located
+from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, memory
 from vltrain.platform.gpus import gpu_of, peak_flops
-from vltrain.training import guards, retention
+from vltrain.training import guards
 from vltrain.training.accumulation import Accumulator
-from vltrain.training.checkpoints import Checkpoint, Checkpoints, Manifest, Origin, Progress
-from vltrain.training.evaluation import Evaluator
-from vltrain.training.loader import Loader, Step
-from vltrain.training.metrics import measure
-from vltrain.training.micro_batch import MicroBatch
+from vltrain.training.batching.loader import Loader, Step
+from vltrain.training.batching.micro_batch import MicroBatch
+from vltrain.training.distributed.stopping import StopRequest, catch_signals
+from vltrain.training.distributed.world import World, ranks_on_host
+from vltrain.training.distributed.zero import Zero
+from vltrain.training.evaluation.evaluator import Evaluator
+from vltrain.training.export.probes import Probe, Probing, probe_examples, probe_of, probed_records
 from vltrain.training.monitors import Monitors
-from vltrain.training.objective import Objective, Tally
-from vltrain.training.preparation import Materials
-from vltrain.training.probes import Probe, Probing, probe_examples, probe_of, probed_records
+from vltrain.training.monitors.terminal import ProgressDisplay
+from vltrain.training.objective import Objective, Totals
+from vltrain.training.preflight.sizing.memory import gathered_bytes
+from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preparation import RunInputs
 from vltrain.training.profiling import capacity_of, peak_memory, traced
-from vltrain.training.progress import ProgressDisplay
-from vltrain.training.recipe import Recipe
-from vltrain.training.record_list import is_list_of, list_lines
-from vltrain.training.references import reference_table
-from vltrain.training.run_folder import METRICS, RECORD_LIST, RunFolder
-from vltrain.training.sizing.memory import gathered_bytes
-from vltrain.training.sizing.setting import Setting
-from vltrain.training.state import write_state
-from vltrain.training.stopping import StopRequest, catch_signals
-from vltrain.training.tasks import AnswerLogprobs, make_task
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run import retention
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Manifest, Origin, Progress
+from vltrain.training.run.folder import METRICS, RECORD_LIST, RunFolder
+from vltrain.training.run.record_list import is_list_of, list_lines
+from vltrain.training.run.state import write_state
+from vltrain.training.tasks.losses import AnswerLogprobs, make_task
+from vltrain.training.tasks.metrics import measure
+from vltrain.training.tasks.references import reference_table
 from vltrain.training.tuning import (
     frozen_stages,
     parameter_groups,
@@ -50,8 +53,6 @@ from vltrain.training.tuning import (
     trainable_skeleton,
     under_zero,
 )
-from vltrain.training.world import World, ranks_on_host
-from vltrain.training.zero import Zero
 
 logger = logging.getLogger(__name__)
 
@@ -61,24 +62,24 @@ class Trainer:
         self,
         recipe: Recipe,
         origin: Origin,
-        materials: Materials,
+        inputs: RunInputs,
         folder: RunFolder,
         checkpoints: Checkpoints,
         world: World,
     ) -> None:
-        self.recipe, self.origin, self.materials = recipe, origin, materials
+        self.recipe, self.origin, self.inputs = recipe, origin, inputs
         self.folder, self.checkpoints, self.world = folder, checkpoints, world
-        settings, source = recipe.train, materials.pipeline.folder
-        self.plan = materials.train.plan(settings.batch_size, settings.seed)
+        settings, source = recipe.train, inputs.pipeline.folder
+        self.plan = inputs.train.plan(settings.batch_size, settings.seed)
         self.dtype = DTYPES[origin.dtype]
         capacity = min(world.gather(capacity_of(world.device)))
         gpu, nodes = world.on_first(lambda: (gpu_of(world.device), max(1, world.size // ranks_on_host())))
-        setting = Setting(recipe, source, world.size, world.device, self.dtype, materials.train, capacity, gpu, nodes)
+        setting = Setting(recipe, source, world.size, world.device, self.dtype, inputs.train, capacity, gpu, nodes)
         self.cache = FeatureCache(recipe.media.feature_cache_mb)
         shared_cache = self.cache if frozen_stages(recipe) == 2 else None
-        held_out = materials.validation
+        held_out = inputs.validation
         self.evaluator = world.together(lambda: Evaluator(held_out, recipe, world, shared_cache)) if held_out else None
-        self.tasks = [make_task(recipe, materials.train) for _ in materials.datasets]
+        self.tasks = [make_task(recipe, inputs.train) for _ in inputs.datasets]
         self.progress = Progress(awaiting_gradient=list(recipe.tune.trained()))
         self.newest: Checkpoint | None = None
         self._reported_faults: set[str] = set()
@@ -96,7 +97,7 @@ class Trainer:
         self.objective = Objective(encoder, self.tasks[0], balancing, under_zero(model, recipe))
         self.zero.start(self.objective, parameter_groups(self.skeleton, recipe))
         self.accumulator = Accumulator(self.zero, encoder, setting, world)
-        self.loader = Loader(materials.train, self.plan, self.tasks[0], setting, self.cache, world)
+        self.loader = Loader(inputs.train, self.plan, self.tasks[0], setting, self.cache, world)
 
     def _initial_value(self, name: str) -> Weight:
         if not self.skeleton.get_parameter(name).requires_grad:
@@ -137,7 +138,7 @@ class Trainer:
         self.world.together(self._check_room_to_evaluate)
         if resumed:
             self.progress = progress = resumed.manifest.progress.model_copy()
-            self.materials.train.skipped.update(dict.fromkeys(progress.skipped))
+            self.inputs.train.skipped.update(dict.fromkeys(progress.skipped))
             lacks_score = recipe.eval.best and progress.step == self.origin.steps
             progress.awaits_evaluation |= bool(lacks_score and recipe.eval.best not in progress.evaluation)
         if self.dtype != torch.float16:
@@ -190,20 +191,21 @@ class Trainer:
         rates = {component: rate * factor for component, rate in self.recipe.rates().items()}
         while True:
             loss_scale = progress.loss_scale
-            step, tally, flops = self.accumulator.run(self.loader, step, loss_scale)
+            step, totals, flops = self.accumulator.run(self.loader, step, loss_scale)
             if not step.records:
                 return {}
             result = self.zero.step(rates)
             own = [
-                np.array(torch.as_tensor(each).tolist()) for each in (tally.loss, tally.balancing, tally.expert_tokens)
+                np.array(torch.as_tensor(each).tolist())
+                for each in (totals.loss, totals.balancing, totals.expert_tokens)
             ]
-            ranks: list[Any] = self.world.gather((peak_memory(self.world.device), tally.results(), *own, flops))
+            ranks: list[Any] = self.world.gather((peak_memory(self.world.device), totals.results(), *own, flops))
             _, results, *sums = zip(*ranks[:: self.world.mesh.tensor.size], strict=True)
             loss, balancing, expert_tokens, flops = map(sum, sums)
             if self.dtype != torch.float16 or not guards.must_repeat(progress, float(loss), result):
                 break
             step = self.loader.again(step)
-        guards.check_finite(step, float(loss), result, self.materials.train)
+        guards.check_finite(step, float(loss), result, self.inputs.train)
         awaiting = progress.awaiting_gradient
         progress.awaiting_gradient = guards.still_awaiting(awaiting, step, float(loss), result, self.recipe)
         progress.updates += 1
@@ -260,7 +262,7 @@ class Trainer:
 
     def _save(self) -> Checkpoint:
         self.world.on_first(self.folder.sync_metrics)
-        self.progress.skipped = list(self.materials.train.skipped)
+        self.progress.skipped = list(self.inputs.train.skipped)
         self.progress.probes = probes = self._probes()
         bounds = [torch.stack(each.values[0].aminmax()) for each in self.zero.fragments() if len(each.values[0])]
         is_finite = all(np.isfinite(probe.outputs).all() for probe in probes)
@@ -277,13 +279,13 @@ class Trainer:
     @torch.no_grad()
     def _probes(self) -> list[Probe]:
         """All ranks run the same records, past the feature cache, so that saving changes no later step."""
-        data, objective, probes = self.materials.train, self.objective, []
+        data, objective, probes = self.inputs.train, self.objective, []
         examples = probe_examples(data, probed_records(data))
         readable = set(examples).intersection(*self.world.gather(list(examples)))
         task, objective.task, objective.encoder.cache = objective.task, Probing(), FeatureCache(0)
         for index in sorted(readable):
-            self.zero(MicroBatch.of([examples[index]]), Step(0, [index], 1, 1, 0, 1.0, False), tally := Tally())
-            probes.append(probe_of(data.record(index), examples[index], tally.outputs[0][1]))
+            self.zero(MicroBatch.of([examples[index]]), Step(0, [index], 1, 1, 0, 1.0, False), totals := Totals())
+            probes.append(probe_of(data.record(index), examples[index], totals.outputs[0][1]))
         objective.task, objective.encoder.cache = task, self.cache
         return probes
 
@@ -297,11 +299,11 @@ class Trainer:
         ahead = range(done + 1, min(self.origin.steps, covering) + 1)
         needed = sorted({index for step in ahead for index in self.plan.records_of(step)})
         self.objective.task = task = AnswerLogprobs()
-        for dataset in self.materials.datasets:
+        for dataset in self.inputs.datasets:
             loader = Loader(dataset, self.plan, task, self.accumulator.setting, self.cache, self.world)
-            wanted = needed if dataset is self.materials.train else range(len(dataset))
+            wanted = needed if dataset is self.inputs.train else range(len(dataset))
             tables.append(reference_table(wanted, loader, self.accumulator, self.origin, self.folder))
-        self.tasks = [make_task(self.recipe, self.materials.train, table) for table in tables]
+        self.tasks = [make_task(self.recipe, self.inputs.train, table) for table in tables]
         self.objective.task = self.tasks[0]
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -315,7 +317,7 @@ class Trainer:
         logger.info("Resuming from %s.", checkpoint.path)
 
     def _open_folder(self) -> None:
-        recipe, world, train, sources = self.recipe, self.world, self.materials.train, self.origin.sources
+        recipe, world, train, sources = self.recipe, self.world, self.inputs.train, self.origin.sources
 
         def start() -> None:
             self.folder.start(
@@ -327,7 +329,7 @@ class Trainer:
         with located(recipe.where("output")):
             world.on_first(start)
         if world.rank == 0:
-            self.monitors = Monitors.of(recipe, self.origin, self.materials, self.folder.path, self.progress.step)
+            self.monitors = Monitors.of(recipe, self.origin, self.inputs, self.folder.path, self.progress.step)
         world.on_first(self.checkpoints.tidy)
         world.on_first(self._prune)
         whole = trainable_skeleton(self.weights.folder, recipe, SINGLE)
@@ -350,7 +352,7 @@ class Trainer:
             self.monitors.metrics(metrics)
 
     def _report_skipped(self) -> None:
-        faults = list({fault: None for dataset in self.materials.datasets for fault in dataset.skipped})
+        faults = list({fault: None for dataset in self.inputs.datasets for fault in dataset.skipped})
         if len(faults) > len(self._reported_faults) and self.world.rank == 0:
             self.folder.note_faults(fault for fault in faults if fault not in self._reported_faults)
             path = self.folder.write_skipped(faults)
@@ -372,7 +374,7 @@ class Trainer:
             ),
             "records": self.plan.records,
             "steps": self.origin.steps,
-            "data_fingerprint": self.materials.fingerprint,
+            "data_fingerprint": self.inputs.fingerprint,
             "sources": self.origin.sources,
         }
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from vltrain.checkpoint.adapters.lora import LoraSettings, attach_lora
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.lora import LoraSettings, attach_lora
 from vltrain.checkpoint.names import SCORE_HEAD
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
-from vltrain.training.recipe import Recipe
-from vltrain.training.recipe_sections import Train
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.recipe.sections import Train
 
 
 @dataclass(frozen=True)

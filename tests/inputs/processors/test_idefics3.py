@@ -3,8 +3,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.support.oracle import Oracle
-from tests.support.ours import pipeline_of, prompt
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import pipeline_of, prompt
 from tests.support.samples import chat, noise
 from vltrain import UserError
 

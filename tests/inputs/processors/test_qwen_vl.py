@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.oracle import Oracle
-from tests.support.ours import pipeline_of, prompt
+from tests.support.models.oracle import Oracle
+from tests.support.models.ours import pipeline_of, prompt
 from tests.support.samples import chat, noise, video, write_video
 from vltrain.inputs.processors.base import FrameSampling
 

@@ -20,8 +20,8 @@ from tests.support.simulated import nccl
 from tests.support.simulated.card import Card, Generator, tensors_in, unobserved
 from tests.support.simulated.graphs import Graph
 from tests.support.simulated.streams import Event
-from vltrain.engine.media_encoder import patches_per_pass
 from vltrain.layers import rotary
+from vltrain.models.media_encoder import patches_per_pass
 from vltrain.ops import kernels, reference
 from vltrain.ops.backends import KERNELS
 from vltrain.parallel.mesh import Group

@@ -3,17 +3,17 @@
 import queue
 from collections import defaultdict
 
-from tests.support.ours import prompt
+from tests.support.models.ours import prompt
 from tests.support.simulated.host import on_simulated_gpus
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.engine.blocks import BLOCK_TOKENS
-from vltrain.engine.catalog import largest_input, open_pipeline
-from vltrain.engine.core import Core
-from vltrain.engine.media_encoder import FeatureCache
+from vltrain.engine.core.block_pool import BLOCK_TOKENS
+from vltrain.engine.core.engine_core import Core
+from vltrain.engine.frontend.catalog import largest_input, open_pipeline
+from vltrain.engine.frontend.outputs import Answer
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.outputs import Answer
-from vltrain.engine.rank import Plan, Rank
-from vltrain.engine.served import Served
+from vltrain.engine.worker.rank import Plan, Rank
+from vltrain.models.media_encoder import FeatureCache
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 
@@ -26,7 +26,9 @@ class Server:
         self.rank = Rank(folder, plan, number)
         self.runner = runner = self.rank.runner
         self.core = Core(self._start, runner.blocks, FeatureCache(), self.options, self.options.overlaps(runner.device))
-        self.served = Served.alone(pipeline, runner.device, self.options.max_model_len, runner.blocks * BLOCK_TOKENS)
+        self.served = ServedModel.alone(
+            pipeline, runner.device, self.options.max_model_len, runner.blocks * BLOCK_TOKENS
+        )
 
     def _start(self, work):
         for follower in self._followers[: self.options.tensor_parallel_size - 1 if work.media_alone else None]:

@@ -16,10 +16,10 @@ from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError
 from vltrain.inputs.boxes import THOUSANDTHS, BoxStyle, Frame
 from vltrain.inputs.conversation import Conversation, Part, Source, sources
-from vltrain.inputs.embeddings import ImageEmbeddings
-from vltrain.inputs.images import ImageSource
+from vltrain.inputs.media.embeddings import ImageEmbeddings
+from vltrain.inputs.media.images import ImageSource
+from vltrain.inputs.media.videos import Clip, FrameList, Timeline, VideoFile
 from vltrain.inputs.tokenizer import Vocabulary
-from vltrain.inputs.videos import Clip, FrameList, Timeline, VideoFile
 from vltrain.models.batch import Grid, Media
 
 

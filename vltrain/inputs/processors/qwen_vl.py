@@ -18,10 +18,10 @@ from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.errors import UserError, located
 from vltrain.inputs.boxes import QWEN2_STYLE, BoxStyle
 from vltrain.inputs.conversation import Part
+from vltrain.inputs.media.videos import Clip, Timeline
 from vltrain.inputs.processors.base import Arrangement, MediaSettings, Processor, Run, metadata_of, typed_content
 from vltrain.inputs.processors.files import ProcessorFiles
 from vltrain.inputs.tokenizer import Vocabulary
-from vltrain.inputs.videos import Clip, Timeline
 from vltrain.models.batch import Grid
 from vltrain.models.reading import require, with_defaults
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vltrain.ops import reference
 from vltrain.ops.cpp.calls import fresh, recorder
-from vltrain.ops.layouts import Bounds
+from vltrain.ops.layouts import CuSeqlens
 
 Draw = Callable[..., Tensor]  # random values of a shape, in the dtype that is measured
 Sample = Callable[[Draw], tuple[Any, ...]]
@@ -121,7 +121,7 @@ def _product_samples(sample: Callable[..., tuple[Any, ...]], *passes: str) -> di
 
 
 def _attention_case(
-    q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, causal: bool, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, queries: CuSeqlens, keys: CuSeqlens, causal: bool, scale: float, window: int | None
 ) -> str | None:
     needs_mask = causal and (q.shape[0] != k.shape[0] or (window is not None and window < keys.longest))
     if needs_mask or q.shape[0] <= MANY_ROWS:
@@ -131,7 +131,7 @@ def _attention_case(
 
 def _attention_sample(lengths: list[int], heads: int, causal: bool, draw: Draw) -> tuple[Any, ...]:
     """A decoder's is timed with its backward pass. A tower is mostly frozen."""
-    kv_heads, bounds = heads // 3 if causal else heads, Bounds.of(lengths, torch.device("cpu"))
+    kv_heads, bounds = heads // 3 if causal else heads, CuSeqlens.of(lengths, torch.device("cpu"))
     qkv = [draw(sum(lengths), each, 64).requires_grad_(causal) for each in (heads, kv_heads, kv_heads)]
     return *qkv, bounds, bounds, causal, 0.125, None
 
@@ -194,7 +194,7 @@ ALTERNATIVES = {
         },
         _ROWWISE_MARGIN,
     ),
-    "log_totals": _rowwise(reference.log_totals, lambda draw: (draw(160, 8192), 8192, 1.0)),
+    "logsumexp": _rowwise(reference.logsumexp, lambda draw: (draw(160, 8192), 8192, 1.0)),
     "softmax_gradient": _rowwise(
         reference.softmax_gradient,
         lambda draw: (draw(160, 8192), 8192, 1.0, draw(160).float() + 10, torch.arange(160), None),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vltrain.ops import reference
 from vltrain.ops.cpp.calls import Argument, call, fresh
-from vltrain.ops.layouts import Bounds, Pages, in_rows
+from vltrain.ops.layouts import CuSeqlens, Pages, in_rows
 from vltrain.ops.quantised import Quantised
 from vltrain.ops.reference import AS_SIGMOID
 
@@ -53,7 +53,7 @@ def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Te
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, queries: Bounds, keys: Bounds, causal: bool, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, queries: CuSeqlens, keys: CuSeqlens, causal: bool, scale: float, window: int | None
 ) -> Tensor:
     return _Attention.apply(q, k, v, (queries.offsets, keys.offsets), (causal, window or 0, float(scale)))
 
@@ -141,8 +141,8 @@ def activate_backward(
     return grad_x, grad_weights
 
 
-def log_totals(logits: Tensor, held: int, scale: float) -> Tensor:
-    call("log_totals", logits, out := fresh(logits.shape[:1], torch.float32), held, float(scale))
+def logsumexp(logits: Tensor, held: int, scale: float) -> Tensor:
+    call("logsumexp", logits, out := fresh(logits.shape[:1], torch.float32), held, float(scale))
     return out
 
 

@@ -1,1 +1,1 @@
-"""The tuned kernels of CUDA and ROCm devices: our own in Triton, and those of flash-attn and torch."""
+"""Our own kernels for CUDA and ROCm devices, in Triton."""

@@ -12,7 +12,7 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _log_totals(logits, out, stride, held, scale, BLOCK: tl.constexpr):
+def _logsumexp(logits, out, stride, held, scale, BLOCK: tl.constexpr):
     logits += tl.program_id(0).to(tl.int64) * stride
     highest, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
     for start in range(0, held, BLOCK):
@@ -37,10 +37,10 @@ def _softmax_gradient(logits, totals, targets, row_weights, stride, width, held,
     tl.store(logits, shares, columns < width)
 
 
-def log_totals(logits: Tensor, held: int, scale: float) -> Tensor:
+def logsumexp(logits: Tensor, held: int, scale: float) -> Tensor:
     out = logits.new_empty(len(logits), dtype=torch.float32)
     launching.launch(
-        _log_totals, (len(logits),), logits, out, logits.stride(0), held, float(scale), BLOCK=_BLOCK, num_warps=8
+        _logsumexp, (len(logits),), logits, out, logits.stride(0), held, float(scale), BLOCK=_BLOCK, num_warps=8
     )
     return out
 

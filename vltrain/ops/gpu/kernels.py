@@ -1,7 +1,7 @@
 """The functions of `ops.reference` that we have in Triton. All of them sum in float32."""
 
 from vltrain.ops.gpu.activation import activate, activate_backward
-from vltrain.ops.gpu.cross_entropy import log_totals, softmax_gradient
+from vltrain.ops.gpu.cross_entropy import logsumexp, softmax_gradient
 from vltrain.ops.gpu.grouped import gathered_matmul, gathered_outer, grouped_matmul, grouped_outer
 from vltrain.ops.gpu.lora import lora_gradients, lora_matmul
 from vltrain.ops.gpu.norm import add_norm, norm_backward
@@ -24,7 +24,7 @@ __all__ = [
     "gathered_outer",
     "grouped_matmul",
     "grouped_outer",
-    "log_totals",
+    "logsumexp",
     "lora_gradients",
     "lora_matmul",
     "norm_backward",

@@ -24,7 +24,7 @@ def _write_kv(keys, values, k, v, slots, k_row, k_head, v_row, v_head, heads, si
 
 @triton.jit(do_not_specialize=["table_row"])
 def _decode_attention(
-    q, keys, values, table, lengths, parts, log_totals, q_row, q_head, table_row, window, scale,
+    q, keys, values, table, lengths, parts, logsumexp, q_row, q_head, table_row, window, scale,
     PAGE: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -63,14 +63,14 @@ def _decode_attention(
     total = tl.maximum(total, 1.0)  # it is less only in a split without keys
     own = (sequence * kv_heads * GROUP + heads) * splits + split
     tl.store(parts + own[:, None] * SIZE + channels, sums / total[:, None], is_own)
-    if log_totals is not None:
-        tl.store(log_totals + own, highest + tl.log(total), members < GROUP)
+    if logsumexp is not None:
+        tl.store(logsumexp + own, highest + tl.log(total), members < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _join_splits(parts, log_totals, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr):
+def _join_splits(parts, logsumexp, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr):
     head, every, channels = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, CHANNELS)
-    logs = tl.load(log_totals + head * splits + every, every < splits, -float("inf"))
+    logs = tl.load(logsumexp + head * splits + every, every < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
     inside = (every[:, None] < splits) & (channels[None, :] < SIZE)
     own = tl.load(parts + (head * splits + every[:, None]) * SIZE + channels[None, :], inside, 0.0)

@@ -6,45 +6,45 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from vltrain.engine.loop import EngineStopped
-from vltrain.engine.request import Request
-from vltrain.engine.sampling import Sampling
-from vltrain.engine.served import Served
+from vltrain.engine.core.loop import EngineStopped
+from vltrain.engine.core.request import Request
+from vltrain.engine.frontend.sampling_params import Sampling
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.serve.bodies import ChatBody, CompletionBody, Generating, several
 from vltrain.serve.gate import Ticket
 from vltrain.serve.generation import Generation
 from vltrain.serve.replies import ChatReply, CompletionReply, Reply
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 from vltrain.serve.wire import Json, dumps, error_body
 
 MAX_PROMPT_LOGPROBS = 1_000_000  # tokens times choices, with their alternatives
 
 
-async def chat(site: Site, ticket: Ticket, body: ChatBody) -> Response:
+async def chat(state: ServerState, ticket: Ticket, body: ChatBody) -> Response:
     """Answer a conversation."""
-    generation = Generation(site, ticket, body.n, body.n, body.stream)
+    generation = Generation(state, ticket, body.n, body.n, body.stream)
     await ticket.enter(body.n)
-    name, served = site.model(body.model)
-    sampling = await _sampling(site, served, body.sampling(), body.n, is_chat=True)
+    name, served = state.model(body.model)
+    sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=True)
 
     def prepare(conversations: list[Conversation]) -> list[Request]:
         prompt = served.prompt(conversations[0], sampling)
         _check_scored(len(prompt) * body.n, sampling)
-        return site.service.prepare(served, prompt, sampling, generation.listeners())
+        return state.service.prepare(served, prompt, sampling, generation.listeners())
 
-    generation.submit(requests := await site.with_conversations(ticket, [body.messages], prepare))
-    return await _respond(site, body, generation, ChatReply(name, body, [requests[0].prompt]))
+    generation.submit(requests := await state.with_conversations(ticket, [body.messages], prepare))
+    return await _respond(state, body, generation, ChatReply(name, body, [requests[0].prompt]))
 
 
-async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response:
+async def complete(state: ServerState, ticket: Ticket, body: CompletionBody) -> Response:
     """Continue text or token ids, without the chat template."""
     given = several(body.prompt, body.n)
-    generation = Generation(site, ticket, len(given) * body.n, body.n, body.stream)
+    generation = Generation(state, ticket, len(given) * body.n, body.n, body.stream)
     await ticket.enter(len(given) * body.n)
-    name, served = site.model(body.model)
-    sampling = await _sampling(site, served, body.sampling(), body.n, is_chat=False)
+    name, served = state.model(body.model)
+    sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=False)
 
     def prepare() -> list[Request]:
         requests: list[Request] = []
@@ -57,17 +57,19 @@ async def complete(site: Site, ticket: Ticket, body: CompletionBody) -> Response
         _check_scored(sum(len(request.prompt) for request in requests), sampling)
         return requests
 
-    generation.submit(requests := await site.off_loop("text", prepare))
+    generation.submit(requests := await state.off_loop("text", prepare))
     prompts = [request.prompt for request in requests[:: body.n]]
     return await _respond(
-        site, body, generation, CompletionReply(name, body, prompts, given, served.pipeline.vocabulary)
+        state, body, generation, CompletionReply(name, body, prompts, given, served.pipeline.vocabulary)
     )
 
 
-async def _sampling(site: Site, served: Served, fields: dict[str, Any], choices: int, is_chat: bool) -> Sampling:
-    sampling = await site.off_loop("text", served.sampling, fields, choices)
+async def _sampling(
+    state: ServerState, served: ServedModel, fields: dict[str, Any], choices: int, is_chat: bool
+) -> Sampling:
+    sampling = await state.off_loop("text", served.sampling, fields, choices)
     if sampling.has_grammar:
-        await site.off_loop("compiling", served.compile, sampling, is_chat)
+        await state.off_loop("compiling", served.compile, sampling, is_chat)
     return sampling
 
 
@@ -76,12 +78,12 @@ def _check_scored(tokens: int, sampling: Sampling) -> None:
         raise UserError(f"the request asks for over {MAX_PROMPT_LOGPROBS:,} logprobs of its prompts. Send it in parts.")
 
 
-async def _respond(site: Site, body: Generating, generation: Generation, reply: Reply) -> Response:
+async def _respond(state: ServerState, body: Generating, generation: Generation, reply: Reply) -> Response:
     if body.stream:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or a proxy may hold the chunks back
         return StreamingResponse(_events(body, generation, reply), headers=headers, media_type="text/event-stream")
     answers = await generation.answers()
-    return await site.off_loop("text", lambda: Json(reply.whole(answers)))
+    return await state.off_loop("text", lambda: Json(reply.whole(answers)))
 
 
 async def _events(body: Generating, generation: Generation, reply: Reply) -> AsyncIterator[str]:

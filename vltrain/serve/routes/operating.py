@@ -8,89 +8,89 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from vltrain.engine.served import Served
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.serve.bodies import LoadAdapterBody, UnloadAdapterBody, WeightsBody
 from vltrain.serve.gate import Ticket
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 from vltrain.serve.wire import Json
 
 _STARTED = int(time.time())
 
 
-async def health(site: Site) -> Response:
+async def health(state: ServerState) -> Response:
     """200 only while the engine can serve."""
-    site.service.loop.check()
+    state.service.loop.check()
     return Response()
 
 
-async def metrics(site: Site) -> Response:
+async def metrics(state: ServerState) -> Response:
     """For Prometheus."""
-    return Response(site.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(state.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def models(site: Site) -> Response:
+async def models(state: ServerState) -> Response:
     """The model, and each adapter."""
-    catalog = site.service.catalog
-    served = {site.settings.names[0]: catalog.base, **catalog.adapters}
-    return Json({"object": "list", "data": [model_entry(site, *each) for each in served.items()]})
+    catalog = state.service.catalog
+    served = {state.settings.names[0]: catalog.base, **catalog.adapters}
+    return Json({"object": "list", "data": [model_entry(state, *each) for each in served.items()]})
 
 
-def model_entry(site: Site, name: str, served: Served) -> dict[str, Any]:
+def model_entry(state: ServerState, name: str, served: ServedModel) -> dict[str, Any]:
     return {
         **{"id": name, "object": "model", "created": _STARTED, "owned_by": "vltrain"},
         "root": served.adapter.path or served.pipeline.folder.name,
-        "parent": site.settings.names[0] if served.adapter.number else None,
+        "parent": state.settings.names[0] if served.adapter.number else None,
         "max_model_len": served.max_length,
     }
 
 
-async def start_recording(site: Site) -> Response:
+async def start_recording(state: ServerState) -> Response:
     """Count, from zero, how often each expert is chosen."""
-    await site.off_loop("operating", site.service.recorder.start)
+    await state.off_loop("operating", state.service.recorder.start)
     return _done("Recording.")
 
 
-async def stop_recording(site: Site) -> Response:
+async def stop_recording(state: ServerState) -> Response:
     """The counts stay until they are dumped."""
-    await site.off_loop("operating", site.service.recorder.stop)
+    await state.off_loop("operating", state.service.recorder.stop)
     return _done("Stopped.")
 
 
-async def dump_recording(site: Site) -> Response:
+async def dump_recording(state: ServerState) -> Response:
     """The counts by layer and expert, since the start or the last dump."""
-    return Json(await site.off_loop("operating", site.service.recorder.dump))
+    return Json(await state.off_loop("operating", state.service.recorder.dump))
 
 
-async def load_adapter(site: Site, ticket: Ticket, body: LoadAdapterBody) -> Response:
+async def load_adapter(state: ServerState, ticket: Ticket, body: LoadAdapterBody) -> Response:
     """Serve an adapter under a name. Requests under way finish with the one that it replaces."""
-    site.settings.check_adapter_name(body.lora_name)
-    await site.off_loop(
-        "operating", site.service.catalog.load_adapter, body.lora_name, body.lora_path, body.load_inplace
+    state.settings.check_adapter_name(body.lora_name)
+    await state.off_loop(
+        "operating", state.service.catalog.load_adapter, body.lora_name, body.lora_path, body.load_inplace
     )
     return _done(f"The adapter '{body.lora_name}' is loaded.")
 
 
-async def unload_adapter(site: Site, ticket: Ticket, body: UnloadAdapterBody) -> Response:
+async def unload_adapter(state: ServerState, ticket: Ticket, body: UnloadAdapterBody) -> Response:
     """Requests under way finish with it."""
-    await site.off_loop("operating", site.service.catalog.unload_adapter, body.lora_name)
+    await state.off_loop("operating", state.service.catalog.unload_adapter, body.lora_name)
     return _done(f"The adapter '{body.lora_name}' is unloaded.")
 
 
-async def update_weights(site: Site, ticket: Ticket, body: WeightsBody) -> Response:
+async def update_weights(state: ServerState, ticket: Ticket, body: WeightsBody) -> Response:
     """Serve another model of the same architecture, once the requests under way have ended."""
-    catalog = site.service.catalog
-    await site.off_loop("operating", catalog.check_weights, body.model_path)  # a refusal here holds up no request
+    catalog = state.service.catalog
+    await state.off_loop("operating", catalog.check_weights, body.model_path)  # a refusal here holds up no request
 
     async def update() -> None:
-        async with site.gate.alone():
-            await site.off_loop("operating", catalog.load_weights, body.model_path)
+        async with state.gate.alone():
+            await state.off_loop("operating", catalog.load_weights, body.model_path)
 
     await asyncio.shield(update())  # a client that gives up must not let requests in halfway through
     return _done(f"Serving {body.model_path}.")
 
 
-def check_updates_are_on(site: Site) -> None:
-    if not site.settings.allows_updates:
+def check_updates_are_on(state: ServerState) -> None:
+    if not state.settings.allows_updates:
         raise HTTPException(403, "this route is off. Start the server with --enable-runtime-updates.")
 
 

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 from starlette.responses import Response
 
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 
 
-async def chat_page(site: Site) -> Response:
+async def chat_page(state: ServerState) -> Response:
     """A chat page."""
     nonce = secrets.token_urlsafe()
     policy = (

@@ -2,22 +2,22 @@
 
 from starlette.responses import Response
 
-from vltrain.engine.sampling import Prompting
+from vltrain.engine.frontend.sampling_params import Prompting
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.conversation import Conversation
 from vltrain.serve.bodies import DetokenizeBody, TokenizeBody
 from vltrain.serve.gate import Ticket
-from vltrain.serve.site import Site
+from vltrain.serve.state import ServerState
 from vltrain.serve.wire import Json
 
 # Clients tokenise what doesn't fit, in order to cut it.
 _MAX_CHARACTERS, _MAX_TOKENS = 1 << 22, 1 << 17
 
 
-async def tokenize(site: Site, ticket: Ticket, body: TokenizeBody) -> Response:
+async def tokenize(state: ServerState, ticket: Ticket, body: TokenizeBody) -> Response:
     """The tokens that a completion or a chat would get."""
     await ticket.enter(1)
-    served = site.model(body.model)[1]
+    served = state.model(body.model)[1]
     pipeline = served.pipeline
 
     def reply(tokens: list[int]) -> Response:
@@ -34,26 +34,28 @@ async def tokenize(site: Site, ticket: Ticket, body: TokenizeBody) -> Response:
     if (text := body.prompt) is None:
         if body.add_special_tokens:
             raise UserError("add_special_tokens is for a prompt. The chat template writes its own.")
-        return await site.with_conversations(ticket, [body.messages], of_chat)
+        return await state.with_conversations(ticket, [body.messages], of_chat)
     for name in body.model_fields_set & Prompting.model_fields.keys():
         raise UserError(f"{name} is for messages, not for a prompt. Leave it out.", name)
     if len(text) > _MAX_CHARACTERS:
         raise TooLong(f"the prompt has over {_MAX_CHARACTERS:,} characters. Send it in parts.")
-    return await site.off_loop("text", lambda: reply(pipeline.ids_of(text, None, body.add_special_tokens is not False)))
+    return await state.off_loop(
+        "text", lambda: reply(pipeline.ids_of(text, None, body.add_special_tokens is not False))
+    )
 
 
-async def detokenize(site: Site, ticket: Ticket, body: DetokenizeBody) -> Response:
+async def detokenize(state: ServerState, ticket: Ticket, body: DetokenizeBody) -> Response:
     """The text of token ids, special ones included."""
     await ticket.enter(1)
-    pipeline = site.model(body.model)[1].pipeline
+    pipeline = state.model(body.model)[1].pipeline
     size = max(pipeline.vocabulary.size, pipeline.folder.config.decoder.vocabulary)
     if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
         raise UserError(f"this model's token ids run from 0 to {size - 1}.", "tokens")
-    return Json({"prompt": await site.off_loop("text", pipeline.vocabulary.decode, body.tokens, False)})
+    return Json({"prompt": await state.off_loop("text", pipeline.vocabulary.decode, body.tokens, False)})
 
 
-async def tokenizer_info(site: Site) -> Response:
+async def tokenizer_info(state: ServerState) -> Response:
     """The named special tokens, and the chat template."""
-    pipeline = site.service.catalog.base.pipeline
+    pipeline = state.service.catalog.base.pipeline
     named = {**dict.fromkeys(("bos_token", "eos_token", "pad_token")), **pipeline.vocabulary.named}
     return Json({**named, "chat_template": pipeline.format.template.source})

@@ -23,7 +23,7 @@ import torch
 from vltrain.errors import UserError
 from vltrain.training.distributed.launcher import PARENT
 from vltrain.training.distributed.placement import JOB_ID, LOOPBACK, Placement
-from vltrain.training.stopping import SIGNALS, handling, is_repeated
+from vltrain.training.distributed.stopping import SIGNALS, handling, is_repeated
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vltrain.training.checkpoints import Origin
 from vltrain.training.monitors.base import Monitor, Watched
 from vltrain.training.monitors.loggers import TensorBoard, WeightsAndBiases
 from vltrain.training.monitors.report import Report
-from vltrain.training.preparation import Materials
-from vltrain.training.recipe import Recipe
+from vltrain.training.preparation import RunInputs
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Origin
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ class Monitors:
         self._workers = workers
 
     @staticmethod
-    def of(recipe: Recipe, origin: Origin, materials: Materials, folder: Path, step: int) -> "Monitors":
-        watched = Watched(recipe, origin, materials.validation, folder, step)
+    def of(recipe: Recipe, origin: Origin, inputs: RunInputs, folder: Path, step: int) -> "Monitors":
+        watched = Watched(recipe, origin, inputs.validation, folder, step)
         return Monitors([_Worker(key, partial(_KINDS[key], watched)) for key in usable_monitors(recipe)])
 
     def metrics(self, metrics: Mapping[str, Any]) -> None:

@@ -11,10 +11,10 @@ from PIL import Image
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import sources
-from vltrain.inputs.images import ImageSource
-from vltrain.inputs.videos import FrameList, VideoFile
-from vltrain.training.checkpoints import Origin
-from vltrain.training.recipe import Recipe
+from vltrain.inputs.media.images import ImageSource
+from vltrain.inputs.media.videos import FrameList, VideoFile
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Origin
 
 Row = Mapping[str, Any]
 Place = tuple[str, int, int]

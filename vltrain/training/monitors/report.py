@@ -15,7 +15,6 @@ import jinja2
 import yaml
 
 from vltrain.platform.paths import write_whole
-from vltrain.training.metrics import COUNTS
 from vltrain.training.monitors.base import (
     SHOWN_RECORDS,
     Place,
@@ -28,6 +27,7 @@ from vltrain.training.monitors.base import (
     prompt_of,
     reference_of,
 )
+from vltrain.training.tasks.metrics import COUNTS
 
 _SECONDS_BETWEEN_WRITES = 60
 _SHOWN_CLASSES = 40

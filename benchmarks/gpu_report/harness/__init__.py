@@ -1,0 +1,1 @@
+"""Running the report's cases, each in processes of its own."""

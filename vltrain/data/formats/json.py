@@ -1,0 +1,128 @@
+"""JSON Lines and JSON arrays, told apart by their content, and read a record at a time."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from vltrain.data.records.reading import Row
+from vltrain.errors import UserError
+
+CHUNK = 1 << 20  # characters
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_GAP = re.compile(r"[\s,\ufeff]*")
+_LONGEST_TOKEN = 64  # a fault this near a chunk's end may be only the cut
+
+
+def open_text(path: Path) -> TextIO:
+    """A byte that doesn't decode becomes a lone surrogate, so that only its record fails."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    return path.open(encoding=encoding, errors="surrogateescape")
+
+
+def has_a_record_per_line(path: Path) -> bool:
+    with open_text(path) as file:
+        lines = filter(None, (line.strip() for line in iter(lambda: file.readline(CHUNK), "")))
+        first, second = next(lines, ""), next(lines, "")
+    if first.startswith("["):
+        return bool(second) and _parsed(first) is not None
+    is_cut = first.startswith("{") and len(first) < CHUNK - 9 and _parsed(first) is None
+    return not (is_cut and second.startswith(('"', "}")))
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def json_rows(path: Path) -> Iterator[Row]:
+    by_line = has_a_record_per_line(path)
+    with open_text(path) as file:
+        for row in _lines(file) if by_line else _Values(file, path).rows():
+            yield from _unpacked(row) if row.text.startswith("[") else [row]
+
+
+def _lines(file: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(file, 1):
+        # Files joined end to end have byte-order marks in the middle too.
+        if text := line.lstrip("\ufeff").strip():
+            yield Row(number, text)
+
+
+def _unpacked(row: Row) -> Iterator[Row]:
+    """A list is a conversation's messages, or records that were packed beforehand."""
+    members = _parsed(row.text)
+    if not members or not all(isinstance(each, dict) for each in members):
+        yield row
+    elif {"role", "from"} & set(map(str.lower, members[0])):
+        yield row._replace(text=f'{{"messages": {row.text}}}')
+    else:
+        at = 1
+        for number in range(1, len(members) + 1):
+            start = _after_gap(row.text, at)
+            at = json.JSONDecoder().raw_decode(row.text, start)[1]
+            yield Row(row.line, row.text[start:at], row.entry or number)
+
+
+def _after_gap(text: str, at: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, at)) else at
+
+
+class _Values:
+    """The members of an array, or objects that follow each other over several lines."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path, self._text, self._at, self._line = file, path, "", 0, 1
+
+    def rows(self) -> Iterator[Row]:
+        is_in_array, count = False, 0
+        while sign := self._next_sign():
+            if sign == "[]"[is_in_array]:
+                is_in_array, self._at = not is_in_array, self._at + 1
+                continue
+            end, count = self._end_of_value(), count + 1
+            yield Row(self._line, self._text[self._at : end], count)
+            self._move_to(end)
+        if is_in_array:
+            raise UserError(f"{self._path}:{self._line}: the array is never closed, so it may be cut off. Complete it.")
+
+    def _next_sign(self) -> str:
+        while True:
+            self._move_to(_after_gap(self._text, self._at))
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def _end_of_value(self) -> int:
+        while True:
+            try:
+                end = json.JSONDecoder().raw_decode(self._text, self._at)[1]
+                if end < len(self._text) or not self._read_on():
+                    return end
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_TOKEN
+                if not (may_be_cut and self._read_on()):
+                    line = self._line + self._text.count("\n", self._at, error.pos)
+                    raise UserError(
+                        f"{self._path}:{line}: not valid JSON ({error.msg}), so nothing after it is read. Correct it."
+                    ) from None
+            except RecursionError:
+                raise UserError(f"{self._path}:{self._line}: the JSON is nested too deeply. Flatten it.") from None
+
+    def _move_to(self, at: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, at), at
+
+    def _read_on(self) -> bool:
+        if more := self._file.read(max(CHUNK, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

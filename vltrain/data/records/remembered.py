@@ -1,0 +1,119 @@
+"""From a run's data files to what its export remembers of them, and from that to how another file is read."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+
+from vltrain.data.formats.files import DataFile, stamp
+from vltrain.data.records.fields import field_name
+from vltrain.data.records.reading import Reading, folded
+from vltrain.errors import UserError
+from vltrain.inputs.conversation import sources
+from vltrain.inputs.run_settings import RunSettings, SourceSettings
+
+_LOOKED_AT = 20
+
+
+def source_settings(parts: Sequence[Sequence[DataFile]]) -> list[SourceSettings]:
+    """One for each way in which these sources are read."""
+    ways: dict[str, list[DataFile]] = {}
+    for files in parts:
+        way = SourceSettings(columns=dict(files[0].reading.columns), question=_question_in_use(files[0]))
+        ways.setdefault(way.model_dump_json(), []).extend(files)
+    found = [SourceSettings.model_validate_json(way) for way in ways]
+    for way, files in zip(found, ways.values(), strict=True) if len(ways) > 1 else ():
+        way.files = sorted(set(map(_digest, files)))
+    return found
+
+
+def _question_in_use(file: DataFile) -> str | None:
+    """`data.question` does nothing to records that are conversations already."""
+    for record in islice(file.records(), _LOOKED_AT) if file.reading.question else ():
+        with suppress(UserError):
+            if "messages" not in record.fields and not isinstance(record.fields.get("question"), list):
+                return file.reading.question
+    return "" if _asks_nothing(file) else None
+
+
+def _asks_nothing(file: DataFile) -> bool:
+    """Whether its first records show media without a word."""
+    for record in islice(file.records(), _LOOKED_AT):
+        with suppress(UserError):
+            asked = [turn for turn in record.conversation() if turn.role == "user"]
+            return bool(sources(asked)) and not any(turn.text.strip() for turn in asked)
+    return False
+
+
+def _digest(file: DataFile) -> str:
+    return (file.digest() if file.path.is_dir() else stamp(file.path).hex())[:16]
+
+
+def as_in_run(file: DataFile, given: Reading, run: RunSettings) -> DataFile:
+    """What the user has `given` comes first. Of the run's columns, those that the file has are taken."""
+    ways = _fitting(file, run.sources)
+    named, taken = {field_name(ours) for ours, _ in given.columns}, {folded(theirs) for _, theirs in given.columns}
+    choices = [
+        {
+            ours: theirs
+            for ours, theirs in way.columns.items()
+            if field_name(ours) not in named and folded(theirs) not in taken
+        }
+        for way in ways
+    ] or [{}]
+    if differing := [
+        pair for own in choices for pair in own.items() if any(pair not in each.items() for each in choices)
+    ]:
+        raise UserError(
+            f"the model's run read its sources in several ways, and {file.path} fits more than one. Name its columns, "
+            f"as in --column {'='.join(differing[0])}."
+        )
+    replaced = set(map(field_name, choices[0]))
+    kept = [(ours, theirs) for ours, theirs in file.reading.columns if field_name(ours) not in replaced]
+    system = run.system if given.system is None else given.system
+    reading = replace(file.reading, columns=(*kept, *choices[0].items()), system=system, boxes=given.boxes or run.boxes)
+    file = replace(file, reading=reading)
+    if given.question is not None:
+        return file
+    questions = sorted({way.question for way in ways if way.question is not None})
+    if len(questions) > 1 and _asks_nothing(file):
+        raise UserError(
+            f"{file.path} has no question, and the model's run had several. Give one as --question: "
+            f"{', '.join(map(repr, questions))}."
+        )
+    if run.is_lost and _asks_nothing(file):
+        raise UserError(
+            f"{file.path} has no question, and this export is too old to say which its run asked. Give it as "
+            "--question, which may be ''."
+        )
+    if len(questions) == 1 and questions[0]:
+        return replace(file, reading=replace(reading, question=questions[0], asks_in_messages=True))
+    return file
+
+
+def _fitting(file: DataFile, ways: Sequence[SourceSettings]) -> list[SourceSettings]:
+    """The way in which the run read this very file, or else those that name the most of its columns."""
+    if any(way.files for way in ways):
+        digest = _digest(file)
+        ways = [way for way in ways if digest in way.files] or ways
+    present = _columns_among(file, [pair for way in ways for pair in way.columns.items()])
+    narrowed = [{ours: theirs for ours, theirs in way.columns.items() if folded(theirs) in present} for way in ways]
+    fits = [(len(own), len(own) == len(way.columns)) for way, own in zip(ways, narrowed, strict=True)]
+    best = max(fits, default=None)
+    return [
+        SourceSettings(columns=own, question=way.question)
+        for way, own, fit in zip(ways, narrowed, fits, strict=True)
+        if fit == best or not (best and best[0])
+    ]
+
+
+def _columns_among(file: DataFile, columns: Sequence[tuple[str, str]]) -> set[str]:
+    """A record may lack what the next one has, so the file is read until all are found."""
+    wanted, found = {folded(theirs) for _, theirs in columns}, set[str]()
+    trial = replace(file, reading=replace(file.reading, columns=(*file.reading.columns, *columns)))
+    for record in trial.records() if wanted else ():
+        with suppress(UserError):
+            found |= wanted.intersection(map(folded, record.given))
+        if found == wanted:
+            break
+    return found

@@ -1,0 +1,1 @@
+"""Text in and out: building requests, detokenising, stop strings and tool calls."""

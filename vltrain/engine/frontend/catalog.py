@@ -1,0 +1,165 @@
+"""The models that a service answers as: its own, and one for each adapter. Both can change while it serves."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
+from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults, find_adapter
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights, some_of
+from vltrain.engine.core.engine_core import Core
+from vltrain.engine.core.grammar import Grammars
+from vltrain.engine.core.loop import Loop
+from vltrain.engine.frontend.generation_config import GenerationConfig
+from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.worker.largest_pass import largest_image
+from vltrain.engine.worker.rank import Rank, serving_dtype
+from vltrain.engine.worker.ranks import Ranks
+from vltrain.engine.worker.runner import Adapter
+from vltrain.engine.worker.weight_update import update_faults
+from vltrain.errors import UnknownModel, UserError, suggestion
+from vltrain.inputs.pipeline import Pipeline
+from vltrain.inputs.processors.base import Arrangement, MediaSettings
+from vltrain.platform.device import DTYPES, dtype_name
+from vltrain.platform.paths import typed_path
+
+
+def open_pipeline(folder: ModelFolder, options: EngineOptions) -> Pipeline:
+    try:
+        template = typed_path(options.chat_template).read_text("utf-8-sig") if options.chat_template else None
+    except (OSError, ValueError) as error:
+        raise UserError(f"the chat template can't be read ({error}). Name a Jinja file.") from None
+    pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens), template)
+    if not folder.config.decoder.score:
+        GenerationConfig.read(folder)
+    return pipeline
+
+
+def largest_input(pipeline: Pipeline, adapters: Sequence[str], options: EngineOptions) -> Arrangement | None:
+    """Of the model and of its adapters, whose runs may have allowed larger images. A bad adapter is refused here."""
+    base, processors = pipeline.processor, [pipeline.processor]
+    for path in adapters:
+        folder = StoredAdapter(path, pipeline.folder).folder
+        with adapter_faults(path):
+            processors.append(type(base)(folder, base.vocabulary, base.settings))
+    max_length = options.max_length(pipeline.folder.config)
+    return largest_image(processors, min(max_length, options.kv_cache_tokens or max_length))
+
+
+class Catalog:
+    def __init__(
+        self, base: ServedModel, weights: ServedBase, options: EngineOptions, ranks: Ranks, core: Core, loop: Loop
+    ) -> None:
+        self.base, self.adapters = base, dict[str, ServedModel]()  # replaced and never changed, so readers need no lock
+        self._weights, self._options, self._ranks, self._core, self._loop = weights, options, ranks, core, loop
+        self._numbers, self._changing = count(len(options.lora_modules) + 1), threading.Lock()
+        for name in options.lora_modules:
+            self._add(name, ranks.first.adapters.pop(0))
+
+    def expect_updates(self) -> None:
+        self._weights.remember()
+
+    def adapter(self, name: str) -> ServedModel:
+        if (served := self.adapters.get(name)) is None:
+            cure = suggestion(name, self.adapters) if self.adapters else "None is loaded."
+            raise UnknownModel(f"there is no adapter '{name[:200]}'. {cure}", "model")
+        return served
+
+    def load_adapter(self, name: str, path: str, replaces: bool = False) -> None:
+        with self._changing:
+            if name in self.adapters and not replaces:
+                raise UserError(f"an adapter '{name}' is loaded already. Unload it first, or set load_inplace.")
+            number, folder = next(self._numbers), str(find_adapter(path))
+            try:
+                adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
+                if not self._options.allow_other_base:
+                    self._weights.check(TrainedOn(name, folder))
+            except UserError:
+                _drop(self._loop, self._ranks, number)
+                raise
+            self._add(name, adapter)
+
+    def _add(self, name: str, adapter: Adapter) -> None:
+        # Requests under way keep it, so its weights go when the last of them has ended.
+        weakref.finalize(adapter, _drop, self._loop, self._ranks, adapter.number).atexit = False
+        self.adapters = {**self.adapters, name: _with_adapter(self.base, adapter, self.adapters, self._options)}
+
+    def unload_adapter(self, name: str) -> None:
+        with self._changing:
+            self.adapter(name)
+            self.adapters = {other: served for other, served in self.adapters.items() if other != name}
+
+    def check_weights(self, model: str) -> tuple[Pipeline, ServedBase]:
+        """All that can be refused without reading the weights whole."""
+        with update_faults(model):
+            self._check_fit(folder := ModelFolder(model))
+            pipeline, weights = open_pipeline(folder, self._options), self._weights.replaced_by(folder)
+            names = [] if self._options.allow_other_base else list(map(repr, self.adapters))
+            is_other = names and weights.fingerprint != self._weights.fingerprint
+        if is_other:
+            raise UserError(
+                f"{model} has other weights than the base model of the adapter {some_of(names)}. "
+                "Unload the adapters first, or start the server with --allow-other-base."
+            )
+        return pipeline, weights
+
+    def _check_fit(self, folder: ModelFolder) -> None:
+        model, runner = folder.name, self._ranks.first.runner
+        if folder.config != runner.model.config:
+            raise UserError(f"{model} has another architecture than the model being served. Start a new server.")
+        options = self._options
+        dtype = DTYPES[serving_dtype(folder.stored_dtype, options.dtype, options.kernels, runner.device).name]
+        if dtype != runner.dtype:
+            raise UserError(
+                f"{model} would be served in {dtype_name(dtype)}, but this server runs in {dtype_name(runner.dtype)}. "
+                "Start it with a --dtype."
+            )
+        options.check_quantisation(folder, runner.device)
+        if Weights(folder, runner.model.mesh, options.quantization).quantised != self._ranks.first.quantised:
+            raise UserError(f"{model} has other layers quantised than the model being served. Start a new server.")
+
+    def load_weights(self, model: str) -> None:
+        """On all ranks or on none. The caller sees to it that no request is under way."""
+        with self._changing:
+            pipeline, weights = self.check_weights(model)  # the wait for those requests may have been long
+            with update_faults(model):
+                weights.remember()
+            version = self.base.weights_version + 1
+            base = replace(self.base, pipeline=pipeline, grammars=Grammars(pipeline), weights_version=version)
+            adapters: dict[str, ServedModel] = {}
+            for name, served in self.adapters.items():
+                adapters[name] = _with_adapter(base, served.adapter, adapters, self._options)
+            self._loop.call(partial(self._swap_weights, model))
+            self.base, self.adapters, self._weights = base, adapters, weights
+
+    def _swap_weights(self, model: str) -> None:
+        try:
+            self._ranks.command(Rank.read_weights, model)
+        except UserError:
+            self._ranks.command(Rank.discard_weights)
+            raise
+        self._ranks.command(Rank.swap_weights)
+        self._core.scheduler.blocks.forget()
+        self._core.cache.clear()
+
+
+def _drop(loop: Loop, ranks: Ranks, number: int) -> None:
+    loop.post(partial(ranks.command, Rank.drop_adapter, number))
+
+
+def _with_adapter(
+    base: ServedModel, adapter: Adapter, others: dict[str, ServedModel], options: EngineOptions
+) -> ServedModel:
+    """It prepares its inputs as its run did. Adapters that do so alike share a tokenizer."""
+    for other in (base, *others.values()):
+        folder = other.pipeline.folder
+        if (folder.overlay, folder.config.decoder.score) == (adapter.files, adapter.head):
+            return replace(other, adapter=adapter)
+    with adapter_faults(adapter.path):
+        pipeline = open_pipeline(base.pipeline.folder.overlaid(adapter.files, adapter.head), options)
+    return replace(base, pipeline=pipeline, grammars=Grammars(pipeline), adapter=adapter)

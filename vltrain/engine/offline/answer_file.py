@@ -1,0 +1,141 @@
+"""Answers to a dataset's records, in the form of a run's generations file."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.answer_length import answer_limit, reference_tokens
+from vltrain.data.formats.sources import find_files
+from vltrain.data.records.reading import Reading
+from vltrain.data.records.record import Record
+from vltrain.engine.frontend.outputs import Answer
+from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.offline.row_file import RowFile
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.service import Service
+from vltrain.errors import UserError, located
+from vltrain.inputs.conversation import Conversation
+from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.run_settings import RunSettings
+from vltrain.inputs.tools import written_call
+
+logger = logging.getLogger(__name__)
+
+_LEAST_LIMIT = 512
+
+
+def question_and_reference(conversation: Conversation) -> tuple[Conversation, str | None]:
+    """The turns before a closing assistant's turn, and that turn's text."""
+    if conversation[-1].role == "assistant" and len(conversation) > 1:
+        calls = map(written_call, conversation[-1].fields.get("tool_calls", ()))
+        return conversation[:-1], "\n".join(filter(None, [conversation[-1].text, *calls]))
+    return conversation, None
+
+
+def question_row(record: Record, question: Conversation) -> dict[str, Any]:
+    prompt = [
+        {
+            "role": turn.role,
+            "content": "".join(part if isinstance(part, str) else f"<{part.kind}>" for part in turn.parts),
+        }
+        for turn in question
+    ]
+    media = [str(part) for turn in question for part in turn.parts if not isinstance(part, str)]
+    entry = {"record": record.entry} if record.entry else {}
+    return {"file": str(record.file), "line": record.line, **entry, "prompt": prompt, "media": media}
+
+
+def answer_row(record: Record, question: Conversation, reference: str | None, answer: Answer) -> dict[str, Any]:
+    given = {"answer": answer.text, "finish_reason": answer.finish_reason}
+    return {**question_row(record, question), "reference": reference, **given}
+
+
+def read_records(model: str, source: Path, reading: Reading) -> list[Record]:
+    """What `reading` leaves open is as in the model's run."""
+    files = find_files(str(source), "validation", reading, run=RunSettings.of(ModelFolder(model)))
+    return [record for file in files for record in file.records()]
+
+
+def with_room_for(records: Iterable[Record], served: ServedModel) -> ServedModel:
+    """Unless a request sets a limit, an answer may be well longer than these records' and than those of the run."""
+    pipeline = served.pipeline
+    longest = pipeline.run_settings.longest_answer
+    for record in records:
+        with located(record.where):
+            longest = max(longest, reference_tokens(record, record.conversation(label_answers=True), pipeline))
+    return replace(served, default_max_tokens=max(_LEAST_LIMIT, answer_limit(longest, pipeline)))
+
+
+def answer_file(
+    model: str, options: EngineOptions, records: Sequence[Record], target: Path, settings: dict[str, Any]
+) -> None:
+    """Goes on after the lines that `target` already has, if the same command wrote them."""
+    if target.exists() and any(map(target.samefile, {record.file for record in records})):
+        raise UserError(f"{target} is the --input. Name another --output.")
+    made_by = {**_identity(model), **settings, **options.model_dump(include={"dtype", "max_image_tokens"})}
+    made_by |= options.model_dump(include={"quantization", "max_model_len"}, exclude_none=True)
+
+    def stamp(record: Record) -> dict[str, Any]:
+        """The file is part of it, since a record names its media from there."""
+        return {
+            **made_by,
+            "record": _digest(
+                f"{record.file.resolve()}\n{record.text.strip()}{record.reading if record.reading != Reading() else ''}"
+            ),
+        }
+
+    def asked(record: Record) -> tuple[Conversation, str | None]:
+        with located(record.where):
+            return question_and_reference(record.conversation(served.pipeline.processor, label_answers=True))
+
+    def is_ours(row: dict[str, Any], index: int) -> bool:
+        if index >= len(records) or "answer" not in row:
+            return False
+        own = stamp(records[index])
+        by_old_default = own["max_tokens"] is None and "finish_reason" not in row  # an earlier version's line
+        return bool(row.get("settings") == (own | {"max_tokens": _LEAST_LIMIT} if by_old_default else own))
+
+    def prompts() -> Iterator[tuple[str, Encoded]]:
+        for record in left:
+            question = asked(record)[0]
+            with located(record.where):
+                prompt = served.prompt(question, sampling)
+            yield record.where, prompt
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for record, answer in zip(left, service.answers(served, prompts(), sampling, first=done), strict=True):
+            reasons[answer.finish_reason] += 1
+            yield answer_row(record, *asked(record), answer) | {"settings": stamp(record)}
+
+    reasons = Counter[str | None]()
+    with RowFile(target) as file:
+        if done := file.resume(is_ours):
+            logger.info("%s has %d of the %d answers already.", target, done, len(records))
+        if not (left := records[done:]):
+            return
+        with closing(Service(model, options)) as service:
+            served = service.catalog.base
+            served = served if settings["max_tokens"] else with_room_for(records, served)
+            sampling = served.sampling(settings)
+            for _ in prompts():  # find a bad record before any work is done
+                pass
+            file.write(rows(), "Answering", len(records))
+        if cut := reasons["length"]:
+            logger.warning('%d answer(s) were cut, and have the finish_reason "length". Raise --max-tokens.', cut)
+
+
+def _identity(model: str) -> dict[str, str]:
+    """A run that is trained further writes new weights under the old path."""
+    folder = ModelFolder(model)
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.weight_files()]
+    return {"model": str(folder.path.resolve()), "weights": _digest(ascii(files))}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

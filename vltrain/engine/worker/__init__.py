@@ -1,0 +1,1 @@
+"""One rank: its runner, graphs and memory profile."""

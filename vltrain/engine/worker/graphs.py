@@ -1,0 +1,102 @@
+"""Decoding steps, recorded once for each bucket of batch sizes and then replayed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vltrain.data.packing import Segment
+from vltrain.engine.core.block_pool import BLOCK_TOKENS, blocks_for
+from vltrain.layers.contexts import PagedContext
+from vltrain.models.batch import Batch
+from vltrain.models.decoder import Decoder
+from vltrain.ops.kernels import Kernels
+from vltrain.ops.layouts import Pages, page_table
+from vltrain.ops.replay import Recorded, Recorder, obstacle_to_replay
+from vltrain.parallel.mesh import Mesh
+from vltrain.platform.transfer import send
+
+LARGEST_BATCH = 256  # beyond it, a step's Python hardly counts
+_TOKEN, _POSITIONS, _SLOT, _LENGTH = 0, slice(1, 4), 4, 5
+
+
+def bucket_of(sequences: int) -> int:
+    return sequences if sequences <= 4 else -(-sequences // 8) * 8
+
+
+def reason_to_stay_eager(kernels: Kernels, mesh: Mesh, collectives: str) -> str | None:
+    if mesh.pipeline.size > 1:
+        return "pipeline stages wait for one another"
+    if mesh.tensor.size > 1 and mesh.whole_experts:
+        return "expert ranks read their row counts in each layer"
+    if mesh.tensor.size > 1 and collectives != "nccl":
+        return f"{collectives}'s collectives can't be recorded"
+    return obstacle_to_replay(kernels)
+
+
+def showing_overflow(hidden: Tensor) -> Tensor:
+    """Final states, with NaN for a row of zeros, which is what a norm gives once its sum of squares overflows."""
+    return hidden / hidden.any(1, keepdim=True)
+
+
+class Carried(NamedTuple):
+    """Tokens that were drawn on the device, and that the host has not read yet."""
+
+    rows: Sequence[int]
+    tokens: Tensor
+
+    def put_into(self, tokens: Tensor) -> None:
+        tokens.index_copy_(0, send(np.array(self.rows), tokens.device), self.tokens)
+
+
+class DecodeGraphs:
+    """A bucket is recorded when it first occurs. All of them read the same buffers, which each step refills."""
+
+    def __init__(self, pool: Tensor, max_length: int) -> None:
+        self._pool, self._recorder, self.replays = pool, Recorder(pool.device), 0
+        self._inputs = pool.new_zeros(_LENGTH + 1, LARGEST_BATCH, dtype=torch.int64)
+        pages = min(blocks_for(max_length), pool.shape[2] // BLOCK_TOKENS)
+        self._table = pool.new_zeros(LARGEST_BATCH, pages, dtype=torch.int32)
+        self._rows = torch.arange(LARGEST_BATCH, device=pool.device)
+        self._recorded: dict[Decoder, dict[int, Recorded]] = {}
+
+    @staticmethod
+    def serves(segments: Sequence[Segment]) -> bool:
+        is_decoding = all(len(each.tokens) == len(each.rows) == 1 and not each.spans for each in segments)
+        return is_decoding and len(segments) <= LARGEST_BATCH
+
+    def forget(self, decoder: Decoder) -> None:
+        self._recorded.pop(decoder, None)
+
+    def run(
+        self, decoder: Decoder, segments: Sequence[Segment], blocks: Sequence[Sequence[int]], carried: Carried | None
+    ) -> Tensor:
+        """The final states [sequences, width], valid until the next call."""
+        count, bucket, device = len(segments), bucket_of(len(segments)), self._pool.device
+        inputs = np.zeros((_LENGTH + 1, bucket), np.int64)
+        inputs[_SLOT] = -1  # padding writes nothing, and has a length of 0
+        for column, (segment, own) in enumerate(zip(segments, blocks, strict=True)):
+            block, offset = divmod(segment.start, BLOCK_TOKENS)
+            slot = own[block] * BLOCK_TOKENS + offset
+            inputs[:, column] = segment.tokens[0], *segment.positions[:, 0], slot, segment.start + 1
+        table = page_table(blocks)
+        self._inputs[:, :bucket] = send(inputs, device)
+        self._table[:count, : table.shape[1]] = send(table, device)
+        if carried:
+            carried.put_into(self._inputs[_TOKEN])
+        recorded = self._recorded.setdefault(decoder, {})
+        if bucket in recorded:
+            recorded[bucket].replay()
+            self.replays += 1
+        else:
+            recorded[bucket] = self._recorder.record(lambda: self._decode(decoder, bucket))
+        return recorded[bucket].output[:count]
+
+    def _decode(self, decoder: Decoder, bucket: int) -> Tensor:
+        inputs, rows = self._inputs[:, :bucket], self._rows[:bucket]
+        batch = Batch(inputs[_TOKEN], inputs[_POSITIONS], (), (), rows, (), rows[:0], rows[:0])
+        pages = Pages(self._table[:bucket], inputs[_LENGTH], BLOCK_TOKENS, ())
+        context = PagedContext(self._pool, inputs[_SLOT], [(slice(None), pages)])
+        return showing_overflow(decoder(batch, None, context).hidden)

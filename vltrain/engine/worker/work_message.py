@@ -1,0 +1,34 @@
+"""A pass as rank 0 sends it. Its segments' arrays go end to end, as each array in a message costs microseconds."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vltrain.data.packing import Segment
+from vltrain.engine.worker.runner import Work
+
+
+@dataclass(frozen=True)
+class WorkMessage:
+    rest: Work
+    joined: list[np.ndarray]  # the tokens, positions and rows
+    segments: list[list[Any]]  # each one's counts of tokens and of rows, its start, its spans and its media
+
+    @staticmethod
+    def of(work: Work) -> "WorkMessage":
+        work = work.outline()
+        arrays = zip(*((each.tokens, each.positions, each.rows) for each in work.segments), strict=True)
+        return WorkMessage(
+            replace(work, segments=()),
+            [np.concatenate(alike, -1) for alike in arrays],
+            [[len(each.tokens), len(each.rows), each.start, [*each.spans], [*each.media]] for each in work.segments],
+        )
+
+    def work(self) -> Work:
+        segments, token, row = [], 0, 0
+        for token_count, row_count, *others in self.segments:
+            tokens, positions, rows = self.joined
+            own = slice(token, token := token + token_count)
+            segments.append(Segment(tokens[own], positions[:, own], rows[row : (row := row + row_count)], *others))
+        return replace(self.rest, segments=segments)

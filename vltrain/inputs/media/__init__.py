@@ -1,0 +1,1 @@
+"""Loading images, videos and precomputed features."""

@@ -1,0 +1,65 @@
+"""What tokens and patches cost: for a step's `mfu`, and so that ranks get equal work."""
+
+from collections.abc import Sequence
+
+from vltrain.data.dataset import Dataset
+from vltrain.data.plan import share_out
+from vltrain.layers.block import BlockConfig
+from vltrain.layers.mlp import MLPConfig
+from vltrain.models.model import ModelConfig
+from vltrain.training.recipe.schema import Recipe
+
+_PASSES = {"frozen": 1, "lora": 2, "full": 3}  # forward, the inputs' gradient, and the weights'
+
+
+def shares_of(dataset: Dataset, indices: Sequence[int], recipe: Recipe, ranks: int) -> list[list[int]]:
+    """Each data-parallel rank's records."""
+    per_patch = patch_cost(dataset.pipeline.folder.config, recipe)
+    costs = [dataset.lengths[index] + int(dataset.patches[index] * per_patch) for index in indices]
+    return [[indices[item] for item in share] for share in share_out(costs, ranks)]
+
+
+def patch_cost(config: ModelConfig, recipe: Recipe) -> float:
+    """The tower's arithmetic for one patch, as a multiple of the decoder's for one token."""
+    if not config.tower:
+        return 0.0
+    tower = config.tower.depth * _weights_passed(config.tower.block, config.tower.width)
+    decoder = sum(_weights_passed(block, config.decoder.width) for block in config.decoder.blocks)
+    return tower * _PASSES[recipe.tune.vision] / (decoder * max(2, _PASSES[recipe.tune.language]))
+
+
+def model_flops(config: ModelConfig, recipe: Recipe, lengths: Sequence[int], targets: int, patches: int) -> float:
+    """The operations that training needs for records of these lengths, with so many trained tokens and patches in all.
+
+    A trained weight costs 6 for each token, and a frozen one that the gradient passes 4. Recomputation is not counted,
+    nor are LoRA's factors, the routers, the connector and the tower's attention.
+    """
+    decoder, tower, tune = config.decoder, config.tower, recipe.tune
+    has_backward, has_reference = bool(tune.trained()), runs_reference(recipe)
+    passes = max(1 + has_backward, _PASSES[tune.language]) + has_reference
+    weights = sum(lengths) * sum(_weights_passed(block, decoder.width) for block in decoder.blocks)
+    weights += 0 if recipe.scores else targets * decoder.vocabulary * decoder.width
+    attentions = [block.attention for block in decoder.blocks]
+    pairs = {window: _attended_pairs(lengths, window) for window in {each.window for each in attentions}}
+    scores = sum(2 * each.heads * each.head_size * pairs[each.window] for each in attentions)
+    seen = patches * tower.depth * _weights_passed(tower.block, tower.width) if tower else 0
+    return 2 * (weights * passes + scores * (1 + 2 * has_backward + has_reference) + seen * _PASSES[tune.vision])
+
+
+def runs_reference(recipe: Recipe) -> bool:
+    """Whether each micro-batch has a further forward pass, with the adapters off."""
+    return recipe.task == "dpo" and "full" not in recipe.tune.trained().values()
+
+
+def _attended_pairs(lengths: Sequence[int], window: int | None = None) -> float:
+    """Of a query and a key, under a causal mask."""
+    return sum(length**2 - max(0, length - (window or length)) ** 2 for length in lengths) / 2
+
+
+def _weights_passed(block: BlockConfig, width: int) -> int:
+    def columns(mlp: MLPConfig | None) -> int:
+        return mlp.inner * (2 + mlp.gated) if mlp else 0
+
+    attention, mlp = block.attention, block.mlp
+    inner = columns(mlp) if isinstance(mlp, MLPConfig) else 3 * mlp.top_k * mlp.inner + columns(mlp.shared)
+    return width * (2 * (attention.heads + attention.kv_heads) * attention.head_size + inner)

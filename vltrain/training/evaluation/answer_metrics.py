@@ -1,0 +1,171 @@
+"""How well an answer matches its reference, from 0 to 1, and a user's own functions for that."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from vltrain.errors import UserError, suggestion
+from vltrain.platform.paths import typed_path
+from vltrain.training.distributed.stopping import Stopped
+
+_ANLS_THRESHOLD, _RELAXED_SHARE = 0.5, Decimal("0.05")
+_THOUGHT_END = "</think>"
+_NUMBER = re.compile(
+    r"[$€£¥]?\s*([-+]?(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]{1,3})?)\s*(%?)\.?"
+)
+# Scripts without spaces count by the character.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.lower().split())
+
+
+def exact_match(answer: str, reference: str) -> float:
+    return float(answer == reference)
+
+
+def anls(answer: str, reference: str) -> float:
+    distance = Levenshtein.normalized_distance(_tidy(answer), _tidy(reference))
+    return 1 - distance if distance < _ANLS_THRESHOLD else 0.0
+
+
+def _number(text: str) -> Decimal | None:
+    """Decimal, so that 1.05 is within 5% of 1."""
+    with suppress(ArithmeticError):
+        if found := _NUMBER.fullmatch(_tidy(text)):
+            return Decimal(found[1].replace(",", "")) / (100 if found[2] else 1)
+    return None
+
+
+def relaxed_accuracy(answer: str, reference: str) -> float:
+    if (given := _number(answer)) is not None and (right := _number(reference)) is not None:
+        return float(abs(given - right) <= _RELAXED_SHARE * abs(right))
+    return float(_tidy(answer) == _tidy(reference))
+
+
+def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if value and isinstance(value, dict | list):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(member, (*path, key))
+    else:
+        yield path, (isinstance(value, bool), value.strip() if isinstance(value, str) else value)
+
+
+def _json_fields(text: str) -> dict[tuple[Any, ...], Any] | None:
+    """Of the first object or list, which may stand in a code fence or after some words."""
+    with suppress(ValueError, RecursionError):
+        if start := re.search(r"[{\[]", text):
+            return dict(_leaves(json.JSONDecoder().raw_decode(text, start.start())[0]))
+    return None
+
+
+def json_field_accuracy(answer: str, reference: str) -> float | None:
+    """None for a reference that is no JSON."""
+    if (right := _json_fields(reference)) is None:
+        return None
+    given = _json_fields(answer) or {}
+    return sum(given.get(path) == value for path, value in right.items()) / len(right)
+
+
+@cache
+def _rouge() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer  # it takes a second
+
+    # Its own tokenizer keeps only a to z and digits.
+    return RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower())))
+
+
+def rouge_l(answer: str, reference: str) -> float:
+    return float(_rouge().score(reference, answer)["rougeL"].fmeasure)
+
+
+ANSWER_METRICS: dict[str, Callable[[str, str], float | None]] = {
+    each.__name__: each for each in (exact_match, anls, relaxed_accuracy, json_field_accuracy, rouge_l)
+}
+
+
+def metric_name(spelling: str) -> str:
+    return spelling.rpartition(":")[2]
+
+
+class AnswerMetric:
+    """One of ours by name, or `file.py:function`, or `module:function`."""
+
+    def __init__(self, spelling: str) -> None:
+        self.name, self._failure, self._is_ours = metric_name(spelling), "", spelling in ANSWER_METRICS
+        self._function: Callable[..., Any]
+        self._function, self.source_digest = (ANSWER_METRICS[spelling], "") if self._is_ours else _load(spelling)
+        try:
+            signature = inspect.signature(self._function)
+            self._takes_record = "record" in signature.parameters
+            signature.bind("", "", **self._extras({}))
+        except (TypeError, ValueError):
+            raise UserError(f"{spelling} must take (answer, reference), and may take record too. Correct it.") from None
+
+    def _extras(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return {"record": record} if self._takes_record else {}
+
+    def __call__(self, answer: str, references: Sequence[str], record: Mapping[str, Any], where: str) -> float | None:
+        """Against the reference that suits it best. NaN if the function fails, which must not cost the run."""
+        if self._is_ours and not any(_THOUGHT_END in each for each in references):
+            answer = answer.rpartition(_THOUGHT_END)[2].strip()
+        try:
+            given = [self._function(answer, each, **self._extras(record)) for each in references]
+            scores = [float(score) for score in given if score is not None]
+            if not all(map(math.isfinite, scores)):
+                raise ValueError(f"it returned {next(score for score in scores if not math.isfinite(score))}")
+            return max(scores, default=None)
+        except Stopped:
+            raise
+        except SystemExit as error:
+            raise UserError(
+                f"{where}: the metric {self.name} called sys.exit({error.code!r}). Have it return a number, or None to "
+                "leave the record out."
+            ) from None
+        except Exception as error:  # it is the user's code
+            self._failure = self._failure or f"{where}: the metric {self.name} failed ({error!r}), and so has no value."
+            return math.nan
+
+    def take_failure(self) -> str:
+        """The first since this was last asked, if any."""
+        failure, self._failure = self._failure, ""
+        return failure
+
+
+def _load(spelling: str) -> tuple[Any, str]:
+    """The function, and a digest of the file that it came from."""
+    home, _, name = spelling.rpartition(":")
+    beside = Path(f"{home.replace('.', '/')}.py")  # a launcher doesn't put the working directory on the path
+    path = typed_path(home) if home.endswith(".py") else beside
+    try:
+        if home.endswith(".py") or beside.is_file():
+            spec: Any = importlib.util.spec_from_file_location(f"vltrain_metric_{path.stem}", path)
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            module = importlib.import_module(home)
+        source = Path(file).read_bytes() if (file := getattr(module, "__file__", None)) else home.encode()
+    except Stopped:
+        raise
+    except (Exception, SystemExit) as error:  # it is the user's code
+        raise UserError(f"{home} can't be loaded ({error!r}). Name a metric as file.py:function.") from None
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UserError(f"{home} has no function '{name}'. {suggestion(name, known)}")
+    return function, hashlib.sha256(source).hexdigest()

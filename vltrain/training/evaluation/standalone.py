@@ -1,0 +1,83 @@
+"""`vltrain eval`: the trainer's evaluation, of a model that is not being trained."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.data.dataset import Dataset
+from vltrain.data.formats.files import DataFile
+from vltrain.data.index import Scope
+from vltrain.data.items import ItemReader, TaskName
+from vltrain.data.records.labels import infer_labels
+from vltrain.engine.offline.row_file import RowFile
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.worker.rank import serving_dtype
+from vltrain.errors import UserError
+from vltrain.inputs.pipeline import Pipeline
+from vltrain.inputs.processors.base import MediaSettings
+from vltrain.models.media_encoder import FeatureCache
+from vltrain.ops.kernels import choose_kernels, using
+from vltrain.platform.device import DTYPES, claim_device, dtype_name
+from vltrain.platform.host import reuse_freed_memory
+from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.evaluation.evaluator import Evaluator
+from vltrain.training.preparation import check_metrics
+from vltrain.training.recipe.file import Origins
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.tasks.losses import make_task
+from vltrain.training.tasks.metrics import coverage
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate_model(
+    model: str,
+    files: Sequence[DataFile],
+    options: EngineOptions,
+    settings: dict[str, Any],
+    max_records: int | None = None,
+    output: Path | None = None,
+) -> dict[str, Any]:
+    """`settings` are keys of a recipe's `eval`. The result has the keys of metrics.jsonl."""
+    folder, device = ModelFolder(model), claim_device()
+    options.check_quantisation(folder, device)
+    head = folder.config.decoder.score
+    task: TaskName = "sft" if not head else "reward" if head.problem == "reward" else "classify"
+    values = {"model": model, "task": task, "output": ".", "data": {"train": "."}, "eval": settings}
+    recipe = Recipe.from_values(
+        values, Origins("the command", {f"eval.{key}": f"--{key.replace('_', '-')}" for key in settings})
+    )
+    check_metrics(recipe, folder)
+    labels = infer_labels(files, head.problem, head.labels) if head and task == "classify" else None
+    pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens))
+    reader = ItemReader(task, pipeline, folder.config.decoder.max_length, False, labels)
+    dtype = DTYPES[serving_dtype(folder.stored_dtype, options.dtype, options.kernels, device).name]
+    reuse_freed_memory()
+    with ExitStack() as stack:
+        data = stack.enter_context(closing(Dataset(files, reader, True, Scope(max_records, decode=True), _refuse)))
+        file = stack.enter_context(RowFile(output)) if output else None
+        evaluator = Evaluator(data, recipe, replace(ONE_PROCESS, device=device), FeatureCache())
+        with using(choose_kernels(device, dtype, options.kernels)):
+            evaluation = evaluator(
+                Weights(folder, quantisation=options.quantization).load(dtype, device), make_task(recipe, data)
+            )
+        for fault in data.skipped:
+            _refuse(fault)
+        if not math.isfinite(evaluation.metrics["loss"]):
+            raise UserError(
+                f"the loss of {model} is not finite in {dtype_name(dtype)}. Check its weights, or give --dtype float32."
+            )
+        logger.info("Measured %s.", ", with ".join(coverage(evaluation.metrics)))
+        if file:
+            file.write(evaluation.rows, "Writing", len(evaluation.rows))
+    return {"records": len(data), **{f"eval/{name}": value for name, value in evaluation.metrics.items()}}
+
+
+def _refuse(fault: str) -> None:
+    raise UserError(fault)

@@ -1,0 +1,1 @@
+"""Exports, adapters and their self-check."""

@@ -1,0 +1,162 @@
+"""From a checkpoint to an export and an adapter, in one process and a tensor at a time."""
+
+import filecmp
+import logging
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vltrain.checkpoint.adapters.writing import make_adapter
+from vltrain.checkpoint.export import merged_tensors, write_export
+from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.model_files import write_files
+from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.checkpoint.quantisation.writing import write_quantised
+from vltrain.errors import UserError
+from vltrain.inputs.run_settings import RunSettings
+from vltrain.parallel.mesh import SINGLE
+from vltrain.platform.device import DTYPES, dtype_name
+from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.export.model_card import write_adapter_card, write_export_card
+from vltrain.training.export.replacing import writing_folder
+from vltrain.training.export.self_check import Comparison, Trial, failure
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint
+from vltrain.training.run.identity import model_sources, source_changes
+from vltrain.training.tuning import lora_settings, trainable_skeleton
+
+logger = logging.getLogger(__name__)
+
+
+class Exporter:
+    def __init__(self, checkpoint: Checkpoint, model: str | None = None) -> None:
+        """`model` is where the run's base model is now, if it has moved."""
+        self.manifest = checkpoint.manifest
+        self.origin = origin = checkpoint.manifest.origin
+        self.recipe = Recipe.model_validate(origin.recipe)
+        folder = ModelFolder(model) if model else ModelFolder(self.recipe.model, origin.model_path)
+        if changes := source_changes(origin.sources, {"model": model_sources(folder, ONE_PROCESS)}):
+            raise UserError(
+                f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
+                "Name that one with vltrain export --model."
+            )
+        self.base = folder = folder.with_head(origin.head) if origin.head else folder
+        self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
+        self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE)
+        settings = {**RunSettings.of_recipe(origin.recipe).stored(), **origin.export_files[SETTINGS_FILE]}
+        self._files = {**origin.export_files, SETTINGS_FILE: settings}  # an earlier version's checkpoint lacks some
+        self.has_adapter = "lora" in self.recipe.tune.trained().values()
+
+    def _read_base(self, name: str) -> Tensor:
+        return self.weights.parameter(name, DTYPES[self.origin.dtype], torch.device("cpu"))  # rounded as in training
+
+    def _read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """For an export in `dtype`. If that is the trainer's, a fully tuned weight is the one it computed with."""
+        if not self.skeleton.get_parameter(name).requires_grad:
+            return self._read_base(name)
+        is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
+        value = self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
+        is_factor = name.endswith((".lora_a", ".lora_b"))
+        return value.to(dtype) if dtype == DTYPES[self.origin.dtype] and not is_factor else value
+
+    def write_adapter(self, target: Path, replace: bool = True) -> None:
+        with writing_folder(target, replace) as new:
+            adapter = make_adapter(self.skeleton, self.weights, lora_settings(self.recipe), self._read)
+            adapter.write(new, self._files, self.recipe.tune.quantize)
+            write_adapter_card(new, self.manifest, self.base)
+
+    def write_export(
+        self,
+        target: Path,
+        device: torch.device,
+        dtype: str = "auto",
+        check: bool = True,
+        quantize: str | None = None,
+        kernels: str = "auto",
+        replace: bool = True,
+    ) -> None:
+        """`auto` is the recipe's export.dtype. The `device` runs the check."""
+        asked = next((DTYPES[name] for name in (dtype, self.recipe.export.dtype) if name != "auto"), None)
+        chosen = asked or DTYPES[self.origin.dtype]
+
+        def compare(folder: Path) -> Comparison | None:
+            probes, models = self.manifest.progress.probes, (self._read_base, partial(self._read, dtype=chosen))
+            trial = Trial(probes, self.recipe, self.origin.dtype, self.skeleton, *models, device, kernels)
+            return trial.compare(folder) if check and probes else None
+
+        with writing_folder(target, replace, self._is_stray_copy) as new:
+            self._write_plain(plain := new.with_name("plain") if quantize else new, chosen)
+            proof = compare(plain)
+            if not asked and chosen != torch.float32 and proof and proof.is_close and proof.loses_update:
+                logger.warning("%s. It is written in float32 instead.", _loss(proof, self.origin.dtype).capitalize())
+                shutil.rmtree(plain)
+                self._write_plain(plain, chosen := torch.float32)
+                proof = compare(plain)
+            if proof:
+                _require(proof, chosen)
+                logger.info("%s", proof)
+            elif check:
+                logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")
+            findings = [str(proof or "The export was not compared with the trainer.")]
+            if quantize:
+                write_quantised(new, ModelFolder(plain), quantize, chosen)
+                findings.append(_quantisation_finding(quantize, compare(new) if proof else None))
+            write_export_card(new, self.manifest, self.base, findings)
+
+    def _write_plain(self, folder: Path, dtype: torch.dtype) -> None:
+        files = dict(self._files)
+        if scheme := self.recipe.tune.quantize or self.base.settings.get("quantize"):
+            files[SETTINGS_FILE] = {**files[SETTINGS_FILE], "quantize": scheme}
+        tensors = merged_tensors(self.skeleton, self.weights, partial(self._read, dtype=dtype), dtype)
+        write_export(folder, tensors, self.base, dtype, files)
+        Weights(ModelFolder(folder))  # all names and shapes, as a server would check them
+
+    def _is_stray_copy(self, path: Path) -> bool:
+        """Exports once took every such file that lay beside the base model. Its original is still there."""
+        original = self.base.path / path.name
+        is_other = path.suffix in (".json", ".jinja", ".txt", ".model", ".py") and path.name not in MODEL_FILES
+        if not is_other or not os.access(original, os.R_OK) or original.samefile(path):
+            return False
+        return filecmp.cmp(path, original, shallow=False)
+
+
+def _loss(proof: Comparison, stored: str) -> str:
+    assert proof.update
+    return f"in {stored} the export keeps {proof.update.kept:.0%} of what training changed"
+
+
+def _require(proof: Comparison, dtype: torch.dtype) -> None:
+    if not proof.is_close:
+        fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
+        raise failure(fault, "Try vltrain export with --dtype float32")
+    if proof.loses_update:
+        raise failure(_loss(proof, dtype_name(dtype)), "Serve the adapter, or try vltrain export with --dtype float32")
+
+
+def _quantisation_finding(scheme: str, proof: Comparison | None) -> str:
+    if not proof:
+        return f"It was then rounded to {scheme}."
+    if proof.loses_update:
+        raise failure(_loss(proof, scheme), "Use another scheme, or serve the adapter on the quantised base")
+    finding = (
+        f"It was then rounded to {scheme}, after which its outputs differ from the trainer's by {proof.error:.1e}."
+    )
+    finding += f" {proof.update}" if proof.update else ""
+    if proof.update and proof.update.is_drowned:
+        finding += " So its answers may differ from the trainer's by more than the base model's do."
+    logger.info("%s", finding)
+    return finding
+
+
+def quantise_model(source: ModelFolder, target: Path, scheme: str, dtype: str = "auto") -> None:
+    with writing_folder(target, replace=False) as new:
+        write_quantised(
+            new, source, scheme, DTYPES.get(source.stored_dtype if dtype == "auto" else dtype, torch.float32)
+        )
+        if source.settings:  # an earlier version's export has some only in its card
+            write_files(new, {SETTINGS_FILE: {**source.settings, **RunSettings.of(source).stored()}})

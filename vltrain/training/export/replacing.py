@@ -1,0 +1,152 @@
+"""Writing an export's or an adapter's folder: one writer at a time, whole, and without losing a user's files."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from vltrain.checkpoint.folder import SETTINGS_FILE, read_json
+from vltrain.checkpoint.hub import reading
+from vltrain.checkpoint.model_files import without_local_paths, write_files
+from vltrain.errors import UserError
+from vltrain.platform.paths import cause_and_cure, sync
+from vltrain.training.export.model_card import CARD_FILE, is_card, is_unedited_card
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_CONFIGS = ("config.json", "adapter_config.json")  # a folder opens only once it has its own
+_SECOND_CARD = "MODEL_CARD.md"
+
+
+@contextmanager
+def writing_folder(target: Path, replace: bool, is_stale: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+    """A path to make the folder at, with room for scratch beside it. Its files move to `target` once all are whole.
+
+    Unless an earlier one is to be replaced, the target must be new or empty. Of the files that are not written again,
+    the earlier weights go, and those that `is_stale` names.
+    """
+    try:
+        target = target.resolve()
+        with _claimed(target) as work:
+            if not replace:
+                require_empty(target)
+            yield (new := work / "new")
+            _note_digests(new)
+            for path in (*new.iterdir(), new):
+                sync(path)
+            if target.exists():
+                _move_in(new, target, work / "old", is_stale)
+            else:
+                sync(new.rename(target).parent)
+    except OSError as error:
+        raise UserError(f"{target} can't be written {cause_and_cure(error)}, and run the same command again.") from None
+
+
+def require_empty(target: Path) -> None:
+    """What is there may be an input, so the cure is never to remove it."""
+    with reading(target):
+        if target.exists() and (not target.is_dir() or set(target.iterdir()) - {_work_folder(target)}):
+            raise UserError(f"{target} already exists. Name a new or an empty folder.")
+
+
+def _work_folder(target: Path) -> Path:
+    """Inside a target that exists, since that may be a mount."""
+    return (target if target.is_dir() else target.parent) / f".{target.name}.partial"
+
+
+@contextmanager
+def _claimed(target: Path) -> Iterator[Path]:
+    """A hidden folder, emptied of what a killed writer left."""
+    (work := _work_folder(target)).mkdir(parents=True, exist_ok=True)
+    lock = work / ".lock"
+    busy = UserError(f"another export is being written to {target}. Wait for it, or name another folder.")
+
+    def clear() -> None:
+        for path in set(work.iterdir()) - {lock}:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    with ExitStack() as stack:
+        try:
+            held = stack.enter_context(lock.open("a"))
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(held.fileno()), lock.stat()):
+                raise busy
+        except (BlockingIOError, FileNotFoundError):  # its holder is at work, or has just removed it
+            raise busy from None
+        try:
+            clear()
+            yield work
+        finally:
+            with suppress(OSError):
+                clear()
+                lock.unlink()
+                held.close()  # NFS keeps an open file in its folder
+                work.rmdir()
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def _note_digests(folder: Path) -> None:
+    """So that the next writer can tell which files were edited. The card holds its own."""
+    if settings := read_json(folder / SETTINGS_FILE):
+        small = (path for path in sorted(folder.iterdir()) if not _WEIGHTS.fullmatch(path.name))
+        digests = {path.name: _digest(path) for path in small if path.name not in (SETTINGS_FILE, CARD_FILE)}
+        write_files(folder, {SETTINGS_FILE: {**settings, "digests": digests}})
+
+
+def _move_in(new: Path, target: Path, old: Path, is_stale: Callable[[Path], bool]) -> None:
+    """File by file, so that a user's own are never touched. A crash leaves no mixture that would open."""
+    if (target / CARD_FILE).is_file() and (new / CARD_FILE).exists() and not is_card(target / CARD_FILE):
+        (new / CARD_FILE).rename(new / _SECOND_CARD)
+        logger.info("%s is not ours, so the model card is %s.", target / CARD_FILE, _SECOND_CARD)
+    incoming = {path.name for path in new.iterdir()}
+    present = sorted((path for path in target.iterdir() if path.is_file()), key=lambda path: path.name not in _CONFIGS)
+    kinds = {found[1] for name in incoming if (found := _WEIGHTS.fullmatch(name))}  # a model's, or an adapter's
+    weights = [path for path in present if (found := _WEIGHTS.fullmatch(path.name)) and found[1] in kinds]
+    outgoing = [path for path in present if path.name in incoming or path in weights or is_stale(path)]
+    edited = _edited([path for path in outgoing if path.name in incoming], new, target)
+    old.mkdir()
+    for path in outgoing:
+        if path in edited:
+            names = (f"{path.stem}.edited-{number}{path.suffix}" for number in count(1))
+            kept = path.rename(next(target / name for name in names if not os.path.lexists(target / name)))
+            logger.warning("%s had been edited, and is written anew. Your version is now %s.", path, kept.name)
+        elif path.name != SETTINGS_FILE:  # its digests are needed until all others have gone
+            path.rename(old / path.name)
+    for name in sorted(incoming, key=lambda name: (name in _CONFIGS, name != SETTINGS_FILE)):
+        if name in _CONFIGS:
+            sync(target)
+        (new / name).replace(target / name)
+    sync(target)
+
+
+def _edited(paths: list[Path], new: Path, target: Path) -> list[Path]:
+    digests = {}
+    with suppress(UserError):
+        digests = read_json(target / SETTINGS_FILE).get("digests", {})
+
+    def is_edited(path: Path) -> bool:
+        if path.name in (CARD_FILE, _SECOND_CARD):
+            return not is_unedited_card(path)
+        if path.name in digests:
+            return _digest(path) not in (digests[path.name], _digest(new / path.name))
+        # The first release noted no digests, and wrote these differently. Any other that differs is a user's.
+        is_ours = path.name in (*_CONFIGS, SETTINGS_FILE, "server.py") or _WEIGHTS.fullmatch(path.name)
+        return not is_ours and not _says_the_same(path, new / path.name)
+
+    return list(filter(is_edited, paths))
+
+
+def _says_the_same(old: Path, new: Path) -> bool:
+    with suppress(UserError):  # one is no JSON
+        return without_local_paths({old.name: read_json(old)}) == {old.name: read_json(new)}
+    return old.read_bytes() == new.read_bytes()

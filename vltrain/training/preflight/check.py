@@ -1,0 +1,128 @@
+"""`vltrain check`: a recipe's faults and its plan of memory and time, without weights or a GPU."""
+
+from contextlib import closing, nullcontext, suppress
+from typing import NamedTuple
+
+import torch
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.dataset import Dataset
+from vltrain.data.index import Scope
+from vltrain.errors import UserError, located
+from vltrain.inputs.tokenizer import has_tokenizer
+from vltrain.platform.device import DTYPES, choose_dtype, memory
+from vltrain.platform.gpus import Gpu, gpu_of
+from vltrain.platform.paths import typed_path
+from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.monitors import usable_monitors
+from vltrain.training.preflight.data_report import Faults, report_data, shown
+from vltrain.training.preflight.sizing.report import report_fit, report_plan
+from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.verify import verify
+from vltrain.training.preparation import RunInputs, check_ranks, data_files, open_model, prepare
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, DamagedError
+from vltrain.training.run.folder import RunFolder
+from vltrain.training.run.identity import Sources, model_settings, refuse_changes, refuse_other_recipe, source_changes
+from vltrain.training.run.record_list import continued_sources
+from vltrain.training.tasks.losses import make_task
+
+_USUAL_GPUS_ON_A_HOST = 8
+
+
+class Hardware(NamedTuple):
+    """What the user said of it."""
+
+    gpus: int | None = None  # over all hosts
+    nodes: int | None = None
+    gpu: Gpu | None = None
+    memory: float | None = None  # bytes, of each
+
+
+def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -> None:
+    """Print the findings. A fault, or a layout that doesn't fit, is an error."""
+    folder, (ranks, _) = open_model(recipe), _ranks_and_nodes(recipe, hardware)
+    check_ranks(recipe, ranks)
+    inputs, fault, faults = None, None, Faults()
+    usable_monitors(recipe)
+    try:
+        begun = _check_output(recipe)
+        if has_tokenizer(folder) or also_verify:
+            inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults)
+            make_task(recipe, inputs.train)
+            report_data(recipe, inputs, faults, decode)
+            _check_sources(recipe, inputs, begun)
+        else:
+            for key in ("train", "validation"):
+                data_files(recipe, key)
+            print(f"The records were not checked: {folder.name} has no tokenizer, which training will need.")
+    except UserError as error:
+        fault = error  # the plan needs only the config, and is worth having all the same
+    with closing(inputs) if inputs else nullcontext():
+        if inputs:
+            folder = inputs.pipeline.folder
+        report_plan(setting := _setting(recipe, folder, inputs.train if inputs else None, hardware))
+        if fault:
+            raise fault
+        if faults.seen and recipe.data.on_error == "stop":
+            raise UserError(
+                f"{len(faults.seen):,} bad record(s) are listed above. Correct them, or set data.on_error to skip. "
+                f"The first: {shown(next(iter(faults.seen)))}"
+            )
+        if faults.seen:
+            print(f"{len(faults.seen):,} bad record(s), listed above, would be skipped.")
+        if also_verify and inputs:
+            verify(recipe, inputs.train, ranks)
+        report_fit(setting)
+
+
+def _check_output(recipe: Recipe) -> Sources | None:
+    """Gives the digests of the run that the output holds."""
+    path, begun = typed_path(recipe.output), None
+    with located(recipe.where("output")):
+        if finished := RunFolder(path).inspect():
+            refuse_other_recipe(recipe, finished.recipe, "a finished run")
+            begun = finished.facts.get("sources")
+        for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
+            with suppress(DamagedError):  # the run passes over it
+                refuse_other_recipe(recipe, (origin := Checkpoint.open(newest).manifest.origin).recipe, "checkpoints")
+                begun = origin.sources
+    return begun
+
+
+def _check_sources(recipe: Recipe, inputs: RunInputs, begun: Sources | None) -> None:
+    """All but the weights, which a check doesn't read."""
+    if begun:
+        with located(recipe.where("output")):
+            sources = continued_sources(inputs, begun, recipe, RunFolder(typed_path(recipe.output)), ONE_PROCESS)
+            sources["model"] = begun["model"] | model_settings(inputs.pipeline.folder)
+            refuse_changes(recipe, source_changes(begun, sources), "a run of different data or another model")
+
+
+def _ranks_and_nodes(recipe: Recipe, hardware: Hardware) -> tuple[int, int]:
+    here, layout = torch.cuda.device_count(), recipe.parallel
+    if hardware.nodes:
+        usual = (here or _USUAL_GPUS_ON_A_HOST) * hardware.nodes if hardware.nodes > 1 else None
+        ranks = hardware.gpus or usual or max(here, layout.tensor * layout.expert)
+        if ranks % hardware.nodes:
+            raise UserError(
+                f"{hardware.nodes} hosts can't have equal shares of {ranks} GPU(s). --gpus counts those of all hosts."
+            )
+        return ranks, hardware.nodes
+    ranks = hardware.gpus or max(here, layout.tensor * layout.expert)
+    on_a_host = max(here, _USUAL_GPUS_ON_A_HOST) if hardware.gpus else ranks
+    return ranks, next(nodes for nodes in range(-(-ranks // on_a_host), ranks + 1) if ranks % nodes == 0)
+
+
+def _setting(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> Setting:
+    """On the GPUs that the user named, or else on this host."""
+    ranks, nodes = _ranks_and_nodes(recipe, hardware)
+    gpu, is_named = hardware.gpu, any(hardware)
+    capacity = hardware.memory or (gpu.memory if gpu else None)
+    device = torch.device("cuda" if is_named or torch.cuda.is_available() else "cpu")
+    if capacity or (is_named and not torch.cuda.is_available()):
+        dtype = DTYPES.get(recipe.train.dtype, torch.bfloat16)
+    else:
+        dtype, gpu = DTYPES[choose_dtype(recipe.train.dtype, torch.bfloat16, device).name], gpu_of(device)
+        capacity = memory(device)[1] / (ranks if device.type == "cpu" else 1)
+    return Setting(recipe, folder, ranks, device, dtype, data, capacity, gpu, nodes)

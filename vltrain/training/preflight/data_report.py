@@ -1,0 +1,112 @@
+"""What `vltrain check` says of the data."""
+
+from collections import Counter
+from contextlib import closing
+from itertools import groupby
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from vltrain.data.dataset import Dataset
+from vltrain.data.index import Scope
+from vltrain.training.export.probes import probed_records
+from vltrain.training.preparation import RunInputs
+from vltrain.training.recipe.schema import Recipe
+
+_LISTED, _SAMPLE_CHARACTERS = 20, 1500
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def shown(text: str) -> str:
+    """A record's text may not steer the terminal."""
+    return text.translate(_CONTROLS)
+
+
+class Faults:
+    """Prints each bad record once, as it is found."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, None] = {}
+
+    def __call__(self, fault: str) -> None:
+        if fault not in self.seen:
+            self.seen[fault] = None
+            print(shown(fault))
+
+
+def report_data(recipe: Recipe, inputs: RunInputs, faults: Faults, decode: bool) -> None:
+    train, evaluated, settings = inputs.train, inputs.validation, recipe.train
+    _describe("Training", train)
+    if mixture := train.plan(settings.batch_size, settings.seed).mixture:
+        total = sum(part.weight for part in mixture)
+        for source, (records, weight) in zip(recipe.data.sources("train"), mixture, strict=True):
+            passes = weight / total * len(train) / records
+            print(f"  {source.path}: {weight / total:.0%} of an epoch, or {passes:.2g} pass(es) over its {records:,}")
+    if evaluated:
+        with closing(Dataset(evaluated.files, evaluated.reader, True, Scope(decode=decode), faults)) as whole:
+            _describe("Validation", whole)
+            if len(whole) > len(evaluated):
+                print(f"  A sample of {len(evaluated):,} of {evaluated.total:,} is evaluated (eval.max_records).")
+            _report_overlap(train, whole)
+    steps, per_epoch = recipe.total_steps(len(train)), train.plan(settings.batch_size, settings.seed).steps_per_epoch
+    print(f"\nSteps: {steps:,} of {settings.batch_size} records, which is {steps / per_epoch:.3g} epoch(s).")
+    _show_sample(train, probed_records(train)[0])
+
+
+def _spread(values: np.ndarray) -> str:
+    least, median, most, largest = np.percentile(values, [0, 50, 95, 100], method="nearest").tolist()
+    return f"least {least:,}, median {median:,}, 95% within {most:,}, most {largest:,}"
+
+
+def _describe(name: str, data: Dataset) -> None:
+    formats = ", ".join(dict.fromkeys(file.format for file in data.files))
+    shapes = "; ".join(shape for shape, _ in Counter(data.facts.shapes).most_common())
+    print(f"\n{name} data: {len(data):,} records and {sum(data.lengths):,} tokens, in {len(data.files)} file(s).")
+    print(f"  Format: {formats} ({shapes})")
+    print(f"  Length in tokens: {_spread(np.asarray(data.lengths))}")
+    if data.facts.estimated:
+        print(f"  {data.facts.estimated:,} of the lengths are estimates, of records that are sure to fit.")
+    if (media := data.column("media_tokens")).any():
+        print(f"  Image tokens, in {np.count_nonzero(media):,} records: {_spread(media[media > 0])}")
+    if (labels := data.reader.labels) and labels.head.problem != "regression":
+        counts = sorted(
+            zip(labels.head.labels, map(round, data.facts.label_sum), strict=True), key=lambda each: -each[1]
+        )
+        print("  Class balance:")
+        for label, count in counts if len(counts) <= _LISTED else counts[: _LISTED // 2] + counts[-_LISTED // 2 :]:
+            print(f"    {shown(label):<24}{count:>9,}  {count / len(data):6.1%}")
+        if len(counts) > _LISTED:
+            print(f"    Those are the commonest and the rarest of {len(counts):,} classes.")
+
+
+def _report_overlap(train: Dataset, validation: Dataset) -> None:
+    trained, asked = train.column("question"), validation.column("question")
+    leaked = np.flatnonzero(np.isin(asked, trained)).tolist()
+    cure = ", with the same question and media, so their scores show memory. Remove them." if leaked else "."
+    print(f"  {len(leaked):,} validation record(s) also occur in training{cure}")
+    for index in leaked[:_LISTED]:
+        print(f"    {validation.record(index).where} is {train.record(int((trained == asked[index]).argmax())).where}")
+    if len(leaked) > _LISTED:
+        print(f"    and {len(leaked) - _LISTED:,} more")
+
+
+def _show_sample(data: Dataset, index: int) -> None:
+    item, vocabulary = data.item(index), data.pipeline.vocabulary
+    meaning = "the token that is scored" if data.pipeline.folder.config.decoder.score else "the trained tokens"
+    print(f"\nSample, {data.record(index).where}, with {meaning} in ⟦ ⟧:")
+    for encoded, rows in zip(item.sequences, item.rows, strict=True):
+        kinds = np.where(encoded.trained, -1, 0)
+        kinds[rows] -= not encoded.trained.any()
+        for number, span in enumerate(encoded.spans, 1):
+            kinds[span.start : span.start + span.length] = number
+        text = Text()
+        for kind, run in groupby(zip(kinds.tolist(), encoded.tokens.tolist(), strict=True), lambda each: each[0]):
+            tokens = [token for _, token in run]
+            piece = shown(vocabulary.decode(tokens[:1] if kind > 0 else tokens, False))
+            if len(piece) > _SAMPLE_CHARACTERS:
+                piece = f"{piece[: _SAMPLE_CHARACTERS // 2]} … {piece[-_SAMPLE_CHARACTERS // 2 :]}"
+            text.append(
+                *((f"⟦{piece}⟧", "bold green") if kind < 0 else (f"{piece}*{len(tokens)}", "dim") if kind else (piece,))
+            )
+        Console(soft_wrap=True).print(text)

@@ -1,0 +1,115 @@
+"""`vltrain check --verify`: a shrunken model in the recipe's layout, as real ranks, beside one process."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vltrain.checkpoint.adapters.lora import initial_value
+from vltrain.checkpoint.loading import Weights
+from vltrain.data.dataset import Dataset
+from vltrain.errors import UserError, command_line
+from vltrain.parallel.mesh import SINGLE
+from vltrain.training.distributed.placement import Placement
+from vltrain.training.distributed.processes import run_ranks, visible_gpus
+from vltrain.training.preflight.tiny_model import TinyModelFolder
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.folder import Run
+from vltrain.training.run.retention import find_checkpoint
+from vltrain.training.tuning import trainable_skeleton
+
+TOLERANCE = 1e-4
+_ROUNDING = 2e-7  # of a float32 weight itself
+_STEPS = 3
+
+
+def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
+    together = recipe.parallel.tensor * recipe.parallel.expert
+    here = visible_gpus() or 2 * together  # two replicas are enough for ZeRO to divide its state
+    if here < together:
+        raise UserError(f"--verify needs {together} GPUs on this host, which has {here}. Run it on a larger one.")
+    ranks = min(max(ranks, 2 * together), here) // together * together
+    with tempfile.TemporaryDirectory(prefix="vltrain-verify-") as name:
+        scratch, records = Path(name), _short_records(data, ranks // recipe.parallel.tensor + 2)
+        folder = TinyModelFolder(recipe.model, scratch / "model.safetensors")
+        folder.write_weights()
+        if head := data.pipeline.folder.config.decoder.score:
+            folder = folder.with_head(head)
+        print(f"\nVerifying: {_STEPS} float32 steps of a shrunken copy, on {ranks} rank(s) and on one.", flush=True)
+        runs = []
+        for side, count in (("layout", ranks), ("alone", 1)):
+            trial = _trial(recipe, scratch / side, len(records) - 1, keeps_layout=side == "layout")
+            (task := scratch / f"{side}.json").write_text(json.dumps({"recipe": trial, "records": records}))
+            _launch(count, task)
+            runs.append(Run(scratch / side))
+        errors = {key: _metric_error(runs, key) for key in ("loss", "grad_norm")}
+        errors["weights"] = _weight_error(runs, folder, recipe)
+    found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    if not all(error <= TOLERANCE for error in errors.values()):
+        raise UserError(
+            f"this layout does not give one process's update here (relative errors: {found}). Don't train with it. "
+            "Try another, or the versions of torch and DeepSpeed that vltrain was tested with."
+        )
+    if ranks == 1:
+        print("This host has one GPU, so only the ZeRO stage and offload were tried: nothing was divided.")
+    print(f"The layout matches one process. Relative errors: {found}; the limit is {TOLERANCE:.0e}.")
+
+
+def _short_records(data: Dataset, count: int) -> list[str]:
+    """With and without media, if the data has both."""
+    by_length = sorted(range(len(data)), key=lambda index: data.lengths[index])
+    kinds = [[index for index in by_length if bool(data.patches[index]) == sees][:1] for sees in (True, False)]
+    return [data.record(index).where for index in list(dict.fromkeys([*kinds[0], *kinds[1], *by_length]))[:count]]
+
+
+def _trial(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json", exclude_unset=True, exclude={"eval", "log"})
+    values["data"]["validation"] = None
+    # A large epsilon keeps Adam from hiding a gradient's scale, and a low limit keeps clipping active.
+    adam = {"lr": 0.05, "adam_eps": 0.1, "max_grad_norm": 0.1, "schedule": "constant", "warmup_steps": 0}
+    length = {"steps": _STEPS, "batch_size": max(1, batch_size), "save_every": _STEPS}
+    train = {**values.get("train", {}), **adam, **length, "dtype": "float32"}
+    return {**values, "output": str(output), "train": train, **({} if keeps_layout else {"parallel": {}})}
+
+
+def _launch(ranks: int, task: Path) -> None:
+    with task.with_suffix(".log").open("w+", errors="replace") as log:
+        # A job of its own, even if this process is a task of another.
+        if run_ranks(Placement(), ranks, ["-P", "-m", __name__, str(task)], log):
+            log.seek(0)
+            ending = log.read()[-4000:]
+            raise UserError(f"training on {ranks} rank(s) failed on this installation. It ended with:\n{ending}")
+
+
+def _metric_error(runs: list[Run], key: str) -> float:
+    pairs = zip(*(run.metrics for run in runs), strict=True)
+    return max(abs(ours[key] - alone[key]) / (abs(alone[key]) or 1) for ours, alone in pairs)
+
+
+def _weight_error(runs: list[Run], folder: TinyModelFolder, recipe: Recipe) -> float:
+    """The worst parameter's, against the size of its own update."""
+    skeleton, weights = trainable_skeleton(folder, recipe, SINGLE), Weights(folder)
+    states, errors = [find_checkpoint(run.folder).state() for run in runs], []
+    for name in (name for name, parameter in skeleton.named_parameters() if parameter.requires_grad):
+        start = initial_value(skeleton, weights, name, recipe.train.seed, torch.float32, torch.device("cpu"))
+        ours, alone = (state.weight(skeleton, name) for state in states)
+        scale = (alone - start).norm() + _ROUNDING / TOLERANCE * start.norm()
+        errors.append((ours - alone).norm() / scale.clamp(min=1e-30))
+    return float(torch.stack(errors).max())
+
+
+def _be_a_rank(task: Path) -> None:
+    from vltrain.training.job import open_job
+
+    content = json.loads(task.read_text())
+    recipe = Recipe.model_validate(content["recipe"])
+    folder = TinyModelFolder(recipe.model, task.with_name("model.safetensors"))
+    with command_line(verbose=False), open_job(recipe, folder, content["records"]) as job:
+        job.fit()
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))

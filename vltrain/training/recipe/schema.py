@@ -1,0 +1,173 @@
+"""The recipe: every setting of a run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import PrivateAttr, ValidationError
+from pydantic_core import ErrorDetails
+
+from vltrain.data.plan import Plan
+from vltrain.errors import UserError, suggestion
+from vltrain.platform.paths import typed_path
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS
+from vltrain.training.recipe.file import Origins, read_recipe
+from vltrain.training.recipe.sections import (
+    COMPONENTS,
+    Classify,
+    Data,
+    Dpo,
+    Eval,
+    Export,
+    Log,
+    Media,
+    Parallel,
+    Reward,
+    Source,
+    Train,
+    Tune,
+)
+from vltrain.training.recipe.values import Place, Section
+
+DEFAULT_RATES = {
+    "sft": {"lora": 2e-4, "full": 2e-5},
+    "classify": {"lora": 2e-4, "full": 2e-5},
+    "reward": {"lora": 1e-4, "full": 1e-5},
+    "dpo": {"lora": 2e-5, "full": 1e-6},
+}
+_HEAD_ALONE_RATE = 1e-3
+
+
+class Recipe(Section):
+    """Make one with `Recipe.from_file`, or from the same keys as keyword arguments. See docs/recipes.md."""
+
+    model: Place
+    """A folder or a hub id, of a [supported family](families.md)"""
+    task: Literal["sft", "reward", "classify", "dpo"] = "sft"
+    """See [tasks](scoring.md)"""
+    output: Place
+    """The run folder"""
+    chat_template: Place | None = None
+    """A Jinja file in place of the model's. It must end each answer with a special token"""
+    data: Data
+    media: Media = Media()
+    tune: Tune = Tune()
+    train: Train = Train()
+    reward: Reward = Reward()
+    classify: Classify = Classify()
+    dpo: Dpo = Dpo()
+    parallel: Parallel = Parallel()
+    eval: Eval = Eval()
+    export: Export = Export()
+    log: Log = Log()
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @classmethod
+    def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
+        """Each override is `key.path=value`, with the value in YAML."""
+        return cls.from_values(*read_recipe(typed_path(path), overrides, _is_text))
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any], origins: Origins) -> Self:
+        try:
+            recipe = cls.model_validate(values)
+        except ValidationError as invalid:
+            raise _explain(invalid.errors(), origins) from None
+        recipe._origins = origins
+        return recipe
+
+    def where(self, key: str) -> str:
+        """The file and line that set a key, for a message."""
+        return self._origins.of(key)
+
+    def rates(self) -> dict[str, float]:
+        """The peak learning rate of each trained component."""
+        lr = self.train.lr
+        given: dict[Any, float] = (
+            lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys((*COMPONENTS, "head"), lr)
+        )
+        rates = {name: given.get(name, DEFAULT_RATES[self.task][mode]) for name, mode in self.tune.trained().items()}
+        return {"head": given.get("head", rates.get("language", _HEAD_ALONE_RATE)), **rates} if self.scores else rates
+
+    @property
+    def scores(self) -> bool:
+        """Whether the task trains a score head."""
+        return self.task in ("reward", "classify")
+
+    @property
+    def exports_best(self) -> bool:
+        return bool(self.eval.best) and self.export.checkpoint != "last"
+
+    def answer_metrics(self) -> list[str]:
+        """Those that need generated answers, as the recipe spells them."""
+        listed: list[str] = (
+            ["exact_match"] * (self.task == "sft") if self.eval.metrics is None else list(self.eval.metrics)
+        )
+        wanted = [name for name in dict.fromkeys(listed) if name in ANSWER_METRICS or ":" in name]
+        return [] if self.scores else wanted + ["reward"] * bool(self.eval.reward_model)
+
+    def total_steps(self, records: int) -> int:
+        settings = self.train
+        return settings.steps or settings.epochs * Plan(records, settings.batch_size, settings.seed).steps_per_epoch
+
+    def filled_in(self) -> dict[str, Any]:
+        values, rates = self.model_dump(mode="json"), self.rates()
+        values["train"]["lr"] = rates if len(set(rates.values())) != 1 else next(iter(rates.values()))
+        if self.eval.metrics is None and self.task == "sft":
+            values["eval"]["metrics"] = ["exact_match"]
+        return values
+
+
+def _is_text(key: str) -> bool:
+    if key.startswith(("data.train.", "data.validation.", "data.columns.", "log.wandb.")):
+        return not key.endswith((".weight", "wandb.answers"))
+    places = ("model", "output", "chat_template", "data.train", "data.validation", "eval.reward_model")
+    return key in (*places, "classify.labels", "data.question", "data.system", "eval.split_by")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a key holds, or may hold."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
+    # A misspelt key also makes the right one go missing, and the misspelling is the cause.
+    error = next((error for error in errors if error["type"] == "extra_forbidden"), errors[0])
+    section: Any = Recipe
+    path, steps = [], list(error["loc"])
+    while steps and section:
+        path.append(name := str(steps.pop(0)))
+        known = section.model_fields
+        section = section_in(known[name].annotation) if name in known else None
+        if section is Source:  # these steps name its form, and its place in a list
+            steps = steps[steps.index("keys") + 1 :] if "keys" in steps else []
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        homes = [other for other in _all_keys(Recipe) if other.rpartition(".")[2] == path[-1]]
+        cure = f"Did you mean '{homes[0]}'?" if homes else suggestion(path[-1], known)
+        return UserError(f"{origins.of(key)}: unknown key '{key}'. {cure}")
+    if error["type"] == "missing" and not steps:
+        return UserError(f"{origins.of(key)}: '{'data.train' if key == 'data' else key}' is required. Add it.")
+    if error["type"] == "model_type":
+        return UserError(
+            f"{origins.of(key)}: '{key}' is {error['input']!r}, but must hold keys: {', '.join(section.model_fields)}."
+        )
+    # Of a union's complaints, the deepest is about the form that the user meant.
+    error = max(
+        (other for other in errors if other is error or other["loc"][: len(path)] == tuple(path)),
+        key=lambda other: len(other["loc"]),
+    )
+    expected = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    return UserError(f"{origins.of(key)}: {error['input']!r} is not supported for '{key}'. {expected}.")
+
+
+def _all_keys(section: Any, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += _all_keys(field.annotation, f"{prefix}{name}.")
+    return keys

@@ -1,0 +1,79 @@
+"""The kinds of value that a recipe holds."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from vltrain.data.records.fields import COLUMNS
+from vltrain.errors import suggestion
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS
+
+METRICS = (*ANSWER_METRICS, "reward", "accuracy", "margin", "macro_f1", "confusion_matrix", "mse", "correlation")
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("Input should name each class once")
+    return names
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _as_name(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int) else value
+
+
+def _known_metric(name: str) -> str:
+    if name not in METRICS and ":" not in name:
+        raise ValueError(f"{suggestion(name, METRICS)} Name a function of your own as file.py:function")
+    return name
+
+
+def _known_columns(columns: dict[str, str]) -> dict[str, str]:
+    for ours, theirs in columns.items():
+        if ours not in COLUMNS:
+            cure = f"Did you mean {{{theirs}: {ours}}}?" if theirs in COLUMNS else suggestion(ours, COLUMNS)
+            raise ValueError(f"'{ours}' is no field of a record. {cure} The file's column comes second")
+    return columns
+
+
+NUMBER = BeforeValidator(_not_a_switch)
+Count = Annotated[int, NUMBER, Field(ge=0)]
+PositiveCount = Annotated[int, NUMBER, Field(gt=0)]
+Amount = Annotated[float, NUMBER, Field(ge=0)]
+PositiveAmount = Annotated[float, NUMBER, Field(gt=0)]
+Beta = Annotated[float, NUMBER, Field(ge=0, lt=1)]
+Place = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Component = Literal["vision", "connector", "language", "head"]
+Metric = Annotated[str, AfterValidator(_known_metric)]
+Name = Annotated[str, BeforeValidator(_as_name)]
+Columns = Annotated[dict[str, Name], AfterValidator(_known_columns)]
+Mode = Literal["frozen", "lora", "full"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, validate_assignment=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value

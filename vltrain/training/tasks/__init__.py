@@ -1,0 +1,1 @@
+"""What a run can learn, with a file for each task."""
