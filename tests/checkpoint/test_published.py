@@ -46,7 +46,6 @@ def test_every_published_model_is_covered(reference):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_names_and_shapes_at_every_size_that_works(reference, name):
-    """S23."""
     folder, listed = ModelFolder(reference / "published" / name), listed_shapes(reference / "published" / name)
     whole = sum(torch.Size(shape).numel() for shape in listed.values())
     for size in range(1, 9):

@@ -95,7 +95,7 @@ def test_a_prompt_with_its_answer_trains_only_the_answer(load, pipeline, key):
 
 
 def test_truncation_never_cuts_an_image(load, pipeline):
-    """T1: at every limit the record is refused, or keeps all of its image and part of an answer."""
+    """At every limit the record is refused, or keeps all of its image and part of an answer."""
     record = [*chat(["Hi"], "Hello"), *chat([noise(20, 8), "What is it?"], "noise")]
     whole, kept = example(pipeline, record), 0
     for limit in range(1, len(whole)):
@@ -113,7 +113,6 @@ def test_truncation_never_cuts_an_image(load, pipeline):
 
 
 def test_truncation_that_removes_the_answer_is_reported(load):
-    """T3."""
     long = chat(["a long question " * 3], "ok")
     with pytest.raises(UserError, match=r"data.jsonl:1: .*removes the whole answer"):
         load(long, max_length=16, truncate=True)

@@ -1,4 +1,4 @@
-"""What the start of a run reads, what it keeps, and what it estimates (T10)."""
+"""What the start of a run reads, what it keeps, and what it estimates."""
 
 import json
 import os

@@ -127,7 +127,7 @@ def is_in_an_image(request, place):
 
 
 def check_family(request, tmp_path, name, examples, **layout):
-    if name == "minicpmv":  # S14: separators stand between the slices, of a wide image and of a tall one
+    if name == "minicpmv":  # separators stand between the slices, of a wide image and of a tall one
         model = request.getfixturevalue("reference") / "minicpmv26/checkpoint"
         questions = [chat(["Hi"]), chat([noise(60, 40), "Small?"]), chat([noise(640, 330)]), chat([noise(330, 640)])]
     else:
@@ -170,7 +170,6 @@ def check_family(request, tmp_path, name, examples, **layout):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_rank(request, tmp_path, name):
-    """S13 to S16."""
     check_family(request, tmp_path, name, examples=3)
 
 
@@ -202,5 +201,4 @@ def test_every_layout(request, tmp_path, name, layout):
     ],
 )
 def test_a_shared_expert_counts_once(request, tmp_path, layout):
-    """S6."""
     check_family(request, tmp_path, "qwen2_moe", examples=8, **layout)

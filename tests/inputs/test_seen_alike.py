@@ -1,4 +1,4 @@
-"""Training and serving see an image as a person does (T5, T6, S7, S8), and refuse one that is too large."""
+"""Training and serving see an image as a person does, and refuse one that is too large."""
 
 import base64
 import importlib

@@ -1,4 +1,4 @@
-"""The balancing loss and idle experts (T17, T18)."""
+"""The balancing loss and idle experts."""
 
 import shutil
 
@@ -58,7 +58,7 @@ def test_the_balancing_loss_and_the_load_are_the_same_in_any_layout(tiny, tmp_pa
 
 @pytest.mark.parametrize("zero", [2, 3])
 def test_ranks_on_disjoint_experts_with_one_idle(tiny, tmp_path, zero):
-    """T17: the tokens of one record go to experts 0 and 1, those of the other to 2 and 3, and none to 4."""
+    """The tokens of one record go to experts 0 and 1, those of the other to 2 and 3, and none to 4."""
     model = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
     # No token is in both records, and the embedding's first channel tells them apart.
     template = "{% for m in messages %}{{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' }}{% endfor %}"

@@ -57,7 +57,6 @@ def test_logits_on_two_tensor_parallel_ranks(case):
 
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_editing_a_packed_neighbour_moves_nothing(tiny, name):
-    """T15."""
     ours, second = Ours(tiny(name)), chat([noise(40, 70, 1), "And this?"], "tall")
     first, edited = chat([noise(90, 33, 2), "What?"], "wide"), chat([noise(90, 33, 3), "Whom?"], "pale")
     before, after = ours.packed([first, second]), ours.packed([edited, second])

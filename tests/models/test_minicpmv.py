@@ -83,7 +83,7 @@ def test_position_buckets(folder, ours):
 
 
 def test_two_tensor_parallel_ranks(folder, ours):
-    """Three vision heads don't divide, so each rank holds the tower (S23)."""
+    """Three vision heads don't divide, so each rank holds the tower."""
     conversations = [chat([noise(90, 60), "What?"], "noise"), chat(["Hi"], "Hello")]
     for packed, paged, _ in run_ranks(2, sharded_logits, folder, conversations, {}):
         assert_all_close([*packed, *paged], ours.packed(conversations) * 2, 1e-4)
@@ -154,7 +154,7 @@ def test_a_line_break_after_a_tag_is_not_doubled(ours):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 1), (1, 3), (5628, 28)])
 def test_tiny_and_thin_images_come_through_the_one_loader(ours, size):
-    """T7. Transparency is white here too."""
+    """Transparency is white here too."""
     clear, white = (
         ours.pipeline.media(prompt(ours.pipeline, chat([image])))[0].load()
         for image in (Image.new("RGBA", size), Image.new("RGB", size, "white"))

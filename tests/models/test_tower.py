@@ -26,7 +26,6 @@ def test_a_group_of_frames_attends_only_within_itself(tiny, name):
 
 
 def test_patches_are_embedded_without_a_convolution(tiny):
-    """T19."""
     ours = Ours(tiny("qwen2_5_vl"))
     with profile() as trace:
         features(ours, noise(40, 40))

@@ -23,12 +23,10 @@ def assert_told_apart(server, uncached, conversations):
 
 
 def test_another_image_of_the_same_size(server, uncached):
-    """S1."""
     assert_told_apart(server, uncached, [chat([Image.new("RGB", (64, 64), hue), "Colour?"]) for hue in ("red", "blue")])
 
 
 def test_the_same_pixels_in_another_shape_or_detail(server, uncached):
-    """S2."""
     whites = [Image.new("RGB", size, "white") for size in ((56, 112), (112, 56))]
     details = [image_part(png(noise(1100, 1100)), detail=detail) for detail in ("low", "high")]
     assert_told_apart(server, uncached, [chat([part, "What is it?"]) for part in (*whites, *details)])
@@ -42,7 +40,6 @@ def test_videos_by_content_and_by_time(server, uncached, tmp_path):
 
 
 def test_a_chunked_image_is_encoded_once_even_without_a_cache(tiny, uncached):
-    """S13."""
     messages = chat([noise(448, 448), "What?"])
     with running(tiny("qwen2_5_vl"), max_num_batched_tokens=7, encoder_cache_mb=0) as chunked:
         assert chunked.logprobs(messages) == pytest.approx(uncached.logprobs(messages), abs=1e-5)
@@ -57,7 +54,6 @@ def test_the_encoder_cache_serves_another_prompt(server):
 
 
 def test_a_refused_request_leaves_no_trace(server, uncached):
-    """S17."""
     assert "exceed the limit" in refusal(server.chat(chat([noise(50, 50, 17), "word " * 500])))
     assert server.logprobs(chat([noise(50, 50, 17)])) == pytest.approx(uncached.logprobs(chat([noise(50, 50, 17)])))
 

@@ -34,7 +34,7 @@ def stalled(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_request(tiny, stream):
-    """S24, behind the key's middleware."""
+    """Behind the key's middleware."""
     with running(tiny("llama"), api_key="none", max_num_seqs=2) as client, held(client, 3):
         client.http.headers["Authorization"] = "Bearer none"
         body = {"messages": HELLO, "max_tokens": 2000, "ignore_eos": True, "n": 64, "stream": stream}
@@ -72,7 +72,7 @@ def test_a_full_queue_says_when_to_come_back(tiny):
 
 
 def test_decoding_media_blocks_no_other_stream(server):
-    """S27: with more images stuck in the decoder than there are threads."""
+    """With more images stuck in the decoder than there are threads."""
     go_on, begun, load = threading.Event(), threading.Event(), ImageSource.load
 
     def stuck(source):

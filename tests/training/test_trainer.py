@@ -39,7 +39,7 @@ def changed_components(base, finished):
 @pytest.mark.parametrize("mode", ["lora", "full"])
 @pytest.mark.parametrize("component", PREFIXES)
 def test_only_the_chosen_component_learns(recipe, tiny, component, mode):
-    """T16, under activation checkpointing."""
+    """Under activation checkpointing."""
     finished = run(recipe(tune={"language": "frozen", component: mode}, train={"activation_checkpointing": True}))
     assert changed_components(tiny("idefics3"), finished) == {component}
     assert min(column(finished, f"grad_norm/{component}")) > 0
@@ -52,7 +52,7 @@ def test_each_component_has_its_own_rate(recipe, tiny):
 
 
 def test_a_tower_that_gets_no_gradient_stops_the_run(tiny, tmp_path):
-    """T16: no answer follows the image."""
+    """No answer follows the image."""
     data = write_records(tmp_path / "train.jsonl", [[*chat(["Hi"], "Hello"), *chat([noise(20, 20), "See?"])]])
     with pytest.raises(UserError, match="vision got no gradient in any step"):
         run(recipe_for(tiny("idefics3"), data, tmp_path / "run", tune={"vision": "lora"}))

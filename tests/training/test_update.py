@@ -1,4 +1,4 @@
-"""No layout changes the update: each one equals a plain torch loop over transformers (T12, T13, T14)."""
+"""No layout changes the update: each one equals a plain torch loop over transformers."""
 
 from functools import cache
 from unittest.mock import patch
@@ -99,7 +99,7 @@ def test_optimizer_offload(check, zero):
 
 @pytest.mark.parametrize(("mode", "zero"), [("lora", 2), ("lora", 3), ("full", 3)])
 def test_activation_checkpointing(check, mode, zero):
-    """T16: the tower's adapters get their gradients too."""
+    """The tower's adapters get their gradients too."""
     check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
 
 

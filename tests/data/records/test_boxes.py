@@ -1,4 +1,4 @@
-"""Boxes in an image's own pixels, as each family takes them, and back (T8)."""
+"""Boxes in an image's own pixels, as each family takes them, and back."""
 
 import logging
 

@@ -221,7 +221,6 @@ def test_llama_factorys_description_renames(pipeline, read, tmp_path):
 
 
 def test_tags_in_an_answer_stay_text(pipeline, folder):
-    """T2."""
     answer = "Use the <video> element, or <image>."
     path = write_records(folder / "x.jsonl", [said("How?", answer), said("<image>How?", answer, images=["a.png"])])
     for encoded in (dataset_of(pipeline, path).item(index).sequences[0] for index in (0, 1)):

@@ -1,4 +1,4 @@
-"""Scores and embeddings against transformers (T22, T23, S5)."""
+"""Scores and embeddings against transformers."""
 
 import base64
 import io
@@ -42,7 +42,7 @@ def trainer_s_scores(finished):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_trainer_the_engine_and_transformers_agree(tiny, tmp_path, name):
-    """T22: LoRA is merged, and the head comes along."""
+    """LoRA is merged, and the head comes along."""
     records = conversations_for(name)
     finished = reward_model(tiny(name), records, tmp_path, tune=LORA if name in VISION_MODELS else {})
     sides = sides_of(pairs_of(records))
@@ -62,7 +62,6 @@ def test_minicpm_v_scores_as_it_was_trained(reference, tmp_path):
 
 
 def test_peft_opens_the_adapter_with_its_head(tiny, tmp_path):
-    """T22."""
     finished = reward_model(tiny("llama"), TEXTS, tmp_path)
     oracle, base = (
         ScoreOracle(finished.export),
@@ -74,7 +73,7 @@ def test_peft_opens_the_adapter_with_its_head(tiny, tmp_path):
 
 @pytest.mark.parametrize("ends_in_padding", [False, True])
 def test_padding_that_is_the_end_of_turn_token(tiny, tmp_path, ends_in_padding):
-    """T23. transformers takes the last token that isn't padding, so the export names none if that would mislead it."""
+    """transformers takes the last token that isn't padding, so the export names none if that would mislead it."""
     base = shutil.copytree(tiny("qwen2"), tmp_path / "base")
     (base / "chat_template.jinja").write_text(
         CHATML.replace("<|im_end|>{{ '\\n' }}", "<|im_end|>") if ends_in_padding else CHATML
@@ -109,7 +108,7 @@ def with_tensors(folder, **changes):
 
 @pytest.mark.parametrize(("name", "outputs"), [("llama", 1), ("qwen2", 1), ("qwen2", 3)])
 def test_a_published_classifier_with_and_without_a_bias(published, tmp_path, name, outputs):
-    """S5: raw logits, with a closing answer counted."""
+    """Raw logits, with a closing answer counted."""
     folder = published(name, outputs)
     expected, bias = ScoreOracle(folder).scores(TEXTS), torch.arange(outputs) + 0.5
     with Engine(folder) as engine:
@@ -126,7 +125,6 @@ def test_a_published_classifier_with_and_without_a_bias(published, tmp_path, nam
 
 
 def test_a_missing_head_is_an_error(published, tiny, tmp_path):
-    """T22, S5."""
     folder, data = published("llama", 1), write_records(tmp_path / "sft.jsonl", TEXTS)
     assert "needs a language head" in refusal(recipe_for(folder, data, tmp_path / "run"))
     with pytest.raises(UserError, match=r"lacks score\.weight"):

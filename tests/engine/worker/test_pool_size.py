@@ -1,4 +1,4 @@
-"""S21: the room for the largest input is measured at the start, and kept out of the pool."""
+"""The room for the largest input is measured at the start, and kept out of the pool."""
 
 from unittest.mock import patch
 

@@ -1,4 +1,4 @@
-"""Images load as a person sees them (T5, T6)."""
+"""Images load as a person sees them."""
 
 import io
 

@@ -69,8 +69,6 @@ def test_a_rotated_video_is_upright(tmp_path, rotation, corner):
 
 @pytest.mark.full
 def test_memory_stays_flat_over_many_reads(clips):
-    """T11."""
-
     def read(times):
         for _ in range(times):
             assert len(list(VideoFile(clips["mp4"]).frames([0, 20]))) == 2
@@ -91,7 +89,7 @@ def test_only_sampled_frames_are_kept(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}])
 def test_a_cut_off_file_is_named_before_training(tmp_path, options):
-    """T11, with the index at either end of the file."""
+    """With the index at either end of the file."""
     path = write_video(tmp_path / "half.mp4", FRAMES, **options)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(UserError, match=r"half\.mp4 is damaged"):

@@ -25,7 +25,6 @@ def test_tokens_and_pixels_are_those_of_transformers(pair, width, height):
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl"])
 @pytest.mark.parametrize("limit", [1, 5, 64])
 def test_tiny_and_thin_media_work_within_the_limit(tiny, name, limit):
-    """T7."""
     pipeline = pipeline_of(tiny(name), max_image_tokens=limit)
     for size in [(1, 1), (3, 1), (26, 28), (28, 5628), (2800, 28), (1, 900), (500, 400)]:
         for media in pipeline.media(prompt(pipeline, chat([noise(*size), video([noise(*size)])]))):
@@ -41,7 +40,7 @@ def time_positions(pipeline, part):
 
 @pytest.mark.parametrize(("sampling", "groups", "seconds"), [((2, 4), 2, 4.0), ((4, 32), 16, 0.5)])
 def test_time_comes_from_the_frames_that_were_sampled(tiny, tmp_path, sampling, groups, seconds):
-    """T9, on eight seconds, at seven positions a second."""
+    """On eight seconds, at seven positions a second."""
     clip = write_video(tmp_path / "clip.mp4", [noise(16, 16)] * 80)
     pipeline = pipeline_of(tiny("qwen2_5_vl"), video=FrameSampling(*sampling))
     assert time_positions(pipeline, video(clip)) == [int(group * seconds * 7) for group in range(groups)]

@@ -39,7 +39,6 @@ def test_the_routes_are_off_unless_enabled(server, made):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_adapter_replaced_under_its_name(tiny, made, tmp_path, layout):
-    """S4."""
     expected = [fresh(each.merged) for each in made]
     with running(tiny(NAME), allows_updates=True, **layout) as client:
         base = client.logprobs(ASK)
@@ -77,7 +76,7 @@ def test_an_adapter_replaced_under_its_name(tiny, made, tmp_path, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_new_weights_answer_as_a_fresh_server(tiny, made, tmp_path, layout):
-    """S3. The new folder has other defaults too, and the adapter stays when that is asked for."""
+    """The new folder has other defaults too, and the adapter stays when that is asked for."""
     new = edited_copy(made[0].merged, tmp_path / "new", "generation_config.json", repetition_penalty=3.0)
     modules = {"x": made[1].adapter}
     expected = {name: fresh(new, name, lora_modules=modules, allow_other_base=True) for name in (None, "x")}

@@ -1,4 +1,4 @@
-"""Generation during training (T20, T21)."""
+"""Generation during training."""
 
 from unittest.mock import patch
 
@@ -70,7 +70,7 @@ def gathers_for(recipes):
 
 
 def test_zero_3_gathers_once_however_long_the_answers(tiny, data, tmp_path):
-    """T20, with three prompts for two ranks."""
+    """With three prompts for two ranks."""
     recipes = [
         recipe_for(
             *(tiny("idefics3"), data, tmp_path / str(tokens)),

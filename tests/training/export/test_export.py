@@ -48,7 +48,6 @@ def test_the_adapter_carries_what_was_tuned_in_full(trained, tiny, name, tune):
 
 
 def test_zero_3_exports_whole_tensors(trained, tiny):
-    """T26."""
     finished, records = trained("idefics3", ranks=2, tune=LORA, parallel={"zero": 3})
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny("idefics3"), finished.export))
     assert {name: tensor.shape for name, tensor in after.items()} == {n: t.shape for n, t in before.items()}
@@ -57,7 +56,6 @@ def test_zero_3_exports_whole_tensors(trained, tiny):
 
 
 def test_tied_embeddings_stay_tied(trained, tiny, tmp_path):
-    """T25."""
     finished, records = trained("llama", tune={"language": "full"}, data={"validation": tmp_path / "train.jsonl"})
     oracle = Oracle(finished.export)
     assert oracle.model.lm_head.weight is oracle.model.model.embed_tokens.weight
@@ -67,7 +65,7 @@ def test_tied_embeddings_stay_tied(trained, tiny, tmp_path):
 
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_export_remembers_the_media_settings(trained, tiny, tmp_path, name):
-    """T24: vision LoRA under an image limit and a frame rate of its own, then served with no flags."""
+    """Vision LoRA under an image limit and a frame rate of its own, then served with no flags."""
     evaluation = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"max_new_tokens": 6}}
     media = {"max_image_tokens": TILE_TOKENS, "video": {"fps": 1.5, "max_frames": 5}}
     finished, records = trained(name, tune=LORA, media=media, **evaluation)
@@ -84,7 +82,7 @@ def test_the_export_remembers_the_media_settings(trained, tiny, tmp_path, name):
 
 
 def test_a_base_model_learns_to_stop(tiny, tmp_path):
-    """T4: padding is the end-of-turn token, and the base model stops at another."""
+    """Padding is the end-of-turn token, and the base model stops at another."""
     base = edited_copy(tiny("llama"), tmp_path / "base", "generation_config.json", eos_token_id=0)
     messages = chat(["Say hi."], "hi there")
     settings = {"tune": {"language": "full"}, "train": {"steps": 30, "lr": 1e-2, "adam_eps": 1e-8}}

@@ -1,4 +1,4 @@
-"""Checkpoints: resuming, keeping, refusing, and what survives a fault (T27, T28)."""
+"""Checkpoints: resuming, keeping, refusing, and what survives a fault."""
 
 import json
 import logging
@@ -52,7 +52,6 @@ def kept(folder):
 
 
 def test_saved_on_two_ranks_and_resumed_on_others(recipe, tiny, tmp_path):
-    """T27."""
     expected = outcome(run(recipe("unbroken", tune=FULL)))
     run_ranks(2, train_before, 4, recipe(tune=FULL, parallel={"tensor": 2}))
     for ranks, layout in [(1, {"zero": 1}), (3, {"zero": 3}), (2, {"zero": 2, "offload": True})]:
@@ -63,7 +62,7 @@ def test_saved_on_two_ranks_and_resumed_on_others(recipe, tiny, tmp_path):
 
 
 def test_resuming_within_an_epoch_repeats_nothing_and_decodes_nothing_skipped(recipe):
-    """T28: ten records, three epochs, and a stop halfway through the second."""
+    """Ten records, three epochs, and a stop halfway through the second."""
     settings = {"train": {"steps": None, "epochs": 3, "batch_size": 2, "save_every": 1}, "tune": LORA}
 
     def decoded_in(action):
