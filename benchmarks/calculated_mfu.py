@@ -35,10 +35,10 @@ from vltrain.platform.gpus import GPUS
 from vltrain.training.batching.cost import model_flops
 from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Totals
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
 from vltrain.training.preflight.sizing.rates import Rates
 from vltrain.training.preflight.sizing.records import Size, patches_per_token
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.tasks.losses import Supervised
 from vltrain.training.tuning import frozen_stages
@@ -62,12 +62,12 @@ class Priced(NamedTuple):
         return sum(self.seconds.values())
 
 
-def on_h100s(recipe: Recipe, with_image: bool = False, ranks: int = RANKS) -> Setting:
+def on_h100s(recipe: Recipe, with_image: bool = False, ranks: int = RANKS) -> ExecutionPlan:
     folder = ModelFolder(recipe.model)
     if recipe.task != "sft" or recipe.tune.quantize or folder.quantisation:
         raise SystemExit("Only sft on unquantised weights can be priced.")
     size = Size(LENGTH, LENGTH // 2, math.prod(GRID) * bool(with_image and folder.config.tower))
-    return Setting(recipe, folder, ranks, CUDA, DTYPE, size, H100.memory, H100)
+    return ExecutionPlan(recipe, folder, ranks, CUDA, DTYPE, size, H100.memory, H100)
 
 
 def _h100_kernels() -> Kernels:
@@ -77,7 +77,7 @@ def _h100_kernels() -> Kernels:
     return Kernels(META, DTYPE, {name: Pick(backend, "") for name, backend in best.items()})
 
 
-def _model(setting: Setting) -> Model:
+def _model(setting: ExecutionPlan) -> Model:
     sizes = {name: each.size for name, each in vars(setting.mesh).items() if isinstance(each, Group)}
     groups: dict[str, Any] = {name: Group(0, size, size) for name, size in sizes.items()}
     model = setting.skeleton.copy(Mesh(**groups))
@@ -88,7 +88,7 @@ def _model(setting: Setting) -> Model:
     return model
 
 
-def _micro_batch(setting: Setting, records: int) -> MicroBatch:
+def _micro_batch(setting: ExecutionPlan, records: int) -> MicroBatch:
     config, (tokens, targets, patches), examples = setting.folder.config, setting.records.sizes[:, 0].tolist(), []
     for number in range(records):
         media, spans, rows = [], [], np.arange(tokens - targets, tokens)
@@ -102,7 +102,7 @@ def _micro_batch(setting: Setting, records: int) -> MicroBatch:
     return MicroBatch.of(examples)
 
 
-def _passes(setting: Setting) -> Callable[[int], Callable[[], None]]:
+def _passes(setting: ExecutionPlan) -> Callable[[int], Callable[[], None]]:
     """From a count of records, to their forward and backward pass."""
     encoder = MediaEncoder(_model(setting), FeatureCache(0), frozen_stages(setting.recipe), setting.recomputed_layers)
     objective, kernels = Objective(encoder, Supervised()), _h100_kernels()
@@ -132,7 +132,7 @@ def _host_seconds(run: Callable[[], None], prices: Prices, tries: int) -> float:
     return measured + prices.triton_launches * _TRITON_LAUNCH + prices.collectives * _COLLECTIVE_LAUNCH
 
 
-def price(setting: Setting, tries: int = 0) -> Priced:
+def price(setting: ExecutionPlan, tries: int = 0) -> Priced:
     """The host's time is the least of so many `tries`."""
     records, (tokens, _, patches) = -(-setting.recipe.train.batch_size // setting.mesh.data.size), setting.records.sizes
     sizes = list(map(len, setting.micro_batches([int(tokens[0])] * records, [int(patches[0])] * records)))
@@ -148,17 +148,17 @@ def price(setting: Setting, tries: int = 0) -> Priced:
     return first._replace(seconds=seconds, host=sum(found[size].host for size in sizes))
 
 
-def device_seconds(setting: Setting, priced: Priced) -> float:
+def device_seconds(setting: ExecutionPlan, priced: Priced) -> float:
     """Of a whole step."""
     planned = plan_time(setting)
     return priced.device + planned.zero + planned.update
 
 
-def step_host_seconds(setting: Setting, priced: Priced) -> float:
+def step_host_seconds(setting: ExecutionPlan, priced: Priced) -> float:
     return priced.host + plan_time(setting).hooks
 
 
-def mfu(setting: Setting, seconds: float) -> float:
+def mfu(setting: ExecutionPlan, seconds: float) -> float:
     tokens, targets, patches = setting.records.sizes
     flops = model_flops(setting.folder.config, setting.recipe, tokens.tolist(), int(targets.sum()), int(patches.sum()))
     return flops / (seconds * setting.ranks * H100.flops)
@@ -166,7 +166,7 @@ def mfu(setting: Setting, seconds: float) -> float:
 
 class Case(NamedTuple):
     name: str
-    setting: Setting
+    setting: ExecutionPlan
     bar: float = 0.0  # the least MFU, with the host faster than the device
     handicap: str = ""  # a known cause of missing it
 
@@ -191,7 +191,7 @@ def _cases(folder: Path) -> Iterator[Case]:
     yield Case("30B-A3B, bare defaults", on_h100s(defaults(moe)), 0.25, f"{alone}, for which it reads every expert")
 
 
-def _figures(setting: Setting, device: float, host: float) -> str:
+def _figures(setting: ExecutionPlan, device: float, host: float) -> str:
     """The MFU and the tokens a second."""
     best, text = max(device, host), f"{mfu(setting, device):.1%}"
     tokens = setting.recipe.train.batch_size * LENGTH / setting.ranks

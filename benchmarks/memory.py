@@ -11,8 +11,8 @@ from vltrain import Recipe
 from vltrain.platform.device import DTYPES
 from vltrain.platform.gpus import gpu_of
 from vltrain.training.job import open_job
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.profiling import capacity_of, peak_memory
 
 
@@ -21,7 +21,7 @@ def planned_and_measured(recipe: Recipe) -> tuple[float, float]:
     with open_job(recipe) as job:
         data, device = job.inputs.train, job.world.device
         known = (DTYPES[job.origin.dtype], data, capacity_of(device), gpu_of(device))  # as the trainer has them
-        plan = plan_memory(Setting(recipe, data.pipeline.folder, 1, device, *known))
+        plan = plan_memory(ExecutionPlan(recipe, data.pipeline.folder, 1, device, *known))
         job.fit()
     return plan.total if plan.is_cpu else plan.tensors, peak_memory(device)
 

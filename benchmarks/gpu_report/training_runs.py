@@ -17,8 +17,8 @@ from benchmarks.gpu_report.workload import Workload, records, records_per_card, 
 from vltrain import Recipe
 from vltrain.training.accumulation import Accumulator
 from vltrain.training.job import open_job
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.trainer import Trainer
 
@@ -43,7 +43,7 @@ class _Unsaved(Exception):
     pass
 
 
-def _train_unsaved(recipe: Recipe) -> tuple[Setting, list[Figures]]:
+def _train_unsaved(recipe: Recipe) -> tuple[ExecutionPlan, list[Figures]]:
     """It stops at the checkpoint, which could fill the disk. Gives what the trainer ran with, and its metrics."""
 
     def stop(trainer: Trainer) -> None:
@@ -58,7 +58,7 @@ def _train_unsaved(recipe: Recipe) -> tuple[Setting, list[Figures]]:
     raise AssertionError("the trainer ended without saving")
 
 
-def _memory(setting: Setting) -> Figures:
+def _memory(setting: ExecutionPlan) -> Figures:
     plan = plan_memory(setting)
     return {
         "planned_tensors_gb": plan.tensors / 1e9,

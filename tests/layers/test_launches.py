@@ -20,7 +20,7 @@ from vltrain.ops.backends import KERNELS
 from vltrain.ops.gpu import launching
 from vltrain.ops.kernels import Kernels, Pick, using
 from vltrain.parallel.mesh import ALONE, Group, Mesh
-from vltrain.parallel.sequence import Rows
+from vltrain.parallel.sequence import TensorParallel
 
 META, DTYPE, TOKENS, RMS = torch.device("meta"), torch.bfloat16, 4096, NormConfig("rms", 1e-6)
 BLOCKS = {  # of Qwen2.5-VL-7B and Qwen3-VL-30B-A3B
@@ -78,7 +78,7 @@ def block_of(kind, tuning, expert_ranks=1):
 def forward_of(block, tokens=TOKENS, recompute=False):
     x, table = blank(tokens, len(block.mlp_norm.weight)).requires_grad_(), blank(tokens, 64, dtype=torch.float32)
     (context := PackedContext([tokens])).attend(*blank(3, tokens, 1, 8), layer=0, scale=1, window=None)  # its uploads
-    return lambda: block(x, Rows(ALONE), Rotation(table, table), context, (), recompute)
+    return lambda: block(x, TensorParallel(ALONE), Rotation(table, table), context, (), recompute)
 
 
 @pytest.mark.parametrize(

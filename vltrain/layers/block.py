@@ -18,7 +18,7 @@ from vltrain.layers.rotary import Rotation
 from vltrain.ops.kernels import kernels_for, using
 from vltrain.ops.rowwise import add
 from vltrain.parallel.mesh import Mesh
-from vltrain.parallel.sequence import Rows
+from vltrain.parallel.sequence import TensorParallel
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Block(nn.Module):
     def forward(
         self,
         x: Tensor,
-        rows: Rows,
+        parallelism: TensorParallel,
         rotation: Rotation | None,
         context: AttentionContext,
         adapters: Adapters = (),
@@ -53,13 +53,13 @@ class Block(nn.Module):
         pass of the enclosing module ends, and outside a block that is the whole decoder.
         """
         if not (recompute and torch.is_grad_enabled()):
-            return self._run(x, rows, rotation, context, adapters)
+            return self._run(x, parallelism, rotation, context, adapters)
         kernels, passes = kernels_for(x), count()
 
         def run(x: Tensor) -> tuple[Tensor, Routing | None]:
             with using(kernels):
                 # Backward needs nothing that follows the last matmul, so the second pass leaves that out.
-                x, routing = self._run(x, rows, rotation, context, adapters, is_used=next(passes) == 0)
+                x, routing = self._run(x, parallelism, rotation, context, adapters, is_used=next(passes) == 0)
             return _RecomputeFirst.apply(x), routing
 
         # The shapes of weights that ZeRO-3 has released can't be compared.
@@ -68,18 +68,18 @@ class Block(nn.Module):
     def _run(
         self,
         x: Tensor,
-        rows: Rows,
+        parallelism: TensorParallel,
         rotation: Rotation | None,
         context: AttentionContext,
         adapters: Adapters,
         is_used: bool = True,
     ) -> tuple[Tensor, Routing | None]:
-        x, normed = self.attention_norm(x, rows.divided_over)
-        update = self.attention(rows.enter(normed), rotation, context, adapters)
-        x, normed = self.mlp_norm(x, rows.divided_over, rows.leave(update), self.residual_scale)
-        update = self.mlp(rows.enter(normed), adapters, is_used)
+        x, normed = self.attention_norm(x, parallelism.divided_over)
+        update = self.attention(parallelism.enter(normed), rotation, context, adapters)
+        x, normed = self.mlp_norm(x, parallelism.divided_over, parallelism.leave(update), self.residual_scale)
+        update = self.mlp(parallelism.enter(normed), adapters, is_used)
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
-        return add(x, rows.leave(update), self.residual_scale), routing
+        return add(x, parallelism.leave(update), self.residual_scale), routing
 
 
 class _RecomputeFirst(torch.autograd.Function):

@@ -21,7 +21,7 @@ class Lora(NamedTuple):
 
 
 Adapters = Sequence[tuple[slice, Mapping["Linear", "Linear"]]]
-"""For a batch that mixes adapters: runs of its rows, each with the twins that hold its adapter's factors."""
+"""For a batch that mixes adapters: runs of its rows, each with the layers that hold its adapter's factors."""
 
 
 class Linear(nn.Module):
@@ -93,7 +93,7 @@ class Linear(nn.Module):
         return Factors(sum_gradients(a, self.output_split.group), summed_b, self.lora_widths, self.lora_scale)
 
     def factors_in(self, adapters: Adapters) -> list[tuple[slice, Factors]]:
-        return [(rows, own) for rows, twins in adapters if self in twins and (own := twins[self].lora_factors())]
+        return [(rows, own) for rows, layers in adapters if self in layers and (own := layers[self].lora_factors())]
 
     def forward(self, x: Tensor, adapters: Adapters = (), is_used: bool = True) -> Tensor:
         """x: [T, in]. A result that `is_used` by nothing is not computed."""

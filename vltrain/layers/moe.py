@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer: stacked experts, and no token dropped."""
+"""The MoE (mixture-of-experts) layer: stacked experts, and no token dropped."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -16,7 +16,7 @@ from vltrain.models.tower import TowerConfig, patch_coordinates
 from vltrain.ops.kernels import kernels_for
 from vltrain.ops.layouts import CuSeqlens
 from vltrain.parallel.mesh import ALONE, Mesh
-from vltrain.parallel.sequence import Rows
+from vltrain.parallel.sequence import TensorParallel
 from vltrain.parallel.shards import Split
 from vltrain.platform.transfer import send
 
@@ -43,7 +43,7 @@ class _Merge(nn.Module):
         self.merged_width = tower.width * tower.merge**2
         self.norm_width = self.merged_width if norm_after else tower.width
         self.norm = Norm(config.norm, self.norm_width) if config.norm else None
-        self.rows = Rows(mesh.tensor if config.norm else ALONE)
+        self.parallelism = TensorParallel(mesh.tensor if config.norm else ALONE)
         self.project: nn.Module
         if config.norm:
             self.project = MLP(
@@ -55,7 +55,7 @@ class _Merge(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if self.norm:
             states = self.norm.of(states.reshape(-1, self.norm_width))
-        return self.rows.leave(self.project(self.rows.enter(states.reshape(-1, self.merged_width))))
+        return self.parallelism.leave(self.project(self.parallelism.enter(states.reshape(-1, self.merged_width))))
 
 
 class Merger(nn.Module):
@@ -75,7 +75,7 @@ class Resampler(nn.Module):
         self.head_size, self.width = config.head_size, width
         whole = Split(width)
         heads = Split(width, mesh.tensor if width // config.head_size % mesh.tensor.size == 0 else ALONE)
-        self.rows = Rows(heads.group)
+        self.parallelism = TensorParallel(heads.group)
         self.queries = nn.Parameter(torch.empty(config.queries, width))
         self.widen = Linear(Split(tower.width), whole, False, "mlp") if tower.width != width else nn.Identity()
         self.query_norm, self.state_norm, self.output_norm = (Norm(config.norm, width) for _ in range(3))
@@ -86,7 +86,7 @@ class Resampler(nn.Module):
     def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
         states = self.state_norm.of(self.widen(states))
         codes = torch.cat([self._position_code(grid, states.device) for grid in grids]).to(states.dtype)
-        queries, states = self.rows.enter(self.query_norm.of(self.queries)), self.rows.enter(states)
+        queries, states = self.parallelism.enter(self.query_norm.of(self.queries)), self.parallelism.enter(states)
         q, k, v = (
             projected.unflatten(1, (-1, self.head_size))
             for projected in (self.q(queries), self.k(states + codes), self.v(states))
@@ -95,7 +95,7 @@ class Resampler(nn.Module):
         summaries = kernels_for(q).attention(
             q.repeat(len(grids), 1, 1), k, v, *bounds, False, self.head_size**-0.5, None
         )
-        return self.project(self.output_norm.of(self.rows.leave(self.output(summaries.flatten(1)))))
+        return self.project(self.output_norm.of(self.parallelism.leave(self.output(summaries.flatten(1)))))
 
     def _position_code(self, grid: Grid, device: torch.device) -> Tensor:
         y, x = send(patch_coordinates(grid, 1), device)[..., None] * send(

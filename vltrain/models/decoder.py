@@ -16,7 +16,7 @@ from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Batch
 from vltrain.models.heads import LanguageHead, ScoreConfig, ScoreHead
 from vltrain.parallel.mesh import Mesh
-from vltrain.parallel.sequence import rows_of
+from vltrain.parallel.sequence import parallelism_for
 from vltrain.parallel.shards import Split
 
 
@@ -80,16 +80,18 @@ class Decoder(nn.Module):
         slabs = () if features is None else features.index_select(0, batch.feature_rows).split(self.config.width, 1)
         x = self._embed(batch, slabs) if entering is None else entering
         rotation = self.config.rotary.at(batch.positions)
-        rows, routings = rows_of(x, self.group), {}
-        x = rows.divide(x)
+        parallelism, routings = parallelism_for(x, self.group), {}
+        x = parallelism.divide(x)
         for index in self.stage:
-            x, routing = self.layers[index](x, rows, rotation, context, adapters, index < recompute)
+            x, routing = self.layers[index](x, parallelism, rotation, context, adapters, index < recompute)
             if routing is not None:
                 routings[index] = routing
             if index + 1 < len(slabs):
                 blank = x.new_zeros(len(batch.tokens), self.config.width)
-                x = x + rows.divide(blank.index_copy(0, batch.media_rows, slabs[index + 1]))
-        return Decoded(self.norm.of(rows.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings)
+                x = x + parallelism.divide(blank.index_copy(0, batch.media_rows, slabs[index + 1]))
+        return Decoded(
+            self.norm.of(parallelism.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings
+        )
 
     def _embed(self, batch: Batch, slabs: Sequence[Tensor]) -> Tensor:
         x = self.embedding(batch.tokens)

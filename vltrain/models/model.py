@@ -150,19 +150,19 @@ class Model(nn.Module):
             copy.get_parameter(name).requires_grad_(parameter.requires_grad)
         return copy
 
-    def twin(self, read: Callable[[str], Tensor]) -> "Model":
-        """A frozen copy that needs only its tensor-parallel peers, with LoRA unmerged.
+    def inference_view(self, read: Callable[[str], Tensor]) -> "Model":
+        """A frozen copy without DeepSpeed's hooks. It needs only its tensor-parallel peers, with LoRA unmerged.
 
         `read` gives a parameter's value on this rank. Its storage is shared, unless it is one of the spread experts.
         """
-        twin = self.copy(Mesh(self.mesh.tensor))
+        view = self.copy(Mesh(self.mesh.tensor))
         for name, _ in self.named_parameters():
             experts = self.shard_of(name).experts
-            twin.set_parameter(name, experts.gather(read(name), 0) if experts else read(name))
+            view.set_parameter(name, experts.gather(read(name), 0) if experts else read(name))
         for path, linear in self.linears():
             if weight := linear.quantised:
                 spread = linear.experts
-                twin.set_parameter(
+                view.set_parameter(
                     f"{path}.weight", weight.of_experts(partial(spread.gather, dim=0)) if spread else weight
                 )
-        return twin
+        return view

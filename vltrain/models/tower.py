@@ -16,7 +16,7 @@ from vltrain.layers.norm import Norm
 from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Grid
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.parallel.sequence import rows_of
+from vltrain.parallel.sequence import parallelism_for
 from vltrain.parallel.shards import Split
 from vltrain.platform.transfer import send
 
@@ -84,15 +84,15 @@ class Tower(nn.Module):
                 PackedContext(lengths, causal=False),
             )
         rotation = config.rotary.at(send(positions, device)) if config.rotary else None
-        held, tapped = rows_of(x, self.group), []
-        x = held.divide(x)
+        parallelism, tapped = parallelism_for(x, self.group), []
+        x = parallelism.divide(x)
         for index, block in enumerate(self.layers):
             context = whole if index in config.unwindowed_layers else windowed
-            x, _ = block(x, held, rotation, context, (), index < recompute)
+            x, _ = block(x, parallelism, rotation, context, (), index < recompute)
             if index in config.taps:
                 tapped.append(x)
-        x = self.norm.of(x, held.divided_over) if config.final_norm else x
-        x = held.join(torch.cat([x, *tapped], 1) if tapped else x)
+        x = self.norm.of(x, parallelism.divided_over) if config.final_norm else x
+        x = parallelism.join(torch.cat([x, *tapped], 1) if tapped else x)
         return x.index_select(0, send(order.argsort(), device)) if config.window else x
 
 

@@ -10,13 +10,13 @@ from vltrain.parallel.mesh import ALONE, Group
 from vltrain.parallel.shards import Split
 
 
-def rows_of(x: Tensor, group: Group) -> "Rows":
+def parallelism_for(x: Tensor, group: Group) -> "TensorParallel":
     """Dividing saves what is kept for backward. Without one, it would only double the number of collectives."""
-    return DividedRows(group, len(x)) if group.size > 1 and torch.is_grad_enabled() else Rows(group)
+    return SequenceParallel(group, len(x)) if group.size > 1 and torch.is_grad_enabled() else TensorParallel(group)
 
 
 @dataclass(frozen=True)
-class Rows:
+class TensorParallel:
     """Every rank holds all rows of [T, width]."""
 
     group: Group
@@ -42,7 +42,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class DividedRows(Rows):
+class SequenceParallel(TensorParallel):
     """Sequence parallelism: each rank holds a run of the rows, and so does its share of the norms and residuals."""
 
     count: int

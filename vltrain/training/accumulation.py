@@ -14,7 +14,7 @@ from vltrain.training.distributed.out_of_memory import OutOfMemoryGuard
 from vltrain.training.distributed.world import World
 from vltrain.training.distributed.zero import Zero
 from vltrain.training.objective import Totals
-from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Accumulated(NamedTuple):
 class Accumulator:
     """Nothing in a step's passes waits for the device, so that the host can queue the next micro-batch meanwhile."""
 
-    def __init__(self, zero: Zero, encoder: MediaEncoder, setting: Setting, world: World) -> None:
+    def __init__(self, zero: Zero, encoder: MediaEncoder, setting: ExecutionPlan, world: World) -> None:
         self.zero, self.encoder, self.setting = zero, encoder, setting
         self._guard = OutOfMemoryGuard(world)
 
@@ -64,7 +64,7 @@ class Accumulator:
         flops = model_flops(self.setting.folder.config, self.setting.recipe, lengths, targets, self.encoder.patches)
         done.append(Accumulated(step, totals, flops))
 
-    def _safer(self, step: Step, ranks: list[int]) -> Setting:
+    def _safer(self, step: Step, ranks: list[int]) -> ExecutionPlan:
         what = f"step {step.number} ran out of memory on rank {', '.join(map(str, ranks))}"
         if not (safer := self.setting.safer()):
             raise UserError(

@@ -33,8 +33,8 @@ from vltrain.training.export.probes import Probe, Probing, probe_examples, probe
 from vltrain.training.monitors import Monitors
 from vltrain.training.monitors.terminal import ProgressDisplay
 from vltrain.training.objective import Objective, Totals
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import gathered_bytes
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preparation import RunInputs
 from vltrain.training.profiling import capacity_of, peak_memory, traced
 from vltrain.training.recipe.schema import Recipe
@@ -74,7 +74,9 @@ class Trainer:
         self.dtype = DTYPES[origin.dtype]
         capacity = min(world.gather(capacity_of(world.device)))
         gpu, nodes = world.on_first(lambda: (gpu_of(world.device), max(1, world.size // ranks_on_host())))
-        setting = Setting(recipe, source, world.size, world.device, self.dtype, inputs.train, capacity, gpu, nodes)
+        setting = ExecutionPlan(
+            recipe, source, world.size, world.device, self.dtype, inputs.train, capacity, gpu, nodes
+        )
         self.cache = FeatureCache(recipe.media.feature_cache_mb)
         shared_cache = self.cache if frozen_stages(recipe) == 2 else None
         held_out = inputs.validation
@@ -235,7 +237,7 @@ class Trainer:
         if not self.evaluator:
             return {}
         display.status("evaluating")
-        evaluation = self.evaluator(self.zero.model.twin(self.zero.read), self.tasks[-1])
+        evaluation = self.evaluator(self.zero.model.inference_view(self.zero.read), self.tasks[-1])
         self._record({"step": step, **{f"eval/{name}": value for name, value in evaluation.metrics.items()}})
         if self.world.rank == 0 and evaluation.rows:
             self.folder.write_generations(step, evaluation.rows)

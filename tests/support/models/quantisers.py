@@ -125,7 +125,7 @@ def nf4(weight):
 
 
 def nf4_twin(source, folder, wanted=PROJECTIONS):
-    """Matrix by matrix, since transformers leaves a mixture's experts unquantised."""
+    """Matrix by matrix, since transformers leaves an MoE's experts unquantised."""
     config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     return _each_matrix(source, folder, config, nf4, wanted)
 

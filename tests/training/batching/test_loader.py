@@ -16,7 +16,7 @@ from vltrain.inputs.media.images import ImageSource
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.training.batching.loader import MICRO_BATCHES_AHEAD, Loader
 from vltrain.training.distributed.world import ONE_PROCESS
-from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preparation import open_model, prepare
 from vltrain.training.tasks.losses import Supervised
 
@@ -33,7 +33,9 @@ def loader(tiny, tmp_path_factory):
     dataset = prepare(recipe(), folder := open_model(recipe())).train
 
     def loader(batch_size, tokens):
-        setting = Setting(recipe(micro_batch_tokens=tokens), folder, 1, ONE_PROCESS.device, torch.bfloat16, dataset)
+        setting = ExecutionPlan(
+            recipe(micro_batch_tokens=tokens), folder, 1, ONE_PROCESS.device, torch.bfloat16, dataset
+        )
         return Loader(dataset, dataset.plan(batch_size, 0), Supervised(), setting, FeatureCache(0), ONE_PROCESS)
 
     return loader

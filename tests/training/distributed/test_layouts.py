@@ -13,7 +13,7 @@ from tests.support.runs import FULL, LORA, assert_same_update, column, outcome, 
 from tests.support.samples import chat, noise, write_records
 from vltrain import UserError
 
-MIXTURES = [name for name in MODELS if "moe" in name]
+MOE_MODELS = [name for name in MODELS if "moe" in name]
 TEXTS = [chat(["Short?"], "x"), chat(["Long?"], "q" * 99), chat(["Some?"], "some words"), chat(["More?"], "far more")]
 # Five records in steps of four leave all ranks but one without a record in the second step.
 SETTINGS = {"batch_size": 4, "steps": 2, "micro_batch_tokens": 70, "max_grad_norm": 0.3}
@@ -36,7 +36,7 @@ def check(tiny, tmp_path_factory):
         folder, sees, has_idle = (
             tmp_path_factory.mktemp(name),
             name in VISION_MODELS,
-            name in MIXTURES and "qwen" in name,
+            name in MOE_MODELS and "qwen" in name,
         )
         model = with_an_idle_expert(tiny(name), folder / "model") if has_idle else tiny(name)
         first = chat([noise(64, 40), "What is it?"] if sees else ["What?"], "noise")  # only one rank has an image
@@ -45,7 +45,7 @@ def check(tiny, tmp_path_factory):
 
         def recipe(**parallel):
             recompute = {"activation_checkpointing": parallel.pop("recompute", False)}
-            settings = {**SETTINGS, **recompute, "router_aux_loss": 0.5 * (name in MIXTURES)}
+            settings = {**SETTINGS, **recompute, "router_aux_loss": 0.5 * (name in MOE_MODELS)}
             return recipe_for(model, data, tmp_path_factory.mktemp("run"), tune=tune, train=settings, parallel=parallel)
 
         alone = run(recipe())
@@ -90,14 +90,14 @@ def layouts(ranks, experts):
 @pytest.mark.parametrize("mode", ["full", "lora"])
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3", "qwen2_moe", "qwen3_vl_moe"])
 def test_every_layout(check, name, mode, ranks):
-    check(name, mode, ranks, layouts(ranks, (1, 2, 3, 4) if name in MIXTURES else (1,)))
+    check(name, mode, ranks, layouts(ranks, (1, 2, 3, 4) if name in MOE_MODELS else (1,)))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("mode", ["full", "lora"])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_on_four_ranks(check, name, mode):
-    check(name, mode, 4, [{"tensor": 2, "expert": 1 + (name in MIXTURES), "zero": zero} for zero in (1, 2, 3)])
+    check(name, mode, 4, [{"tensor": 2, "expert": 1 + (name in MOE_MODELS), "zero": zero} for zero in (1, 2, 3)])
 
 
 @pytest.mark.parametrize("targets", ["attention", "experts"])

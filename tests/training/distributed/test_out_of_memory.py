@@ -18,7 +18,7 @@ from vltrain import train
 from vltrain.layers.block import Block
 from vltrain.training.accumulation import Accumulator
 from vltrain.training.distributed.out_of_memory import is_out_of_memory
-from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
 RECORDS = [
     chat([noise(64, 40), "What is it?"], "noise"),
@@ -57,7 +57,7 @@ class FailingOperator(TorchDispatchMode):
 
 def train_with_failures(recipe, failures):
     """Steps 2 and 3 each fail so often: at a random operator, on a random rank or on two at once."""
-    real, safer, chance = Accumulator._passes, Setting.safer, random.Random(0)
+    real, safer, chance = Accumulator._passes, ExecutionPlan.safer, random.Random(0)
     operators, attempts = [], []
 
     def passes(self, loader, step, *rest):
@@ -70,7 +70,10 @@ def train_with_failures(recipe, failures):
         if fails:  # this step has fewer operators than the first
             raise torch.OutOfMemoryError
 
-    with patch.object(Accumulator, "_passes", passes), patch.object(Setting, "safer", lambda old: safer(old) or old):
+    with (
+        patch.object(Accumulator, "_passes", passes),
+        patch.object(ExecutionPlan, "safer", lambda old: safer(old) or old),
+    ):
         return train(recipe), attempts
 
 

@@ -45,7 +45,7 @@ def opened(browser, folder):
     return page
 
 
-def test_the_report_of_a_mixture(recipe, browser):
+def test_the_report_of_an_moe_model(recipe, browser):
     finished = run(recipe("qwen3_vl_moe", report=True))
     page = opened(browser, finished.folder)
     captions = " ".join(page.locator("figcaption").all_text_contents())

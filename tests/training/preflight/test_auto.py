@@ -18,9 +18,9 @@ from vltrain.errors import UserError
 from vltrain.platform.gpus import GPUS, gpu_named, peak_flops, recognise
 from vltrain.training.batching.cost import model_flops
 from vltrain.training.preflight.sizing.activations import activation_bytes
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import fits, plan_memory
 from vltrain.training.preflight.sizing.records import Records, Size, Steps
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.sizing.step_time import plan_time
 
 DENSE, MOE = "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-30B-A3B-Instruct"
@@ -32,7 +32,7 @@ def planned(reference):
     def base(name, device, ranks, capacity, size):
         folder, tune = ModelFolder(reference / "published" / name), {"lora": {"targets": ["attention"]}}
         recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, tune=tune if name == MOE else {})
-        return Setting(recipe, folder, ranks, torch.device(device), torch.bfloat16, size, capacity)
+        return ExecutionPlan(recipe, folder, ranks, torch.device(device), torch.bfloat16, size, capacity)
 
     def planned(name, capacity, device="cuda", ranks=8, size=(1024, 512), **train):
         return base(name, device, ranks, capacity, Size(*size)).changed(train={"batch_size": 128, **train})

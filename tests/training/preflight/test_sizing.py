@@ -32,9 +32,9 @@ from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.distributed.zero import Zero
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.preflight.sizing.activations import activation_bytes
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
 from vltrain.training.preflight.sizing.records import Size, Steps
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.sizing.traffic import plan_traffic
 from vltrain.training.preflight.tiny_model import TinyModelFolder
 from vltrain.training.tasks.losses import Supervised
@@ -131,7 +131,7 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
     settings["train"]["batch_size"] = RECORDS * ranks // layout.get("tensor", 1)
     recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, **settings)
     size = Size(LENGTH, LENGTH // 2, GRID[0] * GRID[1] * bool(folder.config.tower))
-    setting = Setting(recipe, folder, ranks, torch.device("cpu"), torch.bfloat16, size)
+    setting = ExecutionPlan(recipe, folder, ranks, torch.device("cpu"), torch.bfloat16, size)
     vars(setting)["steps"] = Steps(setting.records, setting.mesh.data.size, 0)  # as one micro-batch, even on a CPU
     ((start_up, peak, sent),) = run_ranks(1, dry_run, recipe, ranks, setting.recomputed_layers)
     weights, largest = plan_memory(setting).weights, 2 * max(each.elements for each in setting.parameters)
@@ -157,7 +157,7 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
 def test_a_cpu_takes_fewer_records_at_once_if_their_activations_are_large(reference, device, vision, ranks, expected):
     folder = ModelFolder(reference / "published/Qwen2.5-VL-7B-Instruct")
     recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, tune={"vision": vision})
-    setting = Setting(recipe, folder, ranks, torch.device(device), torch.bfloat16)
+    setting = ExecutionPlan(recipe, folder, ranks, torch.device(device), torch.bfloat16)
     assert list(map(len, setting.micro_batches([20] * 8, [1024] * 8))) == expected
 
 
@@ -166,7 +166,7 @@ def test_qlora_on_a_7b_model_is_planned_within_16_gb(reference):
     for quantize in (None, "nf4"):
         sections = {"data": {"train": "unread", "max_length": 4096}, "tune": {"quantize": quantize}}
         recipe = Recipe(model=folder.path, output="unused", **sections)
-        plans[quantize] = plan_memory(Setting(recipe, folder, 1, torch.device("cuda"), torch.bfloat16))
+        plans[quantize] = plan_memory(ExecutionPlan(recipe, folder, 1, torch.device("cuda"), torch.bfloat16))
     assert plans["nf4"].total < 0.9 * 16e9 < plans[None].total
     projections = 28 * 3584 * (2 * 3584 + 2 * 512 + 3 * 18944)
     assert plans[None].weights - plans["nf4"].weights == pytest.approx(projections * (16 - 4.5) / 8)
@@ -179,7 +179,7 @@ def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
     model = Weights(folder).load(torch.float32, torch.device("cpu"))
     tune = dict.fromkeys(model.components(), "full")
     recipe = Recipe(model=tiny(name), output="unused", data={"train": "unread"}, tune=tune)
-    plan = plan_memory(Setting(recipe, folder, 1, torch.device("cpu"), torch.float32))
+    plan = plan_memory(ExecutionPlan(recipe, folder, 1, torch.device("cpu"), torch.float32))
     assert plan.optimizer == 3 * plan.weights == 3 * sum(parameter.nbytes for parameter in model.parameters())
 
 

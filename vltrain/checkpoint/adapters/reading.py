@@ -161,40 +161,40 @@ class StoredAdapter:
             )
 
     def over(self, base: Model) -> Model:
-        """This rank's share, as a twin that has the base's storage for all that the adapter leaves alone."""
+        """This rank's share, as a view that has the base's storage for all that the adapter leaves alone."""
         decoder = replace(base.config.decoder, score=self.folder.config.decoder.score, tied=False)
-        twin, like = Model(replace(base.config, decoder=decoder), base.mesh), base.decoder.norm.weight
+        view, like = Model(replace(base.config, decoder=decoder), base.mesh), base.decoder.norm.weight
         self._check_range(like.dtype)
-        stored = stored_tensors(twin, self._names)  # which projections are fused depends on the layout
+        stored = stored_tensors(view, self._names)  # which projections are fused depends on the layout
         whole = [stored[target.name] for target in self._whole]
         replaced = _parameters_of(whole)
-        for name, shape in [(name, parameter.shape) for name, parameter in twin.named_parameters()]:
-            if twin.holds(name):
-                twin.set_parameter(name, like.new_zeros(shape) if name in replaced else base.value_of(name))
+        for name, shape in [(name, parameter.shape) for name, parameter in view.named_parameters()]:
+            if view.holds(name):
+                view.set_parameter(name, like.new_zeros(shape) if name in replaced else base.value_of(name))
         for target in whole:
-            for piece in (each for each in target.pieces if twin.holds(each.parameter)):
-                read_piece(twin.get_parameter(piece.parameter), target, piece, lambda key, at: self._tensors[key][at])
+            for piece in (each for each in target.pieces if view.holds(each.parameter)):
+                read_piece(view.get_parameter(piece.parameter), target, piece, lambda key, at: self._tensors[key][at])
         by_layer: dict[str, list[tuple[Piece, _Update]]] = defaultdict(list)
         for update in self._updates:
             for piece in stored[update.target.name].pieces:
                 by_layer[piece.parameter].append((piece, update))
         for weight, own in by_layer.items():
-            if twin.holds(weight):
-                _set_factors(twin, weight.removesuffix(".weight"), own, like)
-        return twin
+            if view.holds(weight):
+                _set_factors(view, weight.removesuffix(".weight"), own, like)
+        return view
 
 
 def _parameters_of(targets: Sequence[Stored]) -> set[str]:
     return {piece.parameter for target in targets for piece in target.pieces}
 
 
-def _set_factors(twin: Model, path: str, updates: Sequence[tuple[Piece, _Update]], like: Tensor) -> None:
+def _set_factors(view: Model, path: str, updates: Sequence[tuple[Piece, _Update]], like: Tensor) -> None:
     """Fused projections get one rank, the largest. What an adapter leaves out stays zero."""
-    linear, rank = cast(Linear, twin.get_submodule(path)), max(update.b.shape[-1] for _, update in updates)
+    linear, rank = cast(Linear, view.get_submodule(path)), max(update.b.shape[-1] for _, update in updates)
     linear.add_lora(Lora([[part] for part in linear.outputs], rank, 1.0))
     for leaf in ("lora_a", "lora_b"):
         value = like.new_zeros(linear.get_parameter(leaf).shape)
-        for placement in twin.placements(f"{path}.{leaf}"):
+        for placement in view.placements(f"{path}.{leaf}"):
             whole = torch.zeros(placement.shape)
             for piece, update in (each for each in updates if each[0].placement.part == placement.part):
                 own = whole if update.target.expert is None else whole[update.target.expert]
@@ -203,7 +203,7 @@ def _set_factors(twin: Model, path: str, updates: Sequence[tuple[Piece, _Update]
                 else:
                     own[..., : update.b.shape[-1]] = update.b.narrow(-2, piece.offset, own.shape[-2])
             value[placement.in_local.slices] = whole[placement.in_whole.slices]
-        twin.set_parameter(f"{path}.{leaf}", value)
+        view.set_parameter(f"{path}.{leaf}", value)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Runner:
         self.device, self.dtype = self.encoder.device, self.encoder.dtype
         self.kernels = kernels or kernels_for(model.decoder.norm.weight)
         self._encoders = {NO_ADAPTER.number: self.encoder}
-        self._twins: dict[int, dict[Linear, Linear]] = {NO_ADAPTER.number: {}}
+        self._adapted: dict[int, dict[Linear, Linear]] = {NO_ADAPTER.number: {}}
         self.expert_counts: Tensor | None = None  # [layers, experts], while recording
         self.make_pool(0)
 
@@ -98,15 +98,15 @@ class Runner:
         """From now on, in this pool. The ranks must all do so, or none."""
         self.graphs = DecodeGraphs(self.pool, max_length)
 
-    def add_adapter(self, number: int, twin: Model) -> None:
-        self._encoders[number] = MediaEncoder(twin, FeatureCache(0))
-        pairs = zip(self.model.linears(), twin.linears(), strict=True)
-        self._twins[number] = {ours: theirs for (_, ours), (_, theirs) in pairs if theirs.lora}
+    def add_adapter(self, number: int, view: Model) -> None:
+        self._encoders[number] = MediaEncoder(view, FeatureCache(0))
+        pairs = zip(self.model.linears(), view.linears(), strict=True)
+        self._adapted[number] = {ours: theirs for (_, ours), (_, theirs) in pairs if theirs.lora}
 
     def drop_adapter(self, number: int) -> None:
         if (encoder := self._encoders.pop(number, None)) and self.graphs:
             self.graphs.forget(encoder.model.decoder)
-        self._twins.pop(number, None)
+        self._adapted.pop(number, None)
 
     def run(self, work: Work) -> Tensor:
         return self.start(work)()
@@ -189,7 +189,7 @@ class Runner:
         runs, start = [], 0
         for number, segments in groupby(zip(numbers, accumulate(batch.lengths), strict=True), lambda each: each[0]):
             *_, (_, stop) = segments
-            runs.append((slice(start, stop), self._twins[number]))
+            runs.append((slice(start, stop), self._adapted[number]))
             start = stop
         return runs
 

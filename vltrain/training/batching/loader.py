@@ -22,7 +22,7 @@ from vltrain.training.batching.cost import shares_of
 from vltrain.training.batching.micro_batch import Example, MicroBatch, load_example
 from vltrain.training.distributed.buckets import MICRO_BATCHES_AHEAD
 from vltrain.training.distributed.world import World
-from vltrain.training.preflight.sizing.setting import Setting
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tasks.losses import Task
 
@@ -69,7 +69,7 @@ class Loader:
     """Every rank makes the same calls: for each of `steps`, `micro_batches` and then `skip_damaged`."""
 
     def __init__(
-        self, dataset: Dataset, plan: StepPlan, task: Task, setting: Setting, cache: FeatureCache, world: World
+        self, dataset: Dataset, plan: StepPlan, task: Task, setting: ExecutionPlan, cache: FeatureCache, world: World
     ) -> None:
         self.dataset, self.plan, self.task = dataset, plan, task
         self.setting, self.cache, self.world = setting, cache, world

@@ -16,8 +16,8 @@ from vltrain.platform.paths import typed_path
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.monitors import usable_monitors
 from vltrain.training.preflight.data_report import Faults, report_data, shown
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.verify import verify
 from vltrain.training.preparation import RunInputs, check_ranks, data_files, open_model, prepare
 from vltrain.training.recipe.schema import Recipe
@@ -114,7 +114,7 @@ def _ranks_and_nodes(recipe: Recipe, hardware: Hardware) -> tuple[int, int]:
     return ranks, next(nodes for nodes in range(-(-ranks // on_a_host), ranks + 1) if ranks % nodes == 0)
 
 
-def _setting(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> Setting:
+def _setting(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> ExecutionPlan:
     """On the GPUs that the user named, or else on this host."""
     ranks, nodes = _ranks_and_nodes(recipe, hardware)
     gpu, is_named = hardware.gpu, any(hardware)
@@ -125,4 +125,4 @@ def _setting(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware
     else:
         dtype, gpu = DTYPES[choose_dtype(recipe.train.dtype, torch.bfloat16, device).name], gpu_of(device)
         capacity = memory(device)[1] / (ranks if device.type == "cpu" else 1)
-    return Setting(recipe, folder, ranks, device, dtype, data, capacity, gpu, nodes)
+    return ExecutionPlan(recipe, folder, ranks, device, dtype, data, capacity, gpu, nodes)

@@ -9,7 +9,7 @@ from vltrain.training.preflight.sizing.memory import fits
 from vltrain.training.preflight.sizing.step_time import plan_time
 
 if TYPE_CHECKING:
-    from vltrain.training.preflight.sizing.setting import Setting
+    from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
 _USUAL_TOKENS = 4096  # on a CPU, and on a GPU whose memory isn't known
 _LENGTHS = [eighths << power for power in range(7, 13) for eighths in (8, 10, 12, 14)] + [65536]
@@ -24,38 +24,38 @@ class Choice(NamedTuple):
     failures: int = 0  # how often the run has been out of memory
 
 
-def choose(setting: "Setting") -> Choice:
+def choose(execution: "ExecutionPlan") -> Choice:
     """What the recipe says, and for `auto` the fastest that fits."""
-    asked, layers, capacity = setting.recipe.train.micro_batch_tokens, setting.asked_layers, setting.capacity
-    is_cpu, tokens = setting.device.type == "cpu", _USUAL_TOKENS if asked == "auto" else asked
+    asked, layers, capacity = execution.recipe.train.micro_batch_tokens, execution.asked_layers, execution.capacity
+    is_cpu, tokens = execution.device.type == "cpu", _USUAL_TOKENS if asked == "auto" else asked
     if asked != "auto" and layers is not None:
         return Choice(tokens, layers, "as the recipe says")
     if capacity is None:
-        usual = 0 if is_cpu else setting.depth
+        usual = 0 if is_cpu else execution.depth
         return Choice(tokens, usual if layers is None else layers, "the usual where the memory is not known")
-    lengths = _lengths(setting) if asked == "auto" and not is_cpu else [tokens]
-    counts = range(setting.depth + 1) if layers is None else range(layers, layers + 1)
-    if best := _fastest(setting, lengths, counts, fits):
+    lengths = _lengths(execution) if asked == "auto" and not is_cpu else [tokens]
+    counts = range(execution.depth + 1) if layers is None else range(layers, layers + 1)
+    if best := _fastest(execution, lengths, counts, fits):
         return best._replace(reason=f"by calculation the fastest that fits in {capacity / 1e9:.1f} GB")
     return Choice(lengths[0], counts[-1], f"the smallest, though by calculation it overfills {capacity / 1e9:.1f} GB")
 
 
-def _lengths(setting: "Setting") -> list[int]:
+def _lengths(execution: "ExecutionPlan") -> list[int]:
     """Below the longest record no memory is saved, and beyond a rank's whole share no time."""
-    least = setting.steps.largest[0]
-    most = max(least, min(setting.steps.most_in_a_share[0], _LENGTHS[-1]))
+    least = execution.steps.largest[0]
+    most = max(least, min(execution.steps.most_in_a_share[0], _LENGTHS[-1]))
     return sorted({least, most, *(each for each in _LENGTHS if least < each < most)})
 
 
 def _fastest(
-    setting: "Setting", lengths: Iterable[int], counts: range, is_small: Callable[["Setting"], bool]
+    execution: "ExecutionPlan", lengths: Iterable[int], counts: range, is_small: Callable[["ExecutionPlan"], bool]
 ) -> Choice | None:
     """Each length takes the fewest layers that it needs. Of those that are equally fast, the first wins."""
     found = []
     for tokens in lengths:
-        base = setting.using(Choice(tokens, 0))
+        base = execution.using(Choice(tokens, 0))
 
-        def is_enough(layers: int, base: "Setting" = base) -> bool:
+        def is_enough(layers: int, base: "ExecutionPlan" = base) -> bool:
             return is_small(base.using(Choice(base.micro_batch_tokens, layers)))
 
         if (at := 0 if is_enough(counts[0]) else bisect_left(counts, True, key=is_enough)) < len(counts):
@@ -63,39 +63,39 @@ def _fastest(
     return min(found, key=lambda each: round(plan_time(each).on_a_slow_host, 9)).choice if found else None
 
 
-def safer(setting: "Setting") -> Choice | None:
+def safer(execution: "ExecutionPlan") -> Choice | None:
     """Neither value ever becomes bolder, and after four tries at most nothing is left."""
-    now, depth, steps = setting.choice, setting.depth, setting.steps
+    now, depth, steps = execution.choice, execution.depth, execution.steps
 
-    def sizes(each: "Setting") -> tuple[float, float]:
+    def sizes(each: "ExecutionPlan") -> tuple[float, float]:
         """A long run's bound may be far above the micro-batch that failed, so that of the steps seen must fall too."""
         return activation_bytes(each), activation_bytes(each, each.steps.seen_load(each.micro_batch_tokens))
 
-    def within(share: float) -> Callable[["Setting"], bool]:
+    def within(share: float) -> Callable[["ExecutionPlan"], bool]:
         return lambda each: all(new <= share * old for new, old in zip(sizes(each), before, strict=True))
 
-    before, longest = sizes(setting), min(now.tokens, setting.load.tokens)
-    lengths = sorted({longest, *(each for each in _lengths(setting) if each < longest)})
+    before, longest = sizes(execution), min(now.tokens, execution.load.tokens)
+    lengths = sorted({longest, *(each for each in _lengths(execution) if each < longest)})
     best = None
     if now.failures < len(_SHRINKING):
-        best = _fastest(setting, lengths, range(now.layers, depth + 1), within(_SHRINKING[now.failures]))
-    best = best or _fastest(setting, lengths[:1], range(depth, depth + 1), within(0.98))
-    may_pack = steps.most_records > 1 and now.tokens >= 2 * setting.records.sizes[0].min()
+        best = _fastest(execution, lengths, range(now.layers, depth + 1), within(_SHRINKING[now.failures]))
+    best = best or _fastest(execution, lengths[:1], range(depth, depth + 1), within(0.98))
+    may_pack = steps.most_records > 1 and now.tokens >= 2 * execution.records.sizes[0].min()
     if not best and (now.layers < depth or may_pack):
         best = Choice(1, depth)
     return best and best._replace(reason="larger settings ran out of memory", failures=now.failures + 1)
 
 
-def small_batch_warning(setting: "Setting") -> str | None:
-    batch_size, ranks = setting.recipe.train.batch_size, setting.mesh.data.size
+def small_batch_warning(execution: "ExecutionPlan") -> str | None:
+    batch_size, ranks = execution.recipe.train.batch_size, execution.mesh.data.size
     if batch_size < ranks:
         return f"{ranks - batch_size} data-parallel rank(s) get no record in a step. Raise train.batch_size."
-    if setting.device.type == "cpu" or (time := plan_time(setting)).host <= time.device:
+    if execution.device.type == "cpu" or (time := plan_time(execution)).host <= time.device:
         return None
-    larger, per_token = batch_size, time.total / setting.share.tokens
+    larger, per_token = batch_size, time.total / execution.share.tokens
     best, least = None, per_token / _WORTH_DOUBLING
     while (larger := 2 * larger) <= _LARGEST_BATCH:
-        tried = setting.changed(train={"batch_size": larger})
+        tried = execution.changed(train={"batch_size": larger})
         if (then := plan_time(tried)).total / tried.share.tokens > least:
             break
         best, least = (

@@ -17,7 +17,7 @@ from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tuning import adds_gradients_in_place, frozen_stages
 
 if TYPE_CHECKING:
-    from vltrain.training.preflight.sizing.setting import Setting
+    from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
 # On a CPU the interpreter with its libraries loaded; on a GPU the CUDA context, and cuBLAS's and NCCL's buffers.
 RUNTIME_BYTES = {"cpu": 1.1e9, "cuda": 1.5e9}
@@ -56,13 +56,13 @@ class Memory:
         return self.tensors + self.runtime + sum(self.host) * self.is_cpu
 
 
-def fits(setting: "Setting") -> bool:
-    return setting.capacity is None or plan_memory(setting).total <= USABLE_SHARE * setting.capacity
+def fits(execution: "ExecutionPlan") -> bool:
+    return execution.capacity is None or plan_memory(execution).total <= USABLE_SHARE * execution.capacity
 
 
-def plan_memory(setting: "Setting") -> Memory:
-    layout, size, buckets = setting.recipe.parallel, setting.dtype.itemsize, setting.buckets
-    stage, held, is_cpu = layout.zero, setting.parameters, setting.device.type == "cpu"
+def plan_memory(execution: "ExecutionPlan") -> Memory:
+    layout, size, buckets = execution.recipe.parallel, execution.dtype.itemsize, execution.buckets
+    stage, held, is_cpu = layout.zero, execution.parameters, execution.device.type == "cpu"
     trained = [each for each in held if each.is_trained]
     whole = sum(each.copies * each.elements for each in trained)
     own = sum(each.copies * each.elements / each.replicas for each in trained)
@@ -77,40 +77,40 @@ def plan_memory(setting: "Setting") -> Memory:
     largest = max(each.elements for each in trained)
     one_gradient = largest * (size + 4 * (stage == 1 and size < 4))  # stage 1 widens it before adding it
     in_backward: float = size * buckets.gradients * 2 + max(one_gradient, head.is_trained * head.elements * (4 + size))
-    sums_apart = size == 4 and not adds_gradients_in_place(setting.recipe, setting.mesh)  # a tensor per parameter
-    if stage == 2 and sums_apart and setting.load.micro_batches > 1:
+    sums_apart = size == 4 and not adds_gradients_in_place(execution.recipe, execution.mesh)  # a tensor per parameter
+    if stage == 2 and sums_apart and execution.load.micro_batches > 1:
         in_backward += 4 * own  # a micro-batch's gradient stands beside the sum so far
-    if stage == 3 and setting.mesh.data.size > 1:
+    if stage == 3 and execution.mesh.data.size > 1:
         in_backward += size * max(3 * buckets.prefetch, head.elements + buckets.prefetch)
     # A quantised weight is decoded for the length of a product.
     in_backward += max((size * each.elements for each in held if each.bytes < size * each.elements), default=0)
     # DeepSpeed takes each parameter's norm in float64, and copies the gradients into one float32 tensor.
     copied = {1: own * 4, 2: own * 4 * sums_apart, 3: 4 * min(own, buckets.update + largest)}
     widened = max(each.elements / each.replicas for each in trained)
-    widened = widened if layout.offload else min(widened, norm_piece(setting.device))
+    widened = widened if layout.offload else min(widened, norm_piece(execution.device))
     in_update = max(8 * widened, copied[stage] * (not layout.offload))
-    in_evaluation = _gathered(held, setting.recipe) * bool(setting.recipe.data.validation)
+    in_evaluation = _gathered(held, execution.recipe) * bool(execution.recipe.data.validation)
 
-    activations = activation_bytes(setting)
+    activations = activation_bytes(execution)
     buffers = max(in_backward, in_update - activations, in_evaluation - activations / 2)
     optimizer, offloaded = (0, (16 + size) * own) if is_offloaded else (12 * own, 0)
-    host = HostMemory(_loaded_bytes(setting), _cached_bytes(setting), offloaded, _CUDA_PROCESS_BYTES * (not is_cpu))
+    host = HostMemory(_loaded_bytes(execution), _cached_bytes(execution), offloaded, _CUDA_PROCESS_BYTES * (not is_cpu))
     runtime = RUNTIME_BYTES["cpu" if is_cpu else "cuda"]
     return Memory(weights, gradients, optimizer, activations, buffers, runtime, host, is_cpu)
 
 
-def _loaded_bytes(setting: "Setting") -> float:
-    return pixel_bytes(setting, min((1 + MICRO_BATCHES_AHEAD) * setting.load.patches, setting.steps.all_patches))
+def _loaded_bytes(execution: "ExecutionPlan") -> float:
+    return pixel_bytes(execution, min((1 + MICRO_BATCHES_AHEAD) * execution.load.patches, execution.steps.all_patches))
 
 
-def _cached_bytes(setting: "Setting") -> float:
-    config, stages = setting.folder.config, frozen_stages(setting.recipe)
+def _cached_bytes(execution: "ExecutionPlan") -> float:
+    config, stages = execution.folder.config, frozen_stages(execution.recipe)
     if not config.tower or not stages:
         return 0
     of_tower = config.tower.width * (1 + len(config.tower.taps))
     per_patch = of_tower if stages == 1 else config.feature_width / patches_per_token(config)
-    features = min(setting.steps.all_patches, setting.steps.distinct_patches) * per_patch * setting.dtype.itemsize
-    return min(features, setting.recipe.media.feature_cache_mb * 2**20)
+    features = min(execution.steps.all_patches, execution.steps.distinct_patches) * per_patch * execution.dtype.itemsize
+    return min(features, execution.recipe.media.feature_cache_mb * 2**20)
 
 
 def gathered_bytes(skeleton: Model, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype) -> float:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from vltrain.errors import UserError
 from vltrain.platform.device import dtype_name
 from vltrain.training.batching.cost import model_flops
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import USABLE_SHARE, fits, plan_memory
 from vltrain.training.preflight.sizing.search import best_layout, overrides, spans_hosts
-from vltrain.training.preflight.sizing.setting import Setting
 from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.preflight.sizing.traffic import plan_traffic
 from vltrain.training.run.state import KINDS
@@ -28,37 +28,37 @@ def _duration(seconds: float) -> str:
     return f"{seconds / length:,.1f} {unit}" if length else f"{seconds:.3g} s"
 
 
-def report_plan(setting: Setting) -> None:
-    _report_parameters(setting)
-    report_layout(setting)
+def report_plan(execution: ExecutionPlan) -> None:
+    _report_parameters(execution)
+    report_layout(execution)
 
 
-def _report_parameters(setting: Setting) -> None:
-    whole = setting.changed(parallel={"tensor": 1, "expert": 1}).parameters
+def _report_parameters(execution: ExecutionPlan) -> None:
+    whole = execution.changed(parallel={"tensor": 1, "expert": 1}).parameters
     total, trained = (
         sum(each.copies * each.elements for each in whole if each.is_trained or not only) for only in (False, True)
     )
-    settings, size = setting.recipe.train, 4 * len(KINDS) * trained
+    settings, size = execution.recipe.train, 4 * len(KINDS) * trained
     print(f"\nTrainable parameters: {trained:,} of {total:,} ({trained / total:.2%}).")
     kept = ""
-    if steps := _known_steps(setting):
+    if steps := _known_steps(execution):
         count = min(-(-steps // settings.save_every), settings.keep_last or steps)
         kept = f", and {_size(count * size)} for the {count:,} that the run keeps" * (count > 1)
     print(f"Disk per checkpoint: {_size(size)}{kept}.")
 
 
-def _known_steps(setting: Setting) -> int | None:
-    return setting.records.steps if setting.data else setting.recipe.train.steps
+def _known_steps(execution: ExecutionPlan) -> int | None:
+    return execution.records.steps if execution.data else execution.recipe.train.steps
 
 
-def report_layout(setting: Setting) -> None:
-    layout, load, plan = setting.recipe.parallel, setting.load, plan_memory(setting)
+def report_layout(execution: ExecutionPlan) -> None:
+    layout, load, plan = execution.recipe.parallel, execution.load, plan_memory(execution)
     print(
-        f"\nMemory per rank, calculated for {setting.ranks} {setting.device.type.upper()} rank(s)"
-        f"{f' on {setting.nodes} hosts' * (setting.nodes > 1)} in {dtype_name(setting.dtype)}: "
+        f"\nMemory per rank, calculated for {execution.ranks} {execution.device.type.upper()} rank(s)"
+        f"{f' on {execution.nodes} hosts' * (execution.nodes > 1)} in {dtype_name(execution.dtype)}: "
         f"tensor {layout.tensor}, expert {layout.expert}, ZeRO {layout.zero}{', offload' * layout.offload}."
     )
-    source = "that the data can make" if setting.data else "that the recipe allows"
+    source = "that the data can make" if execution.data else "that the recipe allows"
     largest = f"{load.tokens:,} tokens{f' and {load.patches:,} patches' * bool(load.patches)}"
     rows = {name: getattr(plan, name) for name in ("weights", "gradients", "optimizer", "activations", "buffers")}
     rows |= {"runtime": plan.runtime, **({"media": sum(plan.host)} if plan.is_cpu else {}), "total": plan.total}
@@ -66,8 +66,8 @@ def report_layout(setting: Setting) -> None:
     for name, size in rows.items():
         if size or name != "media":
             print(f"  {name:<12}{_gigabytes(size):>12}  {notes.get(name, '')}".rstrip())
-    print(setting)
-    per_host = setting.ranks // setting.nodes
+    print(execution)
+    per_host = execution.ranks // execution.nodes
     if plan.is_cpu:
         print(f"Host memory: {_gigabytes(per_host * plan.total)} for {per_host} rank(s).")
         print("Time is calculated only for GPUs. Name one, as in --gpu h100.")
@@ -75,24 +75,24 @@ def report_layout(setting: Setting) -> None:
     names = ("the loader's pixels", "the feature cache", "the offloaded optimizer", "the process")
     parts = ", ".join(f"{_size(size)} for {name}" for name, size in zip(names, plan.host, strict=True) if size)
     print(f"Host memory: {_gigabytes(per_host * sum(plan.host))} for {per_host} rank(s). Each takes {parts}.")
-    _report_time(setting)
+    _report_time(execution)
 
 
-def _report_time(setting: Setting) -> None:
-    time, share, gpu, steps = plan_time(setting), setting.share, setting.assumed_gpu, _known_steps(setting)
-    sizes, seen_steps = setting.steps.seen()
-    flops = model_flops(setting.folder.config, setting.recipe, sizes[0].tolist(), *sizes[1:].sum(1).tolist())
-    per_gpu = 1 / (seen_steps * time.total * setting.ranks)
+def _report_time(execution: ExecutionPlan) -> None:
+    time, share, gpu, steps = plan_time(execution), execution.share, execution.assumed_gpu, _known_steps(execution)
+    sizes, seen_steps = execution.steps.seen()
+    flops = model_flops(execution.folder.config, execution.recipe, sizes[0].tolist(), *sizes[1:].sum(1).tolist())
+    per_gpu = 1 / (seen_steps * time.total * execution.ranks)
     whole_run = f", and {_duration(steps * time.total)} for the run's {steps:,} step(s)" if steps else ""
     print(
-        f"\nTime, calculated for {gpu.name}{'' if setting.gpu else ' (name yours with --gpu)'} and not measured: "
+        f"\nTime, calculated for {gpu.name}{'' if execution.gpu else ' (name yours with --gpu)'} and not measured: "
         f"{_duration(time.total)} per step{whole_run}, without evaluation and saving."
     )
     print(
         f"That is {sizes[0].sum() * per_gpu:,.0f} tokens/s per GPU, "
-        f"and {flops * per_gpu / gpu.peak(setting.dtype):.0%} of its peak."
+        f"and {flops * per_gpu / gpu.peak(execution.dtype):.0%} of its peak."
     )
-    sent = plan_traffic(setting)
+    sent = plan_traffic(execution)
     rows = {
         "compute": (time.compute, f"{share.tokens:,.0f} tokens in {share.micro_batches:.3g} micro-batch(es)"),
         "collectives": (time.collectives, f"a rank sends {_size(sent.tensor + sent.expert)} of activations"),
@@ -105,58 +105,58 @@ def _report_time(setting: Setting) -> None:
             print(f"  {name:<12}{seconds * 1e3:>9,.0f} ms  {note}".rstrip())
 
 
-def report_fit(setting: Setting) -> None:
+def report_fit(execution: ExecutionPlan) -> None:
     """A layout that doesn't fit is an error."""
-    tensor = setting.recipe.parallel.tensor
-    if is_across := setting.nodes > 1 and spans_hosts(setting, tensor):
+    tensor = execution.recipe.parallel.tensor
+    if is_across := execution.nodes > 1 and spans_hosts(execution, tensor):
         print(
-            f"parallel.tensor is {tensor}, but a host has {setting.ranks // setting.nodes} rank(s), so tensor "
+            f"parallel.tensor is {tensor}, but a host has {execution.ranks // execution.nodes} rank(s), so tensor "
             "parallelism would cross between hosts, which is slow. Keep it within one."
         )
-    if not setting.capacity:
+    if not execution.capacity:
         print("Give --gpu or --gpu-memory to learn whether it fits.")
-    elif setting.device.type == "cpu" and not fits(setting):  # it is likely meant for another machine
+    elif execution.device.type == "cpu" and not fits(execution):  # it is likely meant for another machine
         print("That is too much for this host. Give --gpus and --gpu to plan for another.")
-    elif not fits(setting):
+    elif not fits(execution):
         raise UserError(
-            f"this layout needs {_gigabytes(plan_memory(setting).total)} on each rank, and so does not fit in "
-            f"{USABLE_SHARE:.0%} of {_gigabytes(setting.capacity)}.{_cure(setting)}"
+            f"this layout needs {_gigabytes(plan_memory(execution).total)} on each rank, and so does not fit in "
+            f"{USABLE_SHARE:.0%} of {_gigabytes(execution.capacity)}.{_cure(execution)}"
         )
     else:
-        print(f"It fits in {_gigabytes(setting.capacity)}.")
-        if warning := setting.small_batch_warning():
+        print(f"It fits in {_gigabytes(execution.capacity)}.")
+        if warning := execution.small_batch_warning():
             print(warning)
-        if setting.device.type != "cpu" and (best := best_layout(setting)):
-            gain = plan_time(setting).total / plan_time(best).total
+        if execution.device.type != "cpu" and (best := best_layout(execution)):
+            gain = plan_time(execution).total / plan_time(best).total
             if gain >= _CLEARLY_FASTER or is_across:
-                print(f"By calculation, this is {gain:.1f} times as fast: {' '.join(overrides(setting, best))}")
+                print(f"By calculation, this is {gain:.1f} times as fast: {' '.join(overrides(execution, best))}")
 
 
-def _cure(setting: Setting) -> str:
+def _cure(execution: ExecutionPlan) -> str:
     """It ends with overrides, if any help."""
-    best, lines = best_layout(setting), []
+    best, lines = best_layout(execution), []
     if not best:
-        lines.append(f" No layout on {setting.ranks} rank(s) does.")
-    cheaper = [(name, found) for name, other in _cheaper_tunings(setting) if (found := best_layout(other))]
+        lines.append(f" No layout on {execution.ranks} rank(s) does.")
+    cheaper = [(name, found) for name, other in _cheaper_tunings(execution) if (found := best_layout(other))]
     if not best and not cheaper:
-        return f"{lines[0]} Try {', or '.join(_other_savings(setting))}."
+        return f"{lines[0]} Try {', or '.join(_other_savings(execution))}."
     if not best:
         (name, best), *cheaper = cheaper
         lines.append(f" {name} does, though it changes the result.")
     for name, other in cheaper:
-        lines.append(f"\n{name}, which changes the result, fits too: {' '.join(overrides(setting, other))}")
+        lines.append(f"\n{name}, which changes the result, fits too: {' '.join(overrides(execution, other))}")
     report_layout(best)
-    return f"{''.join(lines)}\nThis one fits: {' '.join(overrides(setting, best))}"
+    return f"{''.join(lines)}\nThis one fits: {' '.join(overrides(execution, best))}"
 
 
-def _cheaper_tunings(setting: Setting) -> Iterator[tuple[str, Setting]]:
-    tune = setting.recipe.tune
+def _cheaper_tunings(execution: ExecutionPlan) -> Iterator[tuple[str, ExecutionPlan]]:
+    tune = execution.recipe.tune
     to_lora = {name: "lora" for name in ("vision", "language") if getattr(tune, name) == "full"}
     tunings = {"LoRA": to_lora} if to_lora else {}
-    if not setting.is_quantised:
+    if not execution.is_quantised:
         tunings["QLoRA"] = {**to_lora, "quantize": "nf4"}
     for name, changes in tunings.items():
-        other = setting.changed(tune=changes)
+        other = execution.changed(tune=changes)
         try:
             _ = other.skeleton
         except UserError:  # tune.lora.targets match nothing
@@ -164,13 +164,13 @@ def _cheaper_tunings(setting: Setting) -> Iterator[tuple[str, Setting]]:
         yield name, other
 
 
-def _other_savings(setting: Setting) -> Iterator[str]:
-    recipe = setting.recipe
+def _other_savings(execution: ExecutionPlan) -> Iterator[str]:
+    recipe = execution.recipe
     yield "more GPUs or larger ones"
-    if setting.folder.config.experts and recipe.tune.language == "lora" and "experts" in recipe.tune.lora.targets:
+    if execution.folder.config.experts and recipe.tune.language == "lora" and "experts" in recipe.tune.lora.targets:
         yield "tune.lora.targets without experts"
-    if setting.trains_tower:
+    if execution.trains_tower:
         yield "a frozen tower"
-    yield "shorter records" if setting.data else "a lower data.max_length"
-    if recipe.data.validation and setting.ranks > 1:
+    yield "shorter records" if execution.data else "a lower data.max_length"
+    if recipe.data.validation and execution.ranks > 1:
         yield "no data.validation, for which each rank gathers the weights"

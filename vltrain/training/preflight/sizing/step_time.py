@@ -15,7 +15,7 @@ from vltrain.training.preflight.sizing.stacks import Layer
 from vltrain.training.preflight.sizing.traffic import plan_traffic, zero_traffic
 
 if TYPE_CHECKING:
-    from vltrain.training.preflight.sizing.setting import Setting
+    from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
 _TO_HOST = 20e9  # bytes a second, for an offloaded optimizer
 _HOST_UPDATE = 3e8  # parameters a second, of Adam on a rank's share of the cores
@@ -67,25 +67,29 @@ class StepTime(NamedTuple):
         return max(self.device, _SLOW_HOST * self.host) + self.update
 
 
-def plan_time(setting: "Setting") -> StepTime:
-    share, rates, recomputed = setting.share, Rates.of(setting.assumed_gpu, setting.dtype), setting.recomputed_layers
-    count, tower = share.micro_batches, setting.folder.config.tower
-    forwards = 1 + runs_reference(setting.recipe)
-    decoder = _Stack(setting, rates, share.tokens / count, share.keys, setting.is_quantised)
-    costs = [count * each for each in decoder.costs(setting.decoder_layers, recomputed, forwards, 1)]
+def plan_time(execution: "ExecutionPlan") -> StepTime:
+    share, rates, recomputed = (
+        execution.share,
+        Rates.of(execution.assumed_gpu, execution.dtype),
+        execution.recomputed_layers,
+    )
+    count, tower = share.micro_batches, execution.folder.config.tower
+    forwards = 1 + runs_reference(execution.recipe)
+    decoder = _Stack(execution, rates, share.tokens / count, share.keys, execution.is_quantised)
+    costs = [count * each for each in decoder.costs(execution.decoder_layers, recomputed, forwards, 1)]
     if tower and share.patches:
-        runs = count if setting.trains_tower else max(count, share.patches / patches_per_pass(setting.device))
+        runs = count if execution.trains_tower else max(count, share.patches / patches_per_pass(execution.device))
         whole = len(tower.unwindowed_layers) / tower.depth if tower.window else 1
         view = min(share.view, 4096)  # a larger record likely has several
         stack = _Stack(
-            setting, rates, share.patches / runs, whole * view + (1 - whole) * (tower.window or 0) ** 2, False
+            execution, rates, share.patches / runs, whole * view + (1 - whole) * (tower.window or 0) ** 2, False
         )
-        more = stack.costs(setting.tower_layers, recomputed * setting.trains_tower, 1, setting.trains_tower)
+        more = stack.costs(execution.tower_layers, recomputed * execution.trains_tower, 1, execution.trains_tower)
         costs = [each + runs * other for each, other in zip(costs, more, strict=True)]
     compute, calls, host = costs
-    compute += _head_seconds(setting, rates)
-    zero, update, hooks = _zero_seconds(setting, rates)
-    collectives = calls * PER_COLLECTIVE + _layers_traffic_seconds(setting, rates)
+    compute += _head_seconds(execution, rates)
+    zero, update, hooks = _zero_seconds(execution, rates)
+    collectives = calls * PER_COLLECTIVE + _layers_traffic_seconds(execution, rates)
     return StepTime(compute, collectives, zero, update, host, hooks)
 
 
@@ -97,7 +101,7 @@ def tiled_rows(rows: float, experts: int, size: int) -> float:
 class _Stack(NamedTuple):
     """One pass through the decoder's or the tower's layers."""
 
-    setting: "Setting"
+    execution: "ExecutionPlan"
     rates: Rates
     tokens: float
     keys: float  # for each query
@@ -134,7 +138,7 @@ class _Stack(NamedTuple):
         if dense:
             inner, gated = dense.down.inputs.local, dense.config.gated
             forward, backward = forward + (2 + gated) * inner, backward + (3 + 2 * gated) * inner
-        per_element = self.tokens * self.setting.dtype.itemsize / rates.memory
+        per_element = self.tokens * self.execution.dtype.itemsize / rates.memory
         attending = 4 * self.tokens * min(self.keys, config.window or self.keys) * q / rates.attention
         products = {each: self._linear(each, top_k, each is last) for each in linears}
         starting = (6 + 4 * bool(top_k)) * PER_KERNEL
@@ -146,7 +150,7 @@ class _Stack(NamedTuple):
 
     def _linear(self, linear: Linear, top_k: int, is_last: bool) -> Passes:
         *stack, outputs, inputs = linear.shape
-        rates, size, experts = self.rates, self.setting.dtype.itemsize, stack[0] if stack else 1
+        rates, size, experts = self.rates, self.execution.dtype.itemsize, stack[0] if stack else 1
         rows, rate = (self.tokens * top_k, rates.grouped) if stack else (self.tokens, rates.matmul)
         weights = outputs * inputs * experts
         moved = size * (weights + rows * (inputs + outputs))
@@ -184,55 +188,55 @@ class _Stack(NamedTuple):
         counted = [
             (1, _HOST_BLOCK),
             (is_moe, _HOST_MOE),
-            (is_moe and self.setting.mesh.expert.size > 1, _HOST_DISPATCH),
+            (is_moe and self.execution.mesh.expert.size > 1, _HOST_DISPATCH),
             (sum(2 if each.experts else 1 for each in linears if each.lora), _HOST_LORA),
             (_HOST_COLLECTIVE, calls),
         ]
         return Passes(*(sum(count * each[side] for count, each in counted) for side in (0, 1)))
 
 
-def _head_seconds(setting: "Setting", rates: Rates) -> float:
-    if setting.recipe.scores:
+def _head_seconds(execution: "ExecutionPlan", rates: Rates) -> float:
+    if execution.recipe.scores:
         return 0
-    decoder, share, size = setting.skeleton.decoder, setting.share, setting.dtype.itemsize
+    decoder, share, size = execution.skeleton.decoder, execution.share, execution.dtype.itemsize
     columns, is_trained = decoder.embedding.vocabulary.local, decoder.head.weight.requires_grad
-    products = 2 + is_trained + (setting.recipe.task == "dpo") + runs_reference(setting.recipe)
+    products = 2 + is_trained + (execution.recipe.task == "dpo") + runs_reference(execution.recipe)
     # A trained head sums each chunk's gradient in float32.
-    sums = share.targets / rows_per_chunk(columns, setting.device.type) + 2 * share.micro_batches
+    sums = share.targets / rows_per_chunk(columns, execution.device.type) + 2 * share.micro_batches
     moved = 3 * size * share.targets + is_trained * sums * (8 + size) * decoder.config.width
     return columns * (2 * products * share.targets * decoder.config.width / rates.matmul + moved / rates.memory)
 
 
-def _on_a_host(setting: "Setting", ranks: int, stride: int) -> int:
+def _on_a_host(execution: "ExecutionPlan", ranks: int, stride: int) -> int:
     """Of a group's ranks, which lie `stride` apart. Tensor-parallel peers are neighbours, and experts' come next."""
-    per_host = setting.ranks // setting.nodes
-    is_within = setting.nodes == 1 or per_host % (ranks * stride) == 0
+    per_host = execution.ranks // execution.nodes
+    is_within = execution.nodes == 1 or per_host % (ranks * stride) == 0
     return ranks if is_within else max(1, min(ranks - 1, per_host // stride))
 
 
-def _ring_rate(setting: "Setting", rates: Rates, ranks: int, stride: int) -> float:
+def _ring_rate(execution: "ExecutionPlan", rates: Rates, ranks: int, stride: int) -> float:
     """Between hosts, a ring uses the network cards of all its ranks."""
-    near = _on_a_host(setting, ranks, stride)
+    near = _on_a_host(execution, ranks, stride)
     return rates.link if near == ranks else min(rates.link, near * BETWEEN_HOSTS)
 
 
-def _layers_traffic_seconds(setting: "Setting", rates: Rates) -> float:
-    sent, tensor, expert = plan_traffic(setting), setting.mesh.tensor.size, setting.mesh.expert.size
-    far = (expert - _on_a_host(setting, expert, tensor)) / max(1, expert - 1)
+def _layers_traffic_seconds(execution: "ExecutionPlan", rates: Rates) -> float:
+    sent, tensor, expert = plan_traffic(execution), execution.mesh.tensor.size, execution.mesh.expert.size
+    far = (expert - _on_a_host(execution, expert, tensor)) / max(1, expert - 1)
     per_routed_byte = max((1 - far) / rates.link, far / BETWEEN_HOSTS)
-    return sent.tensor / _ring_rate(setting, rates, tensor, 1) + sent.expert * per_routed_byte
+    return sent.tensor / _ring_rate(execution, rates, tensor, 1) + sent.expert * per_routed_byte
 
 
-def _zero_seconds(setting: "Setting", rates: Rates) -> tuple[float, float, float]:
+def _zero_seconds(execution: "ExecutionPlan", rates: Rates) -> tuple[float, float, float]:
     """The device's in the micro-batches, the update's, and the host's."""
-    layout, held, count = setting.recipe.parallel, setting.parameters, setting.share.micro_batches
-    trained, size = [each for each in held if each.is_trained], setting.dtype.itemsize
+    layout, held, count = execution.recipe.parallel, execution.parameters, execution.share.micro_batches
+    trained, size = [each for each in held if each.is_trained], execution.dtype.itemsize
     own = sum(each.copies * each.elements / each.replicas for each in trained)
     whole = sum(each.copies * each.elements for each in trained)
     device = count * (2 * size * whole + 8 * (whole if layout.zero == 1 else own)) / rates.memory
     for each in held:
         stride = layout.tensor * (layout.expert if each.is_spread else 1)
-        device += zero_traffic(setting, each) / _ring_rate(setting, rates, each.replicas, stride)
+        device += zero_traffic(execution, each) / _ring_rate(execution, rates, each.replicas, stride)
     update = own * 60 / rates.memory  # the norm, clipping and Adam
     if layout.offload:
         update = own * (4 * (count if layout.zero > 1 else 1) + size) / _TO_HOST + own / _HOST_UPDATE

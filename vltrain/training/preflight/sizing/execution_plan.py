@@ -30,7 +30,7 @@ _OF_THE_MODEL = ("mesh", "skeleton", "parameters", "buckets", "decoder_layers", 
 
 
 @dataclass(frozen=True)
-class Setting:
+class ExecutionPlan:
     """It reads nothing from the device, so ranks that give the same arguments come to the same choice."""
 
     recipe: Recipe
@@ -70,7 +70,7 @@ class Setting:
         rooms = self._room(np.array(tokens), np.array(patches)).tolist() if self._stops_sooner else tokens
         return fill_bins(rooms, self.micro_batch_tokens)
 
-    def safer(self) -> "Setting | None":
+    def safer(self) -> "ExecutionPlan | None":
         """What to try after running out of memory, if anything is left."""
         return self.using(choice) if (choice := auto.safer(self)) else None
 
@@ -78,12 +78,12 @@ class Setting:
         """If a larger batch would keep the devices busier, a sentence that says so."""
         return auto.small_batch_warning(self)
 
-    def using(self, choice: Choice) -> "Setting":
+    def using(self, choice: Choice) -> "ExecutionPlan":
         # A CPU's steps depend on the count of tokens, but not on the layers.
         has_same_steps = not self._stops_sooner or (self.fixed is not None and self.fixed.tokens == choice.tokens)
         return self._sharing(("records", "steps") if has_same_steps else ("records",), fixed=choice)
 
-    def changed(self, **keys: Any) -> "Setting":
+    def changed(self, **keys: Any) -> "ExecutionPlan":
         """With other values in the recipe, such as `parallel={"zero": 3}`. What they don't touch is not built again."""
         sections = {name: getattr(self.recipe, name).model_copy(update=values) for name, values in keys.items()}
         recipe = self.recipe.model_copy(update=sections)
@@ -93,7 +93,7 @@ class Setting:
         has_same_steps = not self._is_cpu and recipe.train.batch_size == self.recipe.train.batch_size
         return self._sharing(("records", "steps") * has_same_steps, recipe=recipe, fixed=None)
 
-    def _sharing(self, also: Sequence[str], **changes: Any) -> "Setting":
+    def _sharing(self, also: Sequence[str], **changes: Any) -> "ExecutionPlan":
         changed = replace(self, **changes)
         vars(changed).update({name: getattr(self, name) for name in (*_OF_THE_MODEL, *also)})
         return changed
