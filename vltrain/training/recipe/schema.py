@@ -42,13 +42,14 @@ class Recipe(Section):
     """Make one with `Recipe.from_file`, or from the same keys as keyword arguments. See docs/recipes.md."""
 
     model: Place
-    """A folder or a hub id, of a [supported family](families.md)"""
+    """The model to start from: a folder or a hub id of a [supported family](families.md)."""
     task: Literal["sft", "reward", "classify", "dpo"] = "sft"
-    """See [tasks](scoring.md)"""
+    """What to train: `sft` is supervised fine-tuning, and `reward`, `classify` and `dpo` have [a page of their
+    own](scoring.md)."""
     output: Place
-    """The run folder"""
+    """The [run folder](#the-run-folder)."""
     chat_template: Place | None = None
-    """A Jinja file in place of the model's. It must end each answer with a special token"""
+    """A Jinja file that replaces the model's chat template. It must end each answer with a special token."""
     data: Data
     media: Media = Media()
     tune: Tune = Tune()

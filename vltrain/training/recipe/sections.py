@@ -30,17 +30,17 @@ COMPONENTS = ("vision", "connector", "language")
 
 class Source(Section):
     path: Place
-    """A file, folder, glob or hub dataset"""
+    """A file, folder, glob or hub dataset."""
     weight: PositiveAmount | None = None
-    """Its share of each epoch in a [mixture](data.md#mixtures), beside the others' weights"""
+    """This source's share of each epoch in a [data mixture](data.md#mixtures), relative to the other weights."""
     split: Name | None = None
-    """Of a folder or a hub dataset. By default the one named like `train` or `validation`"""
+    """The split to read from a folder or a hub dataset. The default is the one named like `train` or `validation`."""
     config: Name | None = None
-    """Of a hub dataset"""
+    """The configuration (subset) of a hub dataset."""
     columns: Columns | None = None
-    """In place of `data.columns`"""
+    """Replaces `data.columns` for this source."""
     question: Name | None = None
-    """In place of `data.question`"""
+    """Replaces `data.question` for this source."""
 
 
 def _form(value: Any) -> str:
@@ -55,23 +55,27 @@ Sources = Annotated[_Path | _Keys | _Entries, Discriminator(_form)]
 
 class Data(Section):
     train: Sources
-    """A file, folder, glob or hub dataset, one with the keys below, or a list of these: see [data](data.md)"""
+    """The [training data](data.md): a file, folder, glob or hub dataset. It may also be a mapping with the keys below,
+    or a list of sources."""
     validation: Sources | None = None
-    """The same, without weights"""
+    """The validation data, written like `data.train` but without weights."""
     columns: Columns = {}
-    """Your [columns](data.md#tables) by our names, such as `{question: ask, answer: reply, image: scan}`"""
+    """Maps vltrain's field names to [your columns](data.md#tables), as in `{question: ask, answer: reply, image:
+    scan}`."""
     question: Name | None = None
-    """Asked in every record of a table or image folder that has no question"""
+    """The question for each record of a table or image folder that has none."""
     system: Name | None = None
-    """The system prompt of every record that has none"""
+    """The system prompt for each record that has none."""
     boxes: Literal["pixels", "as_written"] | None = None
-    """`pixels` converts the [boxes](data.md#boxes) in a record's text for the model. Unset, they stay as written"""
+    """With `pixels`, [bounding boxes](data.md#boxes) in a record's text are converted to the model's coordinates. With
+    `as_written`, or by default, they are left alone."""
     max_length: PositiveCount = 2048
-    """Tokens per record, media included"""
+    """The maximum sequence length of a record, including its image and video tokens."""
     too_long: Literal["error", "truncate"] = "error"
-    """`truncate` cuts trailing text. It never cuts media, nor a record's whole answer"""
+    """With `error`, a longer record is a bad record. `truncate` cuts text from its end, but never cuts media or the
+    whole answer."""
     on_error: Literal["stop", "skip"] = "stop"
-    """`skip` leaves bad records out, and lists them in `skipped.txt`"""
+    """With `stop`, a bad record ends the run. `skip` leaves it out and lists it in `skipped.txt`."""
 
     def sources(self, key: str) -> list[Source]:
         given: Any = getattr(self, key) or []
@@ -83,42 +87,46 @@ class Data(Section):
 
 class Video(Section):
     fps: PositiveAmount = 2.0
-    """Frames sampled per second"""
+    """The number of frames sampled from each second of video."""
     max_frames: PositiveCount = 32
-    """At most so many frames of a video"""
+    """The maximum number of frames sampled from one video."""
 
 
 class Media(Section):
     max_image_tokens: PositiveCount | None = None
-    """Feature tokens per [image](data.md#images), and per frame or pair of frames. By default the model's own limit"""
+    """Limits the [image resolution](data.md#images), as a number of tokens for each image, video frame or pair of
+    frames. The default is the model's own limit."""
     video: Video = Video()
     feature_cache_mb: Amount = 1024
-    """Host memory per rank for a frozen tower's output; 0 turns the cache off"""
+    """The host memory that each rank uses to cache the output of a frozen vision tower. 0 turns the cache off."""
 
 
 class Lora(Section):
     rank: PositiveCount = 16
-    """Of each projection's update. There is no dropout"""
+    """The LoRA rank, which PEFT calls `r`. There is no LoRA dropout."""
     alpha: PositiveAmount = 32
-    """The update is scaled by `alpha / rank`"""
+    """The LoRA update is scaled by `alpha / rank`."""
     targets: Annotated[list[Literal["attention", "mlp", "experts"]], BeforeValidator(as_list)] = [
         "attention",
         "mlp",
         "experts",
     ]
-    """`mlp` includes a shared expert. Never routers, embeddings or the head"""
+    """The target modules. `mlp` includes an MoE model's shared expert. Routers, embeddings and the head never get
+    LoRA."""
 
 
 class Tune(Section):
     vision: Mode = "frozen"
-    """The vision tower"""
+    """How the vision tower (the vision encoder) is trained. Use `frozen` to freeze it, `lora` for LoRA, or `full` for
+    full fine-tuning."""
     connector: Mode = "frozen"
-    """What joins the tower to the language model"""
+    """The same choice of `frozen`, `lora` or `full` for the connector, which is also called the projector, merger or
+    aligner."""
     language: Mode = "lora"
-    """The language model"""
+    """The same choice of `frozen`, `lora` or `full` for the language model."""
     lora: Lora = Lora()
     quantize: Literal["nf4"] | None = None
-    """QLoRA: the language model's frozen projections are held in 4 bits. See [quantisation](quantisation.md)"""
+    """`nf4` turns on [QLoRA](quantisation.md#qlora), which holds the language model's frozen projections in 4 bits."""
 
     def trained(self) -> dict[str, str]:
         """The mode of each component that isn't frozen."""
@@ -127,127 +135,137 @@ class Tune(Section):
 
 class Train(Section):
     epochs: PositiveCount = 1
-    """Passes over the data"""
+    """The number of passes over the training data."""
     steps: PositiveCount | None = None
-    """Overrides `epochs`, and runs across them"""
+    """The number of optimizer steps. It overrides `epochs`, and may span several of them."""
     batch_size: PositiveCount = 8
-    """Records per optimizer step, over all ranks. An epoch's last batch is short"""
+    """The global batch size: the number of records in one optimizer step, over all ranks. [Gradient
+    accumulation](#batch-size-and-gradient-accumulation) is automatic. An epoch's last batch may be smaller."""
     micro_batch_tokens: PositiveCount | Literal["auto"] = "auto"
-    """The most in one pass. Changes memory and speed, never the result. A longer record goes alone. `auto` fills a
-    GPU, and is 4,096 on a CPU, which may stop sooner, at about 1 GB of activations"""
+    """The maximum number of tokens packed into one forward pass. It changes memory and speed, but not the result.
+    `auto` fills a GPU. On a CPU, `auto` is 4,096 tokens or about 1 GB of activations, whichever is less."""
     lr: Amount | dict[Component, Amount] | None = None
-    """One rate, or `{vision: ..., connector: ..., language: ..., head: ...}`. By default 2e-4 for LoRA and 2e-5 in
-    full; half that for `reward`; 2e-5 and 1e-6 for `dpo`"""
+    """The peak learning rate: one number, or `{vision: ..., connector: ..., language: ..., head: ...}`. The default is
+    2e-4 for LoRA and 2e-5 for full fine-tuning. `reward` uses half of those, and `dpo` uses 2e-5 and 1e-6."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """Of the rate, after the warm-up"""
+    """The learning rate schedule after the warmup: `linear`, `cosine` or `constant`."""
     warmup_steps: Count = 3
-    """Step n of the warm-up has n / `warmup_steps` of the rate, so none is wasted"""
+    """The length of the warmup. Step n uses n / `warmup_steps` of the learning rate, so the first step already
+    learns."""
     max_grad_norm: Amount = 1.0
-    """0 turns clipping off"""
+    """The threshold for gradient clipping. 0 turns clipping off."""
     weight_decay: Amount = 0.0
-    """AdamW's, on matrices only"""
+    """AdamW's weight decay. It applies to matrices, and not to biases or norms."""
     adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's"""
+    """AdamW's two betas."""
     adam_eps: PositiveAmount = 1e-8
-    """AdamW's"""
+    """AdamW's epsilon."""
     router_aux_loss: Amount | Literal["auto"] = "auto"
-    """Weight of the [balancing loss](families.md#mixtures-of-experts); `auto` is the model's"""
+    """The coefficient of an MoE model's [load-balancing loss](families.md#mixtures-of-experts). `auto` takes it from
+    the model's config."""
     activation_checkpointing: bool | Count | Literal["auto"] = "auto"
-    """Whether layers are recomputed in the backward pass, or how many of them. `auto` takes as few as memory demands"""
+    """Gradient checkpointing: `true`, `false`, or the number of layers to recompute in the backward pass. `auto`
+    recomputes as few as memory allows."""
     dtype: Dtype = "auto"
-    """`auto` is `bfloat16` where the device has it, else `float32`. `float16` uses loss scaling"""
+    """The precision: `float32`, `bfloat16`, or `float16` with loss scaling. `auto` is `bfloat16` where the device
+    supports it, and otherwise `float32`."""
     kernels: KernelOverrides = "auto"
-    """Overrides the choice of [kernels](kernels.md)"""
+    """Overrides the automatic choice of [kernels](kernels.md)."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
-    """Fixes the order of the records and LoRA's initial values"""
+    """The random seed, which fixes the order of the records and LoRA's initial values."""
     save_every: PositiveCount = 100
-    """Steps between [checkpoints](checkpoints.md). The last step is always saved"""
+    """The number of steps between [checkpoints](checkpoints.md). The last step is always saved."""
     keep_last: PositiveCount | None = None
-    """How many of the newest checkpoints to keep. By default all"""
+    """How many of the newest checkpoints to keep. The default is to keep all of them."""
     profile: Annotated[list[PositiveCount], BeforeValidator(as_list)] = []
-    """Steps, such as `[5, 6]`, whose [trace](#profiling) goes to `profile/` in the run folder"""
+    """The steps to [profile](#profiling), such as `[5, 6]`."""
 
 
 class Reward(Section):
     margin: Annotated[float, NUMBER] = 0.0
-    """For a pair that has none of its own: see [tasks](scoring.md)"""
+    """The margin in a [reward model's loss](scoring.md), for each pair that has no `margin` of its own."""
     center: Amount = 0.0
-    """Weight of a loss that pulls a pair's rewards towards a sum of 0"""
+    """The coefficient of an extra loss that pulls the sum of a pair's two rewards towards 0."""
 
 
 class Classify(Section):
     problem: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
-    """`auto` goes by the data's labels"""
+    """`single_label`, `multi_label` or `regression`. `auto` decides from the labels in the data."""
     labels: Annotated[list[Name], Field(min_length=1), AfterValidator(distinct)] | None = None
-    """The classes, in order. By default those in the data"""
+    """The names of the classes, in order. The default is the labels in the data, sorted."""
     class_weights: Literal["balanced"] | list[PositiveAmount] | dict[Name, PositiveAmount] | None = None
-    """`balanced`, or a weight for each class, as a list or by name"""
+    """Weights the loss by class. Give `balanced`, a list of weights, or a mapping from class to weight."""
 
 
 class Dpo(Section):
     beta: PositiveAmount = 0.1
-    """How strongly the model is held to its reference"""
+    """DPO's beta. A higher value keeps the model closer to its reference model."""
 
 
 class Parallel(Section):
     tensor: PositiveCount = 1
-    """Ranks that share one copy of the model: see [scaling](scaling.md)"""
+    """The [tensor-parallel](scaling.md) size: the number of ranks that share one copy of the model."""
     expert: PositiveCount = 1
-    """Data-parallel ranks that share one copy of the experts"""
+    """The expert-parallel size: the number of data-parallel ranks that share one copy of the experts."""
     zero: Literal[1, 2, 3] = 2
-    """The ZeRO stage"""
+    """The DeepSpeed ZeRO stage: `1`, `2` or `3`."""
     offload: bool = False
-    """Keeps the optimizer's state in host memory"""
+    """Offloads the optimizer's state to host memory."""
     collectives: Collectives = "auto"
-    """The library that connects the ranks"""
+    """The communication back end: `auto`, `nccl` or `gloo`."""
     timeout: Annotated[float, NUMBER, Field(ge=5)] = 120
-    """Seconds without a sign of life from a rank before the job ends; at least 5"""
+    """The job ends when a rank has shown no sign of life for this many seconds. The minimum is 5."""
 
 
 class Eval(Section):
     every: PositiveCount = 50
-    """Steps between evaluations. The last step is always evaluated"""
+    """The number of steps between evaluations. The last step is always evaluated."""
     at_start: bool = False
-    """Also evaluate before training, as step 0"""
+    """Also evaluates before training, as step 0."""
     max_records: PositiveCount = 200
-    """Of more validation records than this, a fixed random sample over all sources is measured"""
+    """If there are more validation records than this, a fixed random sample of this size is evaluated."""
     max_new_tokens: PositiveCount | Literal["auto"] = "auto"
-    """The longest answer. `auto` [goes by the references](evaluation.md#long-answers)"""
+    """The maximum length of a generated answer. `auto` [derives it from the reference
+    answers](evaluation.md#long-answers)."""
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] | None = None
-    """[Metrics](evaluation.md#metrics) of generated answers; by default `[exact_match]` for `sft`. `[]` gives the loss
-    alone, without generating. Other tasks always report [their own](scoring.md#metrics)"""
+    """The [metrics](evaluation.md#metrics) for generated answers. The default for `sft` is `[exact_match]`, and `[]`
+    computes only the loss, without generating. Reward models, classifiers and DPO always report [their own
+    metrics](scoring.md#metrics)."""
     split_by: Name | None = None
-    """A column. Each metric is also given for each of its values"""
+    """The name of a column. Each metric is also reported for each value in that column."""
     reward_model: Place | None = None
-    """A reward model's export, which scores the generated answers as `eval/reward`"""
+    """The export of a reward model, which scores the generated answers as `eval/reward`."""
     best: Name | None = None
-    """`loss` or one of the metrics: [the best step](checkpoints.md#the-best-step) is kept, and exported"""
+    """`loss` or the name of a metric. The [best checkpoint](checkpoints.md#the-best-step) by that measure is kept and
+    exported. Training still runs to its end, since there is no early stopping."""
 
 
 class Export(Section):
     checkpoint: Literal["auto", "last", "best"] = "auto"
-    """The step that is exported. `auto` is the `best` if `eval.best` is set, and else the `last`"""
+    """The checkpoint to export. `auto` means `best` if `eval.best` is set, and otherwise `last`."""
     dtype: Dtype = "auto"
-    """`auto` is the training dtype"""
+    """The dtype of the exported weights: `float32`, `bfloat16` or `float16`. `auto` is the training dtype."""
     check: bool = True
-    """Whether the export must [prove itself](exports.md#an-export-proves-itself)"""
+    """Whether the export must pass its [self-check](exports.md#an-export-proves-itself)."""
 
 
 class Wandb(Section):
     project: Name = "vltrain"
-    """Any key under `log.wandb`, or `log.wandb: true`, turns [Weights & Biases](evaluation.md#loggers) on"""
+    """The [Weights & Biases](evaluation.md#loggers) project. Setting `log.wandb: true`, or any key under `log.wandb`,
+    turns that logger on."""
     entity: Name | None = None
-    """The team or user"""
+    """The team or user that owns the run."""
     name: Name | None = None
-    """By default the run folder's"""
+    """The run's name. The default is the name of the run folder."""
     group: Name | None = None
-    """Of runs"""
+    """The group that the run belongs to."""
     tags: list[Name] | None = None
-    """The run's"""
+    """The run's tags."""
     mode: Literal["online", "offline"] | None = None
-    """By default as `WANDB_MODE` says"""
+    """`online` or `offline`. The default follows `WANDB_MODE`."""
     answers: bool = True
-    """Sends a table of validation records, with their images and answers. `false` sends only numbers and the recipe"""
+    """Uploads a table of validation records with their images and answers. With `false`, only numbers and the recipe
+    are uploaded."""
 
 
 def _switched(value: Any) -> Any:
@@ -256,7 +274,7 @@ def _switched(value: Any) -> Any:
 
 class Log(Section):
     report: bool = True
-    """Writes [`report.html`](evaluation.md#the-report)"""
+    """Writes [`report.html`](evaluation.md#the-report) in the run folder."""
     tensorboard: bool = False
-    """Writes the curves to `tensorboard/` in the run folder"""
+    """Writes TensorBoard's event files to `tensorboard/` in the run folder."""
     wandb: Annotated[Wandb | None, BeforeValidator(_switched)] = None
