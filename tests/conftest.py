@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -23,6 +24,30 @@ THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny models lose more to waking threads than they gain
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make much that lasts and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(obj):
+    """Marks as `full` the cases that a test's `full_except` mark doesn't name."""
+    cases = yield
+    for mark in getattr(obj, "pytestmark", []) if isinstance(cases, list) else []:
+        if mark.name == "full_except":
+            ids = [case.callspec.id for case in cases]
+            assert set(mark.args) <= set(ids), f"{obj.__name__} names {mark.args}, but its cases are {ids}"
+            for case in cases:
+                if case.callspec.id not in mark.args:
+                    case.add_marker(pytest.mark.full)
+    return cases
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -37,6 +62,13 @@ def _one_rank_gathers_as_several_do():
     gather = World.gather
     with patch.object(World, "gather", lambda world, value: gather(world, decode(encode(value)))):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_the_heap():
+    """A run collects garbage twice. Walking all that torch and transformers hold would take longer than a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -74,7 +74,6 @@ def report(folder, *stages, seconds=900, only=""):
     gc.freeze()  # hides from the cases the kernels that other tests have broken
     with runner.recording_failure():
         runner.run(stages, only)
-    gc.unfreeze()
     return runner.finish(), {row["case"]: row for row in read_rows(folder / "part.jsonl")}
 
 

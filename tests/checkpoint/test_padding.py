@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.checkpoint.test_rounding import rounded_oracle
+from tests.checkpoint.quantisation.test_quantising import rounded_oracle
 from tests.support.models import tiny
 from tests.support.models.oracle import Oracle
 from tests.support.models.ours import Ours, assert_all_close

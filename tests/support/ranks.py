@@ -16,7 +16,7 @@ from vltrain.platform.device import claim_device
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself for a GPU would spoil it for a fork
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["vltrain.training.job", "tests.support.preload"])
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 _SECONDS = 900
 
 

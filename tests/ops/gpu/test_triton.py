@@ -40,7 +40,7 @@ def test_in_the_interpreter(dtype):
         sys.executable,
         "-m",
         "pytest",
-        Path(__file__).with_name("test_kernels.py"),
+        Path(__file__).parents[1] / "test_kernels.py",
         "-k",
         f"{dtype} and {others}",
     ]
