@@ -90,9 +90,9 @@ def attention(draw: Draw) -> Iterator[Case]:
         ("short records", range(92, 100), 9, 3, True),
         ("long record", [1024], 9, 3, True),
     ):
-        bounds = CuSeqlens.of(lengths, CPU)
+        cu_seqlens = CuSeqlens.of(lengths, CPU)
         qkv = [draw(sum(lengths), each, 64).requires_grad_() for each in (heads, kv_heads, kv_heads)]
-        yield (forward := case(name, "attention", *qkv, bounds, bounds, causal, 0.125, None))
+        yield (forward := case(name, "attention", *qkv, cu_seqlens, cu_seqlens, causal, 0.125, None))
         ours, plain = (
             partial(torch.autograd.grad, work(), qkv, draw(*qkv[0].shape), retain_graph=True)
             for work in (forward[1], *forward[2])

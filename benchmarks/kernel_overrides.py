@@ -25,15 +25,15 @@ def main() -> None:
     )
     options = parser.parse_args()
     recipe = Recipe.from_file(options.recipe, [*ONE_EPOCH, *options.overrides])
-    seconds: dict[str, list[float]] = {wish: [] for wish in ("auto", *options.kernels)}
+    seconds: dict[str, list[float]] = {override: [] for override in ("auto", *options.kernels)}
     with tempfile.TemporaryDirectory() as scratch:
         write_subset(Path(str(recipe.data.train)), Path(scratch, "train.jsonl"), options.images)
         recipe.data.train = f"{scratch}/train.jsonl"
-        for number, wish in enumerate(["auto", *list(seconds) * options.rounds]):  # the first warms the process up
-            recipe.output, recipe.train.kernels = f"{scratch}/{number}", wish
-            seconds[wish].append(train_ours(recipe))
-    for wish in options.kernels:
-        print(f"{wish:<26} speed {ratio_of(seconds['auto'][1:], seconds[wish])}")
+        for number, override in enumerate(["auto", *list(seconds) * options.rounds]):  # the first warms the process up
+            recipe.output, recipe.train.kernels = f"{scratch}/{number}", override
+            seconds[override].append(train_ours(recipe))
+    for override in options.kernels:
+        print(f"{override:<26} speed {ratio_of(seconds['auto'][1:], seconds[override])}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from vltrain.ops.backends import BACKENDS, KERNELS, parse_wishes
+from vltrain.ops.backends import BACKENDS, KERNELS, parse_overrides
 from vltrain.ops.kernels import Kernels
 
 T = TypeVar("T")
@@ -18,12 +18,12 @@ def instances(kind: type[T]) -> list[T]:
 
 def fallbacks(kernels: Kernels) -> list[str]:
     """Back ends that failed their trial, and on a GPU the references that stand in for one that can't run."""
-    found, wishes = [], parse_wishes(kernels.wishes)
+    found, overrides = [], parse_overrides(kernels.overrides)
     for name, pick in kernels.picks.items():
         is_tuned = kernels.device.type == "cuda" and any(
             BACKENDS[backend].device_type == "cuda" for backend in KERNELS[name].backends
         )
-        is_expected = wishes[name] == "reference" or (name, kernels.dtype) == ("attention", torch.float32)
+        is_expected = overrides[name] == "reference" or (name, kernels.dtype) == ("attention", torch.float32)
         if pick.failed or (is_tuned and pick.backend == "reference" and not is_expected):
             found.append(f"{name} in {kernels.dtype} fell back to {pick.backend} ({pick.reason})")
     return found

@@ -16,7 +16,7 @@ from vltrain.ops.composed import Gathered, Update
 from vltrain.ops.experts import grouped_linear
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.ops.layouts import Pages
-from vltrain.ops.trials import tolerance
+from vltrain.ops.reference_checks import tolerance
 from vltrain.platform.device import claim_device
 
 _TAIL = 16  # rows, all of which lie beyond the limit
@@ -63,17 +63,17 @@ def tests(share: int, shares: int, context: Context) -> Figures:
 def no_rows(context: Context) -> Figures:
     """An expert rank meets this when none of a step's few tokens chooses its experts."""
     device = claim_device()
-    for wishes in ["auto", "grouped_matmul=triton"] if context.cards else ["auto"]:
+    for overrides in ["auto", "grouped_matmul=triton"] if context.cards else ["auto"]:
         x, weight = (
             torch.ones(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
             for shape in ((0, 256), (4, 128, 256))
         )
         torch.full_like(weight, torch.nan)  # the gradient may get this memory next
-        with using(choose_kernels(device, torch.bfloat16, wishes)):
+        with using(choose_kernels(device, torch.bfloat16, overrides)):
             output = grouped_linear(x, weight, torch.zeros(4, dtype=torch.int32, device=device))
         grad_x, grad_weight = torch.autograd.grad(output, [x, weight], torch.ones_like(output))
-        assert (output.shape, grad_x.shape) == ((0, 128), x.shape), wishes
-        assert not grad_weight.any(), f"with {wishes}, experts without rows got a gradient"
+        assert (output.shape, grad_x.shape) == ((0, 128), x.shape), overrides
+        assert not grad_weight.any(), f"with {overrides}, experts without rows got a gradient"
     return {}
 
 

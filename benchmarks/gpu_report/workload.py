@@ -8,7 +8,7 @@ from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.harness.machine import MACHINE
 from benchmarks.gpu_report.models import ActiveWeights
 from benchmarks.support.random_models import DENSE, PUBLISHED, conversations, write_records
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.quantisation.schemes import SCHEMES
 
 _TEMPLATE_TOKENS = 22  # of a question with an image, and of its answer
 
@@ -60,6 +60,6 @@ def training_figures(context: Context, model: Path, tokens_per_card_and_second: 
 
 def share_of_bandwidth(context: Context, model: Path, tokens_per_s: float, quantisation: str | None = None) -> float:
     """For one client, each of whose tokens reads the active weights once."""
-    active, bits = ActiveWeights.of(model), ROUNDINGS[quantisation].bits if quantisation else 16
+    active, bits = ActiveWeights.of(model), SCHEMES[quantisation].bits if quantisation else 16
     gigabytes = (active.layers * bits / 8 + active.head * 2) / 1e9
     return gigabytes * tokens_per_s / context.results[MACHINE]["bandwidth_gb_per_s"]

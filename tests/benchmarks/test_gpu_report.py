@@ -53,9 +53,9 @@ def hangs(context):
     time.sleep(600)
 
 
-def kernels_with(pick, name="norm", device="cuda", dtype=torch.bfloat16, wishes="auto"):
+def kernels_with(pick, name="norm", device="cuda", dtype=torch.bfloat16, overrides="auto"):
     kernels = Kernels.plain(torch.device(device), dtype)
-    kernels.picks, kernels.wishes = {**dict.fromkeys(KERNELS, Pick("triton", "")), name: pick}, wishes
+    kernels.picks, kernels.overrides = {**dict.fromkeys(KERNELS, Pick("triton", "")), name: pick}, overrides
     return kernels
 
 
@@ -120,7 +120,7 @@ def test_on_a_gpu_the_reference_is_a_fallback_unless_nothing_else_was_to_be_had(
     reference = Pick("reference", "not triton, as there is no C compiler")
     assert fallbacks(kernels_with(reference)) and fallbacks(kernels_with(reference, "attention"))
     assert fallbacks(kernels_with(Pick("triton", "not torch", failed=("torch",)), "grouped_matmul"))
-    assert not fallbacks(kernels_with(reference, wishes="norm=reference"))
+    assert not fallbacks(kernels_with(reference, overrides="norm=reference"))
     assert not fallbacks(kernels_with(reference, "attention", dtype=torch.float32))
     assert not fallbacks(kernels_with(reference, "matmul"))
     assert not fallbacks(kernels_with(reference, device="cpu"))

@@ -24,7 +24,7 @@ from vltrain.engine.worker.graphs import Carried
 from vltrain.engine.worker.runner import Runner, Work
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
-from vltrain.ops.quantised import InputRounding, Kind
+from vltrain.ops.quantised import InputQuantisation, Kind
 from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.tasks.losses import Supervised
@@ -89,7 +89,7 @@ def test_quantised_layers_never_wait(request, scheme):
     with fake_device() as mode, torch.no_grad():
         fill(model, CUDA)
         for name, weight in held.items():
-            weight.inputs = InputRounding(Kind.FP8)
+            weight.inputs = InputQuantisation(Kind.FP8)
             model.set_parameter(name, weight.changed(lambda t: torch.empty(t.shape, dtype=t.dtype, device=CUDA)))
         Objective(MediaEncoder(model, FeatureCache()), Supervised()).sums(micro_batch(segments), Totals())
     assert {"_dequantise", "_quantised_matmul"} <= mode.launched

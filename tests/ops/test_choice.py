@@ -16,7 +16,7 @@ from tests.support.samples import chat, write_records
 from vltrain import Engine, train
 from vltrain.cli import main
 from vltrain.errors import UserError
-from vltrain.ops import backends, kernels, reference, trials
+from vltrain.ops import backends, kernels, reference, reference_checks
 from vltrain.ops.cpp import build, calls
 from vltrain.ops.cpp import kernels as cpp
 from vltrain.ops.layouts import CuSeqlens
@@ -51,7 +51,7 @@ def test_an_override_names_all_kernels_or_one():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "dtype", "message"),
+    ("overrides", "dtype", "message"),
     [
         ("triton", torch.float32, "can't use triton: it doesn't run on a CPU"),
         ("attention=flash-attn", torch.bfloat16, "attention kernel can't use flash-attn"),
@@ -61,9 +61,9 @@ def test_an_override_names_all_kernels_or_one():
         ("", torch.float32, "no back end ''"),
     ],
 )
-def test_an_impossible_choice_is_refused(wishes, dtype, message):
+def test_an_impossible_choice_is_refused(overrides, dtype, message):
     with pytest.raises(UserError, match=message):
-        kernels.choose_kernels(CPU, dtype, wishes)
+        kernels.choose_kernels(CPU, dtype, overrides)
 
 
 @pytest.mark.parametrize("function", [name for each in COMPILED.values() for name in each.functions])
@@ -133,7 +133,9 @@ def test_other_widths_of_vector(monkeypatch, tmp_path, lanes):
     build.compile_to(tmp_path / "other.so", [f"-DLANES={lanes}"])
     monkeypatch.setattr(calls, "library", lambda: ctypes.CDLL(tmp_path / "other.so"))
     for dtype in (torch.float32, torch.bfloat16):
-        assert all(trials.deviation(name, cpp, CPU, dtype) <= trials.tolerance(dtype) for name in COMPILED)
+        assert all(
+            reference_checks.deviation(name, cpp, CPU, dtype) <= reference_checks.tolerance(dtype) for name in COMPILED
+        )
     if platform.machine() == "x86_64":
         build.compile_to(tmp_path / "wide.so", ["-march=skylake-avx512"])
 
@@ -178,7 +180,7 @@ def test_flash_attn_gets_its_own_names_and_window(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
     try:
-        assert trials.deviation("attention", kernels._module("flash-attn"), CPU, torch.float32) == 0
+        assert reference_checks.deviation("attention", kernels._module("flash-attn"), CPU, torch.float32) == 0
     finally:
         del sys.modules[backends.BACKENDS["flash-attn"].module]
 

@@ -13,8 +13,8 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.kernels import BACKENDS, Trial
-from vltrain.checkpoint.quantisation.codes import Placed, assemble
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.quantisation.matrix import Placed, assemble
+from vltrain.checkpoint.quantisation.schemes import SCHEMES
 from vltrain.layers.contexts import PackedContext, PagedContext
 from vltrain.ops import cross_entropy
 from vltrain.ops.experts import ByExpert, grouped_linear, route
@@ -132,7 +132,7 @@ def test_grouped_linear(backend, counts, outputs, inputs):
 
 @ragged
 @given(
-    st.sampled_from(list(ROUNDINGS)),
+    st.sampled_from(list(SCHEMES)),
     st.lists(st.integers(0, 5) | st.integers(0, 140), min_size=1, max_size=3),
     st.integers(1, 130),
     st.integers(1, 200) | st.sampled_from([64, 96, 128]),
@@ -143,7 +143,7 @@ def test_grouped_linear(backend, counts, outputs, inputs):
 @example("fp8", [3, 1], 20, 64)
 def test_quantised_weights(backend, scheme, counts, outputs, inputs):
     trial = Trial(*backend)
-    matrices = [ROUNDINGS[scheme].apply(trial.draw(outputs, inputs).cpu()) for _ in counts]
+    matrices = [SCHEMES[scheme].quantise(trial.draw(outputs, inputs).cpu()) for _ in counts]
     weight = assemble((len(counts), outputs, inputs), [Placed(index, 0, each) for index, each in enumerate(matrices)])
     weight = weight.changed(lambda tensor: tensor.to(trial.device))
     ends = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device=trial.device)

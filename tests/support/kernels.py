@@ -22,9 +22,9 @@ BACKENDS = [
 
 
 class Trial:
-    def __init__(self, device, wishes, dtype):
+    def __init__(self, device, overrides, dtype):
         self.device, self.dtype = claim_device() if device == "cuda" else torch.device(device), dtype
-        self.kernels = choose_kernels(self.device, dtype, wishes)
+        self.kernels = choose_kernels(self.device, dtype, overrides)
         assert not any(pick.failed for pick in self.kernels.picks.values()), self.kernels.summary()
         self.generator = torch.Generator().manual_seed(0)
 

@@ -64,7 +64,7 @@ def merged_tensors(
             tensors[name] = keeping_update(tensors[name], dtype, name, is_tuned)
         if weights.tied_copy and stored.pieces[0].parameter == EMBEDDING:
             tensors[weights.tied_copy] = tensors[name]
-    unused = [] if weights.folder.quantisation else weights.unused  # codes would mean nothing here
+    unused = [] if weights.folder.quantisation else weights.unused  # they may be quantised
     return tensors | {name: Pending(weights.shapes[name], partial(weights.read, name)) for name in unused}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.quantisation.schemes import SCHEMES
 
 AS_STORED = "weights"
 _ROWS = 8
@@ -21,15 +21,15 @@ Fingerprint = dict[str, str]
 """A digest of the weights `AS_STORED`, and one for each scheme that they could be quantised to."""
 
 
-def fingerprint(folder: ModelFolder, schemes: Collection[str] = tuple(ROUNDINGS)) -> Fingerprint:
+def fingerprint(folder: ModelFolder, schemes: Collection[str] = tuple(SCHEMES)) -> Fingerprint:
     """The same at any path, in any shards and layout of names, and once widened or converted to bfloat16."""
     weights = Weights(ModelFolder(folder.weight_files()[0].parent))  # without a head that a run has laid over it
     quantisable = weights.skeleton.quantisable()
     digests: dict[str, list[bytes]] = {key: [] for key in (AS_STORED, *(() if folder.quantisation else schemes))}
     for parameter, rows in _samples(weights):
         for key, own in digests.items():
-            is_rounded = key != AS_STORED and parameter in quantisable
-            values = ROUNDINGS[key].apply(rows.nan_to_num(0, 0, 0)).values() if is_rounded else rows
+            is_quantised = key != AS_STORED and parameter in quantisable
+            values = SCHEMES[key].quantise(rows.nan_to_num(0, 0, 0)).values() if is_quantised else rows
             # What both 16-bit dtypes can hold. Adding zero takes the sign off a zero.
             own.append(hashlib.sha256((values.bfloat16().half() + 0).numpy().tobytes()).digest())
     return {key: hashlib.sha256(b"".join(sorted(own))).hexdigest() for key, own in digests.items()}

@@ -12,8 +12,8 @@ from torch import Tensor
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, Piece, Stored, closest_layout
 from vltrain.checkpoint.narrowing import narrowed
-from vltrain.checkpoint.quantisation import choose_rounding, refuse_second_rounding
-from vltrain.checkpoint.quantisation.codes import Codes, Placed, assemble
+from vltrain.checkpoint.quantisation import choose_scheme, refuse_requantising
+from vltrain.checkpoint.quantisation.matrix import Placed, QuantisedMatrix, assemble
 from vltrain.checkpoint.quantisation.published import Published
 from vltrain.checkpoint.tensor_file import DTYPE_CODES, TensorFiles
 from vltrain.errors import UserError, located
@@ -33,8 +33,8 @@ class Weights:
 
     def __init__(self, folder: ModelFolder, mesh: Mesh = SINGLE, quantisation: str | None = None) -> None:
         self.folder, self.mesh = folder, mesh
-        self._rounding = choose_rounding(quantisation, folder.quantisation)
-        refuse_second_rounding(self._rounding, folder.settings.get("quantize"))
+        self._scheme = choose_scheme(quantisation, folder.quantisation)
+        refuse_requantising(self._scheme, folder.settings.get("quantize"))
         self.skeleton = Model(folder.config, mesh)
         self._files = TensorFiles(folder.weight_files())
         with located(folder.name):
@@ -71,7 +71,7 @@ class Weights:
         if self.tied_copy:
             self._check_tie(self.tied_copy)
         # Those that stay quantised in memory.
-        self.quantised = self.skeleton.quantisable() if self._rounding else self._published_alike()
+        self.quantised = self.skeleton.quantisable() if self._scheme else self._published_alike()
 
     def _published_alike(self) -> set[str]:
         linears = (f"{path}.weight" for path, _ in self.skeleton.linears())
@@ -82,12 +82,12 @@ class Weights:
         return next(name for name, tensor in self.stored.items() if tensor.pieces[0].parameter == parameter)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        is_coded = name in self._published.names
-        return self._published.read(name).values()[index] if is_coded else self._files.read(name, index)
+        is_quantised = name in self._published.names
+        return self._published.read(name).values()[index] if is_quantised else self._files.read(name, index)
 
-    def matrix(self, tensor: Stored, expert: int = 0) -> Codes:
+    def matrix(self, tensor: Stored, expert: int = 0) -> QuantisedMatrix:
         """A whole stored matrix, or one of a stack."""
-        if not self._rounding:
+        if not self._scheme:
             return self._published.read(tensor.name)
         values = (
             self.read(tensor.name, (slice(expert, expert + 1),))[0]
@@ -95,7 +95,7 @@ class Weights:
             else self.read(tensor.name)
         )
         with located(tensor.name):
-            return self._rounding.apply(values.T if tensor.transposed else values)
+            return self._scheme.quantise(values.T if tensor.transposed else values)
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Model:
         """This rank's share of the model, frozen."""
@@ -109,7 +109,7 @@ class Weights:
     def checked(self, name: str, dtype: torch.dtype) -> Weight:
         """As `held` on the host, but refused unless every value is finite in `dtype`."""
         value = self.held(name, dtype, torch.device("cpu"))
-        if all(map(is_finite, _decoded(value, dtype))):
+        if all(map(is_finite, _dequantised(value, dtype))):
             return value
         names = list(dict.fromkeys(tensor.name for tensor, _ in self._sources[name]))
         faulty = next((each for each in names if not is_finite(self.read(each).to(dtype))), names[0])
@@ -121,15 +121,15 @@ class Weights:
     def log_skipped(self) -> None:
         if skipped := [*self.unused, *self.dropped, *([self.tied_copy] if self.tied_copy else [])]:
             logger.info("Not loading %s: the model doesn't use them.", some_of(skipped))
-        decoded = [
+        dequantised = [
             name
             for name in sorted(self._published.names)
             if name in self.stored and self.stored[name].pieces[0].parameter not in self.quantised
         ]
-        if decoded:
+        if dequantised:
             logger.warning(
-                "Holding %s decoded: only a linear layer whose projections are quantised alike stays so.",
-                some_of(decoded),
+                "Holding %s dequantised: only a linear layer whose projections are quantised alike stays so.",
+                some_of(dequantised),
             )
 
     def held(self, name: str, dtype: torch.dtype, device: torch.device) -> Weight:
@@ -157,7 +157,7 @@ class Weights:
             return assemble((stack[0] if stack else 1, rows, columns), parts)
 
     def parameter(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """This rank's share of one parameter, decoded if it is quantised. Nothing else is read."""
+        """This rank's share of one parameter, dequantised if it is quantised. Nothing else is read."""
         if name in self.quantised:
             return (
                 reference.dequantise(self._quantised(name), dtype)
@@ -197,7 +197,7 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(bound.isfinite() for bound in tensor.aminmax())
 
 
-def _decoded(value: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
+def _dequantised(value: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
     """All that it computes with, an expert at a time."""
     if isinstance(value, Tensor):
         yield value

@@ -19,8 +19,8 @@ def doctor(
 
         from vltrain.engine.worker.rank import serving_dtype
         from vltrain.ops.kernels import choose_kernels
+        from vltrain.ops.reference_checks import tolerance
         from vltrain.ops.replay import obstacle_to_replay
-        from vltrain.ops.trials import tolerance
         from vltrain.platform.device import (
             DTYPES,
             choose_collectives,

@@ -23,7 +23,7 @@ def export(
     dtype: Annotated[str, typer.Option(help="auto (as the recipe says), float32, bfloat16 or float16.")] = "auto",
     quantize: Annotated[
         Literal["int8", "int4", "fp8"] | None,
-        typer.Option(help="Round the decoder, and store it as compressed-tensors."),
+        typer.Option(help="Quantise the decoder's weights, and store them in the compressed-tensors format."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Where the run's base model is, if it has moved.")] = None,
     check: Annotated[bool, typer.Option(help="Read it back, and compare a few records with the trainer.")] = True,

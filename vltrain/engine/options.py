@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.quantisation import choose_scheme
 from vltrain.errors import UserError, suggestion
 from vltrain.models.media_encoder import DEFAULT_CACHE_MB
 from vltrain.models.model import ModelConfig
@@ -81,7 +81,7 @@ class EngineOptions(Options):
         return self.async_scheduling
 
     def check_quantisation(self, folder: ModelFolder, device: torch.device) -> None:
-        choose_rounding(self.quantization, folder.quantisation)
+        choose_scheme(self.quantization, folder.quantisation)
         check_quantisation(folder.quantisation.scheme if folder.quantisation else self.quantization, device)
 
     def check_layout(self, config: ModelConfig) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vltrain.errors import UserError
 from vltrain.ops.linear import Factors, Weight, linear, mixed_linear
 from vltrain.ops.quantised import Quantised
-from vltrain.ops.quantised_linear import rounded_inputs
+from vltrain.ops.quantised_linear import quantise_inputs
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.shards import Shard, Split, sum_copies
 
@@ -101,7 +101,7 @@ class Linear(nn.Module):
         if bias is not None and self.inputs.group.rank > 0:
             bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
         weight: Weight = self.quantised or sum_copies(self.weight, self.output_split)
-        rounded, factors = rounded_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
+        rounded, factors = quantise_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
         if rounded is x and not adapters:
             return linear(x, weight, bias, factors, is_used)
         runs = [(slice(None), factors)] if factors else self.factors_in(adapters)

@@ -13,7 +13,7 @@ from vltrain.errors import UserError
 from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.ops.experts import ByExpert, grouped_linear, grouped_update, route
-from vltrain.ops.quantised_linear import rounded_inputs
+from vltrain.ops.quantised_linear import quantise_inputs
 from vltrain.ops.rowwise import activate
 from vltrain.parallel.collectives import share_gradient
 from vltrain.parallel.dispatch import Dispatch, OwnShare
@@ -65,7 +65,7 @@ class ExpertLinear(Linear):
             spread, combine = (by_expert, None) if spreads else (None, by_expert)
             return grouped_linear(x, weight, ends, factors, spread, combine, is_used)
         x = by_expert.spread(x) if spreads else x
-        y = grouped_linear(rounded_inputs(x, self.quantised, self.inputs.group, ends), weight, ends)
+        y = grouped_linear(quantise_inputs(x, self.quantised, self.inputs.group, ends), weight, ends)
         if factors:
             y += grouped_update(x, factors, ends)
         for rows, own in self.factors_in(adapters):

@@ -113,9 +113,9 @@ def obstacle(backend: str, kernel: str, device: torch.device, dtype: torch.dtype
     return BACKENDS[backend].lacks(kernel, device, dtype)
 
 
-def parse_wishes(text: str) -> Mapping[str, str]:
+def parse_overrides(text: str) -> Mapping[str, str]:
     """A back end or `auto` for each kernel, from a list such as `reference,attention=torch`. Later entries win."""
-    wishes = dict.fromkeys(KERNELS, "auto")
+    overrides = dict.fromkeys(KERNELS, "auto")
     for entry in text.split(","):
         kernel, is_for_one, backend = (part.strip() for part in entry.rpartition("="))
         if is_for_one and kernel not in KERNELS:
@@ -125,12 +125,12 @@ def parse_wishes(text: str) -> Mapping[str, str]:
             where = f" for {kernel}" if is_for_one else ""
             raise UserError(f"there is no back end '{backend[:80]}'{where}. {suggestion(backend, known)}")
         having = [name for name, each in KERNELS.items() if backend in (*_ANY, *each.backends)]
-        wishes.update(dict.fromkeys([kernel] if is_for_one else having, backend))
-    return wishes
+        overrides.update(dict.fromkeys([kernel] if is_for_one else having, backend))
+    return overrides
 
 
 def _well_formed(text: str) -> str:
-    parse_wishes(text)
+    parse_overrides(text)
     return text
 
 

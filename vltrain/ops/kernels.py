@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from vltrain.errors import UserError
 from vltrain.ops import reference
-from vltrain.ops.backends import BACKENDS, KERNELS, obstacle, parse_wishes
+from vltrain.ops.backends import BACKENDS, KERNELS, obstacle, parse_overrides
 from vltrain.ops.cpp.autotune import Timing, fastest, timings_of
-from vltrain.ops.trials import deviation, tolerance
+from vltrain.ops.reference_checks import deviation, tolerance
 from vltrain.platform.device import dtype_name, runs_natively
 
 logger = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ class Kernels:
     """Has the functions of `ops.reference` as attributes, each from the back end that was picked for it."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, picks: Mapping[str, Pick], wishes: str = "auto"
+        self, device: torch.device, dtype: torch.dtype, picks: Mapping[str, Pick], overrides: str = "auto"
     ) -> None:
-        self.device, self.dtype, self.picks, self.wishes = device, dtype, picks, wishes
+        self.device, self.dtype, self.picks, self.overrides = device, dtype, picks, overrides
         for name, kernel in KERNELS.items():
             backend, timings = picks[name].backend, picks[name].timings
             for each in kernel.functions:
@@ -87,40 +87,40 @@ def kernels_for(x: Tensor) -> Kernels:
         return active
     if x.is_meta or type(x) not in (Tensor, nn.Parameter):  # a dry run, on meta or fake tensors
         return _WITHOUT_VALUES
-    return _chosen(x.device, x.dtype, active.wishes if active else "auto")
+    return _chosen(x.device, x.dtype, active.overrides if active else "auto")
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, wishes: str = "auto") -> Kernels:
-    """A tuned kernel is first compared with its reference, once in a process. A wish that can't be met is refused."""
-    return _chosen(device, dtype, wishes)
+def choose_kernels(device: torch.device, dtype: torch.dtype, overrides: str = "auto") -> Kernels:
+    """A tuned kernel is first compared with its reference, once in a process. An impossible override is refused."""
+    return _chosen(device, dtype, overrides)
 
 
 @cache
-def _chosen(device: torch.device, dtype: torch.dtype, wishes: str) -> Kernels:
+def _chosen(device: torch.device, dtype: torch.dtype, overrides: str) -> Kernels:
     with _choosing:
-        picks = {name: _pick(name, wish, device, dtype) for name, wish in parse_wishes(wishes).items()}
+        picks = {name: _pick(name, override, device, dtype) for name, override in parse_overrides(overrides).items()}
     plain = [name for name, pick in picks.items() if pick.backend == "reference" and " compiler" in pick.reason]
     if plain:
         logger.warning("Running uncompiled, which is slower: %s.", picks[plain[0]].reason)
-    return Kernels(device, dtype, picks, wishes)
+    return Kernels(device, dtype, picks, overrides)
 
 
-def _pick(kernel: str, wish: str, device: torch.device, dtype: torch.dtype) -> Pick:
-    if wish == "reference":
-        return Pick(wish, "as asked")
+def _pick(kernel: str, override: str, device: torch.device, dtype: torch.dtype) -> Pick:
+    if override == "reference":
+        return Pick(override, "as asked")
     suited = [each for each in KERNELS[kernel].backends if BACKENDS[each].device_type == device.type]
     passed_over: list[str] = []
     failed: list[str] = []
-    for backend in suited if wish == "auto" else [wish]:
+    for backend in suited if override == "auto" else [override]:
         if not (fault := obstacle(backend, kernel, device, dtype)):
             if isinstance(outcome := _try(backend, kernel, device, dtype), float):
-                if wish == "auto" and backend == "cpp":
+                if override == "auto" and backend == "cpp":
                     return _timed_pick(kernel, dtype, outcome)
                 reason = "; ".join(passed_over) or "the fastest that runs here"
-                return Pick(backend, reason if wish == "auto" else "as asked", outcome, tuple(failed))
+                return Pick(backend, reason if override == "auto" else "as asked", outcome, tuple(failed))
             fault = outcome
             failed.append(backend)
-        if wish != "auto":
+        if override != "auto":
             raise UserError(f"the {kernel} kernel can't use {backend}: {fault}. Leave its choice at auto.", "kernels")
         if backend in failed:
             logger.warning("Not using %s for the %s kernel: %s.", backend, kernel, fault)

@@ -36,9 +36,9 @@ def linear(
 
 
 def mixed_linear(
-    x: Tensor, rounded: Tensor, weight: Weight, bias: Tensor | None, runs: Sequence[tuple[slice, Factors]]
+    x: Tensor, weight_input: Tensor, weight: Weight, bias: Tensor | None, runs: Sequence[tuple[slice, Factors]]
 ) -> Tensor:
-    """`linear` without a gradient, where runs of rows have their own factors. The weight gets x as it was `rounded`."""
+    """`linear` without a gradient, where runs of rows have their own factors. The weight takes `weight_input`."""
     kernels = kernels_for(x)
 
     def with_updates(y: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ def mixed_linear(
         return y
 
     if not runs or x.dtype == torch.float32 or _multiplies_codes(x, weight):
-        return with_updates(linear(rounded, weight, bias))
+        return with_updates(linear(weight_input, weight, bias))
     matrix = _matrix(kernels, weight, x.dtype)  # the updates come first, as in `lora_matmul`
-    return kernels.matmul(rounded, matrix, into=with_updates(bias_rows(x, matrix, bias)))
+    return kernels.matmul(weight_input, matrix, into=with_updates(bias_rows(x, matrix, bias)))
 
 
 def _multiplies_codes(x: Tensor, weight: Weight) -> bool:

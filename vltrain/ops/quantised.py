@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RUN = 32
-"""Rows are padded to whole runs of so many codes. With 4 bits, a run's byte j holds its codes j (low) and j + 16."""
+"""Rows are padded to whole runs of so many weights. With 4 bits, a run's byte j holds weights j (low) and j + 16."""
 
 
 class Kind(IntEnum):
-    """What a code stands for. The compiled kernels know these by their numbers."""
+    """What a quantised weight stands for. The compiled kernels know these by their numbers."""
 
     INT4 = 0  # itself, less 8
     TABLE = 1  # one of 16 values
@@ -26,8 +26,8 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class InputRounding:
-    """Some checkpoints were calibrated with their layers' inputs rounded to 8 bits as well."""
+class InputQuantisation:
+    """Some checkpoints were calibrated with their layers' inputs quantised to 8 bits as well."""
 
     kind: Kind
     group: int = 0  # the columns that share a scale; by default a whole row
@@ -35,26 +35,26 @@ class InputRounding:
 
 @dataclass(eq=False)
 class Quantised:
-    """Frozen matrices [experts, rows, columns], each value of which is `(decoded code - zero) * scale`.
+    """Frozen matrices [experts, rows, columns], each value of which is `(decode(qweight) - zero) * scale`.
 
     A plain layer is a stack of one. Scales and zeros belong to groups of a row's columns.
     """
 
     kind: Kind
     columns: int
-    codes: Tensor  # [experts, rows, bytes], uint8
+    qweight: Tensor  # [experts, rows, bytes], uint8
     scales: Tensor  # [experts, rows, groups], float32 or bfloat16
     group: int  # columns, in whole runs; 0 if `maps` says which group each is in
     zeros: Tensor | None = None  # like the scales, int8
     table: Tensor | None = None  # [16], float32
     maps: Tensor | None = None  # [maps, padded columns], int32
     row_maps: Tensor | None = None  # [experts, rows], int32: the map that each row follows
-    inputs: InputRounding | None = None
+    inputs: InputQuantisation | None = None
     input_scales: Tensor | None = None  # [experts], float32; without them each input is scaled by its own size
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.codes.shape[0], self.codes.shape[1], self.columns
+        return self.qweight.shape[0], self.qweight.shape[1], self.columns
 
     @property
     def nbytes(self) -> int:
@@ -76,9 +76,9 @@ class Quantised:
         return replace(self, **{name: change(tensor) for name, tensor in self._tensors().items()})  # type: ignore[arg-type]
 
 
-def pack(codes: Tensor, kind: Kind) -> Tensor:
-    """From a byte for each code."""
-    padded = F.pad(codes, (0, -codes.shape[-1] % RUN))
+def pack(qweight: Tensor, kind: Kind) -> Tensor:
+    """From a byte for each weight."""
+    padded = F.pad(qweight, (0, -qweight.shape[-1] % RUN))
     if kind.bits == 8:
         return padded
     low, high = padded.unflatten(-1, (-1, 2, RUN // 2)).unbind(-2)
@@ -92,14 +92,14 @@ def unpack(packed: Tensor, kind: Kind) -> Tensor:
     return torch.cat([runs & 15, runs >> 4], -1).flatten(-2)
 
 
-def decode(codes: Tensor, kind: Kind, table: Tensor | None) -> Tensor:
-    """Unpacked codes as float32, before their zeros and scales."""
+def decode(qweight: Tensor, kind: Kind, table: Tensor | None) -> Tensor:
+    """Unpacked weights as float32, before their zeros and scales."""
     if kind == Kind.TABLE:
         assert table is not None
-        return table[codes.int()]
+        return table[qweight.int()]
     if kind == Kind.INT4:
-        return codes.float() - 8
-    return codes.view(torch.int8 if kind == Kind.INT8 else torch.float8_e4m3fn).float()
+        return qweight.float() - 8
+    return qweight.view(torch.int8 if kind == Kind.INT8 else torch.float8_e4m3fn).float()
 
 
 def nearest(values: Tensor, kind: Kind) -> Tensor:

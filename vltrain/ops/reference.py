@@ -70,7 +70,7 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
     """[experts, rows, columns], computed in float32."""
-    values = decode(unpack(weight.codes, weight.kind), weight.kind, weight.table)[..., : weight.columns]
+    values = decode(unpack(weight.qweight, weight.kind), weight.kind, weight.table)[..., : weight.columns]
     if weight.maps is None:
         groups = (torch.arange(weight.columns, device=values.device) // weight.group).expand(values.shape)
     else:

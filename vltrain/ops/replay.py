@@ -1,4 +1,4 @@
-"""Recording a pass once, to run it again without its Python: a CUDA graph, or a tape of the CPU's kernels."""
+"""Recording a pass once, to run it again without its Python: a CUDA graph, or a recorded step on a CPU."""
 
 import gc
 from collections.abc import Callable

@@ -137,7 +137,7 @@ def choose_dtype(name: str, preferred: torch.dtype, device: torch.device, widens
 
 
 def quantisations(device: torch.device) -> list[str]:
-    """Those that it can run. Codes are decoded to the model's dtype, so only float8 asks anything of a device."""
+    """Those that it can run. Weights are dequantised to the model's dtype, so only float8 needs hardware support."""
     try:
         torch.zeros(1, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn).float()
     except (RuntimeError, TypeError):

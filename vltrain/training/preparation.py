@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import chain
 
 from vltrain.checkpoint.folder import Files, ModelFolder
-from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.quantisation import choose_scheme
 from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.sources import find_files
@@ -256,7 +256,7 @@ def _check_against_model(recipe: Recipe, folder: ModelFolder) -> None:
 def _check_quantisation(recipe: Recipe, folder: ModelFolder) -> None:
     published = folder.quantisation
     with located(recipe.where("tune.quantize")):
-        if not (choose_rounding(recipe.tune.quantize, published) or published):
+        if not (choose_scheme(recipe.tune.quantize, published) or published):
             return
     refusals = {
         "tune.language": (
@@ -272,7 +272,7 @@ def _check_quantisation(recipe: Recipe, folder: ModelFolder) -> None:
             "a quantised checkpoint's experts can't be spread in training. Name the plain model, with tune.quantize.",
         ),
         "model": (
-            published and published.rounds_inputs,
+            published and published.quantises_inputs,
             "the checkpoint rounds its layers' inputs, which passes no gradient. Name the plain model.",
         ),
     }

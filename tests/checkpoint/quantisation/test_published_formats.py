@@ -16,7 +16,7 @@ from tests.support.models.tiny import conversations_for, edited_copy
 from tests.support.ranks import run_ranks
 from vltrain import Engine, UserError
 from vltrain.checkpoint.export import merged_tensors, write_export
-from vltrain.ops.quantised import InputRounding, Kind
+from vltrain.ops.quantised import InputQuantisation, Kind
 from vltrain.ops.reference import dequantise
 from vltrain.parallel.mesh import Mesh
 
@@ -172,7 +172,7 @@ def test_fixed_input_scales_apply_before_the_router_s_weights(tiny):
     ours = Ours(tiny("qwen3_moe"), quantisation="int8")
     layer, x = ours.model.decoder.layers[0].mlp, torch.randn(9, 48, generator=torch.Generator().manual_seed(0))
     down, scales = layer.expert_down.quantised, torch.linspace(0.05, 0.2, 5)
-    down.inputs, down.input_scales = InputRounding(Kind.INT8), scales.to(ours.device)
+    down.inputs, down.input_scales = InputQuantisation(Kind.INT8), scales.to(ours.device)
     found, routing = layer(x.to(ours.device))
     up, down = (dequantise(each, torch.float32).cpu() for each in (layer.expert_up.quantised, down))
     for token, chosen in enumerate(routing.chosen.cpu()):

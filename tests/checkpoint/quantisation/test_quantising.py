@@ -21,8 +21,8 @@ from tests.support.server import refusal, running
 from vltrain import Engine, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.quantisation.codes import Placed, assemble
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.quantisation.matrix import Placed, assemble
+from vltrain.checkpoint.quantisation.schemes import SCHEMES
 from vltrain.cli.export import export
 from vltrain.ops.reference import dequantise
 from vltrain.parallel.mesh import Mesh
@@ -40,25 +40,25 @@ def drawn(rows, columns):
 def test_nf4_is_that_of_bitsandbytes(rows, columns):
     matrix = drawn(2 * rows, columns)
     expected = nf4(matrix)[1]
-    torch.testing.assert_close(ROUNDINGS["nf4"].apply(matrix).values(), expected.view_as(matrix), atol=1e-6, rtol=0)
+    torch.testing.assert_close(SCHEMES["nf4"].quantise(matrix).values(), expected.view_as(matrix), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("scheme", ROUNDINGS)
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_error_and_the_size(scheme):
     matrix = drawn(300, 1024) * torch.logspace(-6, 2, 300)[:, None]
     matrix[7] = 0
-    codes = ROUNDINGS[scheme].apply(matrix)
+    codes = SCHEMES[scheme].quantise(matrix)
     assert ((codes.values() - matrix).norm(dim=1) <= 1.1 * ERRORS[scheme] * matrix.norm(dim=1)).all()
     held = assemble((1, 300, 1024), [Placed(0, 0, codes)])
-    assert 8 * held.nbytes / matrix.numel() == pytest.approx(ROUNDINGS[scheme].bits, rel=0.01)
+    assert 8 * held.nbytes / matrix.numel() == pytest.approx(SCHEMES[scheme].bits, rel=0.01)
     matrix[3, 3] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        ROUNDINGS[scheme].apply(matrix)
+        SCHEMES[scheme].quantise(matrix)
 
 
-@given(st.sampled_from(list(ROUNDINGS)), SIZES, st.data())
+@given(st.sampled_from(list(SCHEMES)), SIZES, st.data())
 def test_any_cut_keeps_its_values_and_pads_with_zeros(scheme, columns, data):
-    codes = ROUNDINGS[scheme].apply(drawn(20, columns))
+    codes = SCHEMES[scheme].quantise(drawn(20, columns))
     edges = st.integers(0, columns) | st.sampled_from(range(0, columns + 1, 32))
     own = slice(*sorted(data.draw(edges) for _ in range(2)))
     cuts = [slice(*sorted(data.draw(st.integers(0, 20)) for _ in range(2))) for _ in range(3)]
@@ -74,7 +74,7 @@ def rounded_oracle(folder, scheme):
     oracle = Oracle(folder)
     for name, parameter in oracle.model.get_decoder().layers.named_parameters():
         for matrix in parameter.data.view(-1, *parameter.shape[-2:]) if re.search(r"_proj(\.weight)?$", name) else ():
-            matrix.copy_(ROUNDINGS[scheme].apply(matrix).values())
+            matrix.copy_(SCHEMES[scheme].quantise(matrix).values())
     return oracle
 
 
@@ -84,7 +84,7 @@ def divided_logits(tasks):
 
 
 def test_every_family_rounds_its_projections_alone_and_alike_on_any_ranks(tiny):
-    tasks = [(tiny(name), [*ROUNDINGS][index % 4], conversations_for(name)[-2:]) for index, name in enumerate(MODELS)]
+    tasks = [(tiny(name), [*SCHEMES][index % 4], conversations_for(name)[-2:]) for index, name in enumerate(MODELS)]
     for (folder, scheme, conversations), divided in zip(tasks, run_ranks(2, divided_logits, tasks)[0], strict=True):
         expected = list(map(rounded_oracle(folder, scheme).logits, conversations))
         assert_all_close(Ours(folder, quantisation=scheme).paged(conversations), expected, 1e-4)
@@ -117,7 +117,7 @@ def test_a_server_takes_adapters_and_new_weights(tiny, tmp_path):
 
 
 def test_what_the_device_lacks_is_refused_with_what_it_has(tiny, monkeypatch):
-    assert set(device.quantisations(device.claim_device())) == set(ROUNDINGS)
+    assert set(device.quantisations(device.claim_device())) == set(SCHEMES)
     monkeypatch.setattr(torch, "float8_e4m3fn", torch.float4_e2m1fn_x2)  # which nothing can convert
     with pytest.raises(UserError, match=r"can't read fp8\. Use one of: int8, int4, nf4"):
         Engine(tiny("llama"), quantization="fp8")

@@ -17,7 +17,7 @@ from tests.support.runs import column, recipe_for
 from tests.support.samples import write_records
 from vltrain import train
 from vltrain.cli import main
-from vltrain.ops import kernels, trials
+from vltrain.ops import kernels, reference_checks
 from vltrain.ops.cpp import alternatives, autotune
 from vltrain.ops.cpp import kernels as cpp
 from vltrain.ops.cpp.alternatives import ALTERNATIVES
@@ -65,8 +65,8 @@ def is_compiled(monkeypatch):
     return check
 
 
-def chosen(wishes="auto", dtype=torch.float32):
-    return kernels.choose_kernels(CPU, dtype, wishes)
+def chosen(overrides="auto", dtype=torch.float32):
+    return kernels.choose_kernels(CPU, dtype, overrides)
 
 
 def test_torch_takes_just_the_cases_that_it_clearly_wins(host, is_compiled):
@@ -79,7 +79,7 @@ def test_torch_takes_just_the_cases_that_it_clearly_wins(host, is_compiled):
     assert chosen().attention is cpp.attention
 
 
-def test_a_wish_for_cpp_is_not_timed(host, is_compiled):
+def test_an_override_to_cpp_is_not_timed(host, is_compiled):
     host.usual, x = 9.0, torch.ones(200, 80)
     assert is_compiled(chosen("cpp").matmul, x, x.T) and not host.timed
     assert is_compiled(chosen("matmul=cpp").matmul, x, x.T)
@@ -97,8 +97,8 @@ def test_decoding_and_masked_attention_stay_compiled(host, is_compiled):
     assert is_compiled(chosen().matmul, torch.ones(16, 80), weight)
     assert not is_compiled(chosen().matmul, torch.ones(64, 80), weight)
     x, ends, stack = torch.ones(400, 80), torch.tensor([200, 400]).int(), torch.ones(2, 80, 96)
-    tape = RecordedStep(lambda: (chosen().matmul(x[:64], weight), chosen().grouped_matmul(x, stack, ends))[1])
-    assert len(tape._parts) == 1
+    recorded = RecordedStep(lambda: (chosen().matmul(x[:64], weight), chosen().grouped_matmul(x, stack, ends))[1])
+    assert len(recorded._parts) == 1
     q, whole, half = torch.ones(400, 1, 8), CuSeqlens.of([400], CPU), CuSeqlens.of([200], CPU)
     assert not is_compiled(chosen().attention, q, q, q, whole, whole, True, 1.0, 400)
     assert is_compiled(chosen().attention, q, q, q, whole, whole, True, 1.0, 399)
@@ -126,7 +126,7 @@ def torch_takes_all(host, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_torch_s_products_take_empty_groups_and_float32_sums(torch_takes_all, dtype):
     for kernel in ("matmul", "grouped_matmul"):
-        assert trials.deviation(kernel, chosen(dtype=dtype), CPU, dtype) <= trials.tolerance(dtype)
+        assert reference_checks.deviation(kernel, chosen(dtype=dtype), CPU, dtype) <= reference_checks.tolerance(dtype)
     a, total = torch.ones(3, 2, dtype=dtype), torch.full((3, 3), 1000.5)
     chosen(dtype=dtype).matmul(a, a.T, into=total)
     assert (total == 1002.5).all()

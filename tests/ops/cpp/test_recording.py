@@ -16,12 +16,12 @@ def test_a_replay_follows_its_inputs_and_reuses_its_buffers():
         y = cpp.matmul(y.tanh() * 2, weights[0] + 1)  # torch's operators in between, and a temporary
         return cpp.matmul(x, weights[1], into=y).mul_(3)
 
-    tape = RecordedStep(run)
+    recorded = RecordedStep(run)
     assert len(places) == 2
     for _ in range(2):
         expected = torch.linalg.multi_dot([x.normal_(), *weights.normal_(std=0.3)]).tanh() * 2 @ (weights[0] + 1)
-        tape.replay()
-        torch.testing.assert_close(tape.output, (expected + x @ weights[1]) * 3, atol=1e-4, rtol=1e-4)
+        recorded.replay()
+        torch.testing.assert_close(recorded.output, (expected + x @ weights[1]) * 3, atol=1e-4, rtol=1e-4)
 
 
 def test_a_pass_that_reads_a_value_is_refused():

@@ -25,8 +25,8 @@ from vltrain.ops.kernels import Kernels, Pick, using
 from vltrain.ops.layouts import Pages
 from vltrain.ops.linear import Factors, linear
 from vltrain.ops.quantised import Kind, Quantised
+from vltrain.ops.reference_checks import CHECKS, Values
 from vltrain.ops.rowwise import activate, rotate_qkv
-from vltrain.ops.trials import TRIALS, Values
 
 META = torch.device("meta")
 SHARED_BYTES = 99 << 10  # the least that a block has on any card from sm_80 on
@@ -111,7 +111,7 @@ def as_in_a_model(dtype, width, heads, kv_heads, inner, experts=0, top_k=0, rank
 def as_at_start_up(dtype):
     for name, kernel in KERNELS.items():
         if "triton" in kernel.backends:
-            TRIALS[name](kernels, Values(META, dtype, dtype))
+            CHECKS[name](kernels, Values(META, dtype, dtype))
 
 
 def source_of(kernel, arguments, constants):

@@ -49,9 +49,9 @@ def check_attention(lengths, key_lengths, causal, window, size=16, kv_heads=2, l
     *inputs, grad = draw(q_shape, k_shape, k_shape, q_shape)
     with simulated_gpu() as card:
         leaves = [each.to(card.device).requires_grad_() for each in inputs]
-        bounds, sent = [CuSeqlens.of(each, card.device) for each in (lengths, key_lengths)], grad.to(card.device)
+        cu_seqlens, sent = [CuSeqlens.of(each, card.device) for each in (lengths, key_lengths)], grad.to(card.device)
         card.log.clear()
-        output = builtin.attention(*map(LAYOUTS[layout], leaves), *bounds, causal, 0.3, window)
+        output = builtin.attention(*map(LAYOUTS[layout], leaves), *cu_seqlens, causal, 0.3, window)
         output.backward(sent)
         assert not card.logged("wait")
         found = [each.detach().cpu() for each in (output, *(leaf.grad for leaf in leaves))]

@@ -52,15 +52,15 @@ def _launch(name, *arguments, **settings):
         return _card().run(name, function, arguments, settings, arguments[:2] if name == "write_kv" else ())
 
 
-def _choose_kernels(device, dtype, wishes, real=kernels._chosen):
-    return _card_kernels(device, dtype, wishes) if device.type == "cuda" else real(device, dtype, wishes)
+def _choose_kernels(device, dtype, overrides, real=kernels._chosen):
+    return _card_kernels(device, dtype, overrides) if device.type == "cuda" else real(device, dtype, overrides)
 
 
 @cache
-def _card_kernels(device, dtype, wishes):
+def _card_kernels(device, dtype, overrides):
     """torch's fused operators take the kernels that they take on an H100."""
     backends = {"matmul": "reference", "attention": "reference" if dtype == torch.float32 else "torch"}
-    if dtype == torch.bfloat16 and "grouped_matmul=triton" not in wishes:
+    if dtype == torch.bfloat16 and "grouped_matmul=triton" not in overrides:
         backends["grouped_matmul"] = "torch"
     picks = {name: kernels.Pick(backends.get(name, "reference"), "") for name in KERNELS}
     chosen = kernels.Kernels(device, dtype, picks)

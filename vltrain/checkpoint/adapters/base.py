@@ -13,8 +13,8 @@ from vltrain.checkpoint.adapters.reading import CONFIG_FILE, adapter_faults
 from vltrain.checkpoint.fingerprint import AS_STORED, Fingerprint, fingerprint
 from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, read_json
 from vltrain.checkpoint.hub import is_folder
-from vltrain.checkpoint.quantisation import choose_rounding
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS
+from vltrain.checkpoint.quantisation import choose_scheme
+from vltrain.checkpoint.quantisation.schemes import SCHEMES
 from vltrain.errors import UserError
 from vltrain.platform.paths import typed_path
 
@@ -34,7 +34,7 @@ class TrainedOn:
             self.scheme: str | None = settings.get("quantize")
             self._stored: Fingerprint | None = settings.get("base")
             is_whole = self._stored is None or (isinstance(self._stored, dict) and AS_STORED in self._stored)
-            if self.scheme not in (None, *ROUNDINGS) or not is_whole:
+            if self.scheme not in (None, *SCHEMES) or not is_whole:
                 raise UserError(f"its {SETTINGS_FILE} is damaged. Export it again.")
 
     def fingerprint(self, schemes: Collection[str]) -> Fingerprint | None:
@@ -84,9 +84,9 @@ class ServedBase:
                 )
             self.quantisation = first.scheme
             logger.info("Quantising %s to %s, as the adapter %s was trained.", folder.name, first.scheme, first.label)
-        rounding = choose_rounding(self.quantisation, folder.quantisation)
-        self._rounded_to = [rounding.name] if rounding else []
-        self._stored_as = [each for each in ROUNDINGS if folder.quantisation and each == folder.quantisation.scheme]
+        scheme = choose_scheme(self.quantisation, folder.quantisation)
+        self._quantised_to = [scheme.name] if scheme else []
+        self._stored_as = [each for each in SCHEMES if folder.quantisation and each == folder.quantisation.scheme]
 
     def replaced_by(self, folder: ModelFolder) -> "ServedBase":
         new = ServedBase(folder, self.quantisation)
@@ -95,7 +95,7 @@ class ServedBase:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return fingerprint(self._folder, self._rounded_to)
+        return fingerprint(self._folder, self._quantised_to)
 
     def remember(self) -> None:
         """For adapters that come later, when the folder may hold other weights than those in memory."""
@@ -103,7 +103,7 @@ class ServedBase:
 
     def check(self, adapter: TrainedOn) -> None:
         self._check_weights(adapter)
-        held = next(iter(self._rounded_to + self._stored_as), None)
+        held = next(iter(self._quantised_to + self._stored_as), None)
         # A user who asks for a quantised base gets it under plain adapters too.
         if adapter.scheme != held and (adapter.scheme or self._follows_adapters):
             raise UserError(
@@ -116,7 +116,7 @@ class ServedBase:
     def _check_weights(self, adapter: TrainedOn) -> None:
         named, served = adapter.base or "its base", self._folder.name
         if own := adapter.fingerprint(self._stored_as):
-            # Either one may be stored with the codes that quantising the other gives.
+            # Either one may be stored with the values that quantising the other gives.
             is_other = not any(own.get(key) in self.fingerprint.values() for key in (AS_STORED, *self._stored_as))
         else:
             merged = adapter.merged()

@@ -137,7 +137,7 @@ class StoredAdapter:
         return alpha / (rank**0.5 if self._config.get("use_rslora") else rank)
 
     def _check_whole_parameters(self, skeleton: Model, base: ModelFolder) -> None:
-        """What it replaces, it must replace wholly. A mixture would go stale when the base's weights are updated."""
+        """What it replaces, it must replace wholly. A part would go stale when the base's weights are updated."""
         replaced = _parameters_of(self._whole)
         present = {name for name, _ in Model(base.config).named_parameters(remove_duplicate=False)}
         missing = [

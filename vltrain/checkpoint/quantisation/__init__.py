@@ -1,4 +1,4 @@
-"""Quantised weights: published formats, rounding at load time, and both as `ops.quantised` holds them."""
+"""Quantised weights: published formats, quantisation at load time, and both as `ops.quantised` holds them."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from vltrain.checkpoint.quantisation.bitsandbytes import BitsAndBytes
 from vltrain.checkpoint.quantisation.compressed_tensors import CompressedTensors
 from vltrain.checkpoint.quantisation.format import Format
 from vltrain.checkpoint.quantisation.gptq import Gptq
-from vltrain.checkpoint.quantisation.rounding import ROUNDINGS, Rounding
+from vltrain.checkpoint.quantisation.schemes import SCHEMES, Scheme
 from vltrain.errors import UserError, suggestion
 
 FORMATS = {each.method: each for each in (Gptq, Awq, BitsAndBytes, CompressedTensors)}
@@ -39,21 +39,21 @@ def without_format(config: dict[str, Any]) -> dict[str, Any]:
     return {key: without_format(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def refuse_second_rounding(rounding: Rounding | None, trained_on: str | None) -> None:
-    """A QLoRA export's weights lie near the scheme's values, so rounding would take each back to where it began."""
-    if rounding and rounding.name == trained_on:
+def refuse_requantising(scheme: Scheme | None, trained_on: str | None) -> None:
+    """A QLoRA export's weights lie near the scheme's values, so quantising would take each back to where it began."""
+    if scheme and scheme.name == trained_on:
         raise UserError(
-            f"this model was tuned on weights quantised to {trained_on}, and rounding it to {trained_on} again would "
-            "undo most of what it learned. Serve its run's adapter on the base model, which takes as little memory, or "
-            "use another scheme."
+            f"this model was tuned on weights quantised to {trained_on}, and quantising it to {trained_on} again "
+            "would undo most of what it learned. Serve its run's adapter on the base model, which takes as little "
+            "memory, or use another scheme."
         )
 
 
-def choose_rounding(asked: str | None, published: Format | None) -> Rounding | None:
+def choose_scheme(asked: str | None, published: Format | None) -> Scheme | None:
     """What is left to do at load time. As in vLLM, a checkpoint's own scheme may be named."""
     if asked is None or (published and asked in (published.method, published.scheme)):
         return None
-    if asked not in (known := [*ROUNDINGS, *FORMATS]):
+    if asked not in (known := [*SCHEMES, *FORMATS]):
         raise UserError(f"the quantisation '{asked}' is not implemented. {suggestion(asked, known)}")
     if published:
         raise UserError(
@@ -61,9 +61,9 @@ def choose_rounding(asked: str | None, published: Format | None) -> Rounding | N
             "the setting out, or name the unquantised model."
         )
     if asked == BitsAndBytes.method:
-        return ROUNDINGS["nf4"]
+        return SCHEMES["nf4"]
     if asked in FORMATS:
         raise UserError(
-            f"{asked} is a format of checkpoints, and this one is not quantised. Use one of: {', '.join(ROUNDINGS)}."
+            f"{asked} is a format of checkpoints, and this one is not quantised. Use one of: {', '.join(SCHEMES)}."
         )
-    return ROUNDINGS[asked]
+    return SCHEMES[asked]

@@ -4,16 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from vltrain.checkpoint.quantisation.codes import Codes, even_groups
 from vltrain.checkpoint.quantisation.format import (
-    Coded,
     Expected,
     Format,
+    StoredModule,
     from_unsigned,
     group_size,
     unpack_words,
     words_for,
 )
+from vltrain.checkpoint.quantisation.matrix import QuantisedMatrix, even_groups
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs in their word
 
@@ -28,18 +28,18 @@ class Awq(Format):
         self._group = group_size(settings.get("group_size", 128))
         self.bits = 4 + (40 / self._group if self._group > 0 else 0)
 
-    def tensors(self, coded: Coded) -> dict[str, Expected]:
-        groups, words = -(-coded.columns // (self._group or coded.columns)), words_for(coded.rows, 4)
+    def tensors(self, module: StoredModule) -> dict[str, Expected]:
+        groups, words = -(-module.columns // (self._group or module.columns)), words_for(module.rows, 4)
         return {
-            "qweight": Expected((coded.columns, words), ["I32"]),
+            "qweight": Expected((module.columns, words), ["I32"]),
             "qzeros": Expected((groups, words), ["I32"]),
-            "scales": Expected((groups, coded.rows)),
+            "scales": Expected((groups, module.rows)),
         }
 
-    def read(self, coded: Coded) -> Codes:
+    def read(self, module: StoredModule) -> QuantisedMatrix:
         def unpacked(leaf: str) -> Tensor:
-            fields = unpack_words(words := coded.read(leaf), 4, 8 * words.shape[1])
-            return fields.unflatten(1, (-1, 8))[..., _PLACES].flatten(1)[:, : coded.rows].T
+            fields = unpack_words(words := module.read(leaf), 4, 8 * words.shape[1])
+            return fields.unflatten(1, (-1, 8))[..., _PLACES].flatten(1)[:, : module.rows].T
 
-        maps = even_groups(coded.columns, self._group or coded.columns)
-        return from_unsigned(unpacked("qweight"), 4, coded.scales("scales").T, unpacked("qzeros"), maps)
+        maps = even_groups(module.columns, self._group or module.columns)
+        return from_unsigned(unpacked("qweight"), 4, module.scales("scales").T, unpacked("qzeros"), maps)

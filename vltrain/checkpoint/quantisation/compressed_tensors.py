@@ -1,4 +1,4 @@
-"""compressed-tensors: integers of up to 8 bits and float8, with their inputs rounded too if they were calibrated so."""
+"""compressed-tensors: integers of up to 8 bits and float8, with quantised inputs if they were calibrated so."""
 
 import re
 from collections.abc import Hashable
@@ -7,39 +7,39 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vltrain.checkpoint.quantisation.codes import Codes, even_groups
 from vltrain.checkpoint.quantisation.format import (
-    Coded,
     Expected,
     Format,
+    StoredModule,
     from_unsigned,
     group_size,
     stored_map,
     unpack_words,
     words_for,
 )
+from vltrain.checkpoint.quantisation.matrix import QuantisedMatrix, even_groups
 from vltrain.checkpoint.tensor_file import FLOATS
 from vltrain.errors import UserError
-from vltrain.ops.quantised import InputRounding, Kind
+from vltrain.ops.quantised import InputQuantisation, Kind
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _ZEROS = ("I8", "I32", "F8_E4M3", *FLOATS)
 
 
-class _Scheme(NamedTuple):
-    """One of the config's groups."""
-
+class _GroupScheme(NamedTuple):
     targets: list[str]
     bits: int
     is_float: bool
     is_packed: bool
     is_symmetric: bool
     block: tuple[int, int]  # the rows and columns that share a scale; 0 is all
-    inputs: InputRounding | None
+    inputs: InputQuantisation | None
     has_input_scale: bool
 
-    def grid(self, coded: Coded) -> tuple[int, int]:
-        return -(-coded.rows // (self.block[0] or coded.rows)), -(-coded.columns // (self.block[1] or coded.columns))
+    def grid(self, module: StoredModule) -> tuple[int, int]:
+        return -(-module.rows // (self.block[0] or module.rows)), -(
+            -module.columns // (self.block[1] or module.columns)
+        )
 
 
 class CompressedTensors(Format):
@@ -53,9 +53,9 @@ class CompressedTensors(Format):
         names = {f"{'fp' if each.is_float else 'int'}{each.bits}" for each in self._schemes}
         self.scheme = names.pop() if len(names) == 1 else None
         self.bits = max((4 if each.bits <= 4 else 8) + 40 / (each.block[1] or 4096) for each in self._schemes)
-        self.rounds_inputs = any(each.inputs for each in self._schemes)
+        self.quantises_inputs = any(each.inputs for each in self._schemes)
 
-    def _scheme(self, group: dict[str, Any], default_layout: str | None) -> _Scheme:
+    def _scheme(self, group: dict[str, Any], default_layout: str | None) -> _GroupScheme:
         layout, weights, inputs = (
             group.get("format") or default_layout,
             group["weights"],
@@ -77,14 +77,14 @@ class CompressedTensors(Format):
             self.require("float weights.symmetric", weights.get("symmetric", True), True)
         for target in group["targets"]:
             _fits(target, "")
-        return _Scheme(
+        return _GroupScheme(
             targets=group["targets"],
             bits=bits,
             is_float=is_float,
             is_packed=layout == "pack-quantized",
             is_symmetric=weights.get("symmetric", True),
             block=(height, size),
-            inputs=self._input_rounding(inputs) if inputs else None,
+            inputs=self._input_quantisation(inputs) if inputs else None,
             has_input_scale=bool(inputs and not inputs.get("dynamic")),
         )
 
@@ -93,7 +93,7 @@ class CompressedTensors(Format):
         self.require(f"{key}.num_bits", bits := arguments.get("num_bits", 8), *(widths if kind == "int" else [8]))
         return kind == "float", bits
 
-    def _input_rounding(self, inputs: dict[str, Any]) -> InputRounding:
+    def _input_quantisation(self, inputs: dict[str, Any]) -> InputQuantisation:
         is_float, _ = self._numbers("input_activations", inputs, range(8, 9))
         self.require("input_activations.symmetric", inputs.get("symmetric", True), True)
         self.require("input_activations.dynamic", inputs.get("dynamic") or False, True, False)
@@ -104,14 +104,14 @@ class CompressedTensors(Format):
         )
         self.require("input_activations.strategy", strategy, *implemented)
         size = group_size(inputs["group_size"]) if strategy == "group" else 0
-        return InputRounding(Kind.FP8 if is_float else Kind.INT8, size)
+        return InputQuantisation(Kind.FP8 if is_float else Kind.INT8, size)
 
-    def _scheme_of(self, coded: Coded) -> _Scheme:
+    def _scheme_of(self, module: StoredModule) -> _GroupScheme:
         """A name outranks a pattern, and that a class. Some families have other names in transformers than on disk."""
         if len(self._schemes) == 1:
             return self._schemes[0]
-        module = coded.module
-        names = (module, f"model.{module}", module.replace("model.", "model.language_model.", 1))
+        path = module.name
+        names = (path, f"model.{path}", path.replace("model.", "model.language_model.", 1))
         ranked = [
             (2 if target == "Linear" else target.startswith("re:"), target, index)
             for index, scheme in enumerate(self._schemes)
@@ -119,20 +119,20 @@ class CompressedTensors(Format):
             if target == "Linear" or any(_fits(target, name) for name in names)
         ]
         if not ranked:
-            raise UserError(f"{module} is quantised, but no group of quantization_config targets it. Restore the file.")
+            raise UserError(f"{path} is quantised, but no group of quantization_config targets it. Restore the file.")
         return self._schemes[min(ranked)[2]]
 
-    def kind(self, coded: Coded) -> Hashable:
-        scheme = self._scheme_of(coded)
+    def kind(self, module: StoredModule) -> Hashable:
+        scheme = self._scheme_of(module)
         return scheme.is_float, scheme.bits <= 4, scheme.inputs, scheme.has_input_scale
 
-    def tensors(self, coded: Coded) -> dict[str, Expected]:
-        scheme, rows, columns = self._scheme_of(coded), coded.rows, coded.columns
-        grid = scheme.grid(coded)
-        scales = None if grid == (1, 1) and coded.shape("weight_scale") in ((), (1,)) else grid
+    def tensors(self, module: StoredModule) -> dict[str, Expected]:
+        scheme, rows, columns = self._scheme_of(module), module.rows, module.columns
+        grid = scheme.grid(module)
+        scales = None if grid == (1, 1) and module.shape("weight_scale") in ((), (1,)) else grid
         packed_zeros = (words_for(grid[0], scheme.bits), grid[1])
         has_packed_zeros = (
-            scheme.is_packed and scheme.block[0] == 1 and coded.shape("weight_zero_point") == packed_zeros
+            scheme.is_packed and scheme.block[0] == 1 and module.shape("weight_zero_point") == packed_zeros
         )
         tensors = {
             "weight_scale": Expected(scales),
@@ -145,20 +145,20 @@ class CompressedTensors(Format):
         else:
             tensors["weight"] = Expected((rows, columns), ["F8_E4M3" if scheme.is_float else "I8"])
         if scheme.has_input_scale:
-            tensors["input_scale"] = Expected(() if coded.shape("input_scale") == () else (1,))
+            tensors["input_scale"] = Expected(() if module.shape("input_scale") == () else (1,))
             tensors["input_zero_point"] = Expected(None, _ZEROS, is_optional=True)  # symmetric, and so 0
         return tensors
 
-    def read(self, coded: Coded) -> Codes:
-        scheme, rows, columns = self._scheme_of(coded), coded.rows, coded.columns
-        grid, middle = scheme.grid(coded), 1 << scheme.bits - 1
+    def read(self, module: StoredModule) -> QuantisedMatrix:
+        scheme, rows, columns = self._scheme_of(module), module.rows, module.columns
+        grid, middle = scheme.grid(module), 1 << scheme.bits - 1
         by_row = torch.arange(rows) // (scheme.block[0] or rows)
-        scales, zeros = coded.scales("weight_scale").reshape(grid)[by_row], None
+        scales, zeros = module.scales("weight_scale").reshape(grid)[by_row], None
         maps = even_groups(columns, scheme.block[1] or columns)
-        if coded.shape("weight_g_idx") and (coded.read("weight_g_idx") != -1).any():
-            maps = stored_map(coded, "weight_g_idx", grid[1])
+        if module.shape("weight_g_idx") and (module.read("weight_g_idx") != -1).any():
+            maps = stored_map(module, "weight_g_idx", grid[1])
         if not scheme.is_symmetric:
-            stored = coded.read("weight_zero_point")
+            stored = module.read("weight_zero_point")
             is_packed = stored.dtype == torch.int32 and scheme.is_packed and scheme.block[0] == 1
             zeros = (
                 unpack_words(stored.T, scheme.bits, rows).T
@@ -166,13 +166,13 @@ class CompressedTensors(Format):
                 else stored.int().reshape(grid)[by_row] + middle
             )
         if scheme.is_float:
-            matrix = Codes(Kind.FP8, coded.read("weight").view(torch.uint8), scales, maps)
+            matrix = QuantisedMatrix(Kind.FP8, module.read("weight").view(torch.uint8), scales, maps)
         elif scheme.is_packed:
-            codes = unpack_words(coded.read("weight_packed"), scheme.bits, columns)
-            matrix = from_unsigned(codes, scheme.bits, scales, zeros, maps)
+            qweight = unpack_words(module.read("weight_packed"), scheme.bits, columns)
+            matrix = from_unsigned(qweight, scheme.bits, scales, zeros, maps)
         else:
-            matrix = from_unsigned(coded.read("weight").view(torch.uint8) + middle, scheme.bits, scales, zeros, maps)
-        input_scale = float(coded.read("input_scale")) if scheme.has_input_scale else None
+            matrix = from_unsigned(module.read("weight").view(torch.uint8) + middle, scheme.bits, scales, zeros, maps)
+        input_scale = float(module.read("input_scale")) if scheme.has_input_scale else None
         return replace(matrix, inputs=scheme.inputs, input_scale=input_scale)
 
 

@@ -8,25 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltrain.checkpoint.quantisation.codes import Codes
+from vltrain.checkpoint.quantisation.matrix import QuantisedMatrix
 from vltrain.checkpoint.tensor_file import FLOATS, TensorFiles
 from vltrain.errors import UserError
 from vltrain.ops.quantised import Kind
 
 
-class Coded(NamedTuple):
+class StoredModule(NamedTuple):
     """A module whose weight [rows, columns] is stored as several tensors."""
 
     files: TensorFiles
-    module: str
+    name: str
     rows: int
     columns: int
 
     def shape(self, leaf: str) -> tuple[int, ...] | None:
-        return self.files.shapes.get(f"{self.module}.{leaf}")
+        return self.files.shapes.get(f"{self.name}.{leaf}")
 
     def read(self, leaf: str) -> Tensor:
-        return self.files.read(f"{self.module}.{leaf}")
+        return self.files.read(f"{self.name}.{leaf}")
 
     def scales(self, leaf: str) -> Tensor:
         """In a dtype that the kernels read."""
@@ -43,22 +43,22 @@ class Expected(NamedTuple):
 class Format(ABC):
     method: ClassVar[str]  # its quant_method
     markers: ClassVar[tuple[str, ...]]  # leaves that only a quantised module has
-    scheme: str | None = None  # the rounding at load time that it stands in for
+    scheme: str | None = None  # the load-time scheme that it stands in for
     bits: float  # for each weight, roughly, for a memory plan
-    rounds_inputs = False
+    quantises_inputs = False
 
     @abstractmethod
     def __init__(self, settings: dict[str, Any]) -> None:
         """From quantization_config."""
 
     @abstractmethod
-    def tensors(self, coded: Coded) -> dict[str, Expected]:
+    def tensors(self, module: StoredModule) -> dict[str, Expected]:
         """By leaf."""
 
     @abstractmethod
-    def read(self, coded: Coded) -> Codes: ...
+    def read(self, module: StoredModule) -> QuantisedMatrix: ...
 
-    def kind(self, coded: Coded) -> Hashable:
+    def kind(self, module: StoredModule) -> Hashable:
         """Matrices of one kind can be fused."""
         return None
 
@@ -97,17 +97,17 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     return (pairs >> (starts % 8).int() & (1 << bits) - 1).to(torch.uint8)
 
 
-def from_unsigned(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, maps: Tensor) -> Codes:
-    """`(code - zero) * scale`, both unsigned. Without zeros, they are the middle of the range."""
+def from_unsigned(qweight: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, maps: Tensor) -> QuantisedMatrix:
+    """`(qweight - zero) * scale`, both unsigned. Without zeros, they are the middle of the range."""
     zeros = torch.full(scales.shape, 1 << bits - 1) if zeros is None else zeros.int()
     if bits <= 4:
-        return Codes(Kind.INT4, codes, scales, maps, (zeros - 8).to(torch.int8))
-    return Codes(Kind.INT8, codes ^ 128, scales, maps, (zeros - 128).to(torch.int8))
+        return QuantisedMatrix(Kind.INT4, qweight, scales, maps, (zeros - 8).to(torch.int8))
+    return QuantisedMatrix(Kind.INT8, qweight ^ 128, scales, maps, (zeros - 128).to(torch.int8))
 
 
-def stored_map(coded: Coded, leaf: str, groups: int) -> Tensor:
+def stored_map(module: StoredModule, leaf: str, groups: int) -> Tensor:
     """Each column's group, where act-order has shuffled them."""
-    maps = coded.read(leaf).long()[None]
+    maps = module.read(leaf).long()[None]
     if maps.min() < 0 or maps.max() >= groups:
         raise UserError(f"{leaf} names a group that it has no scale for. Fetch the model again.")
     return maps

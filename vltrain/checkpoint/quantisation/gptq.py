@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from vltrain.checkpoint.quantisation.codes import Codes, even_groups
 from vltrain.checkpoint.quantisation.format import (
-    Coded,
     Expected,
     Format,
+    StoredModule,
     from_unsigned,
     group_size,
     stored_map,
     unpack_words,
     words_for,
 )
+from vltrain.checkpoint.quantisation.matrix import QuantisedMatrix, even_groups
 
 
 class Gptq(Format):
@@ -35,26 +35,26 @@ class Gptq(Format):
         self._lowers_zeros, self._shuffles = layout == "gptq", bool(settings.get("desc_act")) and self._group > 0
         self.bits = max(4, self._bits) + (40 / self._group if self._group > 0 else 0)
 
-    def tensors(self, coded: Coded) -> dict[str, Expected]:
-        groups = -(-coded.columns // (self._group or coded.columns))
+    def tensors(self, module: StoredModule) -> dict[str, Expected]:
+        groups = -(-module.columns // (self._group or module.columns))
         return {
-            "qweight": Expected((words_for(coded.columns, self._bits), coded.rows), ["I32"]),
-            "qzeros": Expected((groups, words_for(coded.rows, self._bits)), ["I32"]),
-            "scales": Expected((groups, coded.rows)),
-            "g_idx": Expected((coded.columns,), ["I32", "I64"], is_optional=not self._shuffles),
+            "qweight": Expected((words_for(module.columns, self._bits), module.rows), ["I32"]),
+            "qzeros": Expected((groups, words_for(module.rows, self._bits)), ["I32"]),
+            "scales": Expected((groups, module.rows)),
+            "g_idx": Expected((module.columns,), ["I32", "I64"], is_optional=not self._shuffles),
         }
 
-    def read(self, coded: Coded) -> Codes:
-        bits, scales, words = self._bits, coded.scales("scales").T, coded.read("qzeros")
+    def read(self, module: StoredModule) -> QuantisedMatrix:
+        bits, scales, words = self._bits, module.scales("scales").T, module.read("qzeros")
         if self._lowers_zeros and bits != 3:  # 1 was taken from each, borrowing from its neighbour where it was 0
             ones = np.uint32(sum(1 << shift for shift in range(0, 32, bits)))
             words = torch.from_numpy((words.numpy().view(np.uint32) + ones).view(np.int32))
-        zeros = unpack_words(words, bits, coded.rows).T
+        zeros = unpack_words(words, bits, module.rows).T
         zeros = (zeros + 1) % 8 if self._lowers_zeros and bits == 3 else zeros
-        has_map = coded.shape("g_idx") is not None
+        has_map = module.shape("g_idx") is not None
         maps = (
-            stored_map(coded, "g_idx", scales.shape[1])
+            stored_map(module, "g_idx", scales.shape[1])
             if has_map
-            else even_groups(coded.columns, self._group or coded.columns)
+            else even_groups(module.columns, self._group or module.columns)
         )
-        return from_unsigned(unpack_words(coded.read("qweight").T, bits, coded.columns), bits, scales, zeros, maps)
+        return from_unsigned(unpack_words(module.read("qweight").T, bits, module.columns), bits, scales, zeros, maps)

@@ -40,10 +40,10 @@ class Plan:
     rendezvous: str  # a file
 
 
-def serving_dtype(stored: str, asked: str, wishes: str, device: torch.device) -> Choice:
+def serving_dtype(stored: str, asked: str, overrides: str, device: torch.device) -> Choice:
     preferred = DTYPES.get(stored, torch.float32)
     may_widen = asked == "auto" and preferred == torch.bfloat16 and device.type == "cpu"
-    widens = may_widen and choose_kernels(device, preferred, wishes).picks["matmul"].backend == "cpp"
+    widens = may_widen and choose_kernels(device, preferred, overrides).picks["matmul"].backend == "cpp"
     return choose_dtype(asked, preferred, device, widens)
 
 

@@ -131,9 +131,9 @@ def _attention_case(
 
 def _attention_sample(lengths: list[int], heads: int, causal: bool, draw: Draw) -> tuple[Any, ...]:
     """A decoder's is timed with its backward pass. A tower is mostly frozen."""
-    kv_heads, bounds = heads // 3 if causal else heads, CuSeqlens.of(lengths, torch.device("cpu"))
+    kv_heads, cu_seqlens = heads // 3 if causal else heads, CuSeqlens.of(lengths, torch.device("cpu"))
     qkv = [draw(sum(lengths), each, 64).requires_grad_(causal) for each in (heads, kv_heads, kv_heads)]
-    return *qkv, bounds, bounds, causal, 0.125, None
+    return *qkv, cu_seqlens, cu_seqlens, causal, 0.125, None
 
 
 _ATTENTION_SAMPLES: dict[str, Sample] = {

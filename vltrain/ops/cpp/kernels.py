@@ -36,19 +36,19 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def _coded(weight: Quantised) -> tuple[Argument, ...]:
-    arrays = weight.codes, weight.scales, weight.zeros, weight.table, weight.maps, weight.row_maps
+def _fields(weight: Quantised) -> tuple[Argument, ...]:
+    arrays = weight.qweight, weight.scales, weight.zeros, weight.table, weight.maps, weight.row_maps
     return *arrays, weight.kind, weight.group, weight.columns
 
 
 def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
-    call("dequantise", *_coded(weight), out := fresh(weight.shape, dtype))
+    call("dequantise", *_fields(weight), out := fresh(weight.shape, dtype))
     return out
 
 
 def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Tensor | None) -> Tensor:
     out = fresh((x.shape[0], weight.shape[1]), x.dtype)
-    call("quantised_matmul", *_coded(weight), in_rows(x), bias, ends, out)
+    call("quantised_matmul", *_fields(weight), in_rows(x), bias, ends, out)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Weights in the form of `ops.quantised`, decoded a tile at a time."""
+"""Weights in the form of `ops.quantised`, dequantised a tile at a time."""
 
 from typing import Any
 
@@ -16,25 +16,27 @@ _ROWS = 16
 
 
 @triton.jit
-def decoded(
-    codes, scales, zeros, table, maps, row_maps, lines, has_line, first_run, runs, groups, runs_per_group,
+def dequantised(
+    qweight, scales, zeros, table, maps, row_maps, lines, has_line, first_run, runs, groups, runs_per_group,
     KIND: tl.constexpr, LINES: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
     """[LINES, RUNS · 32] in float32, for rows of the flattened stack. KIND is a number of `Kind`."""
     line, run = lines[:, None, None], first_run + tl.arange(0, RUNS)[None, :, None]
     lane, is_there = tl.arange(0, 32)[None, None, :], has_line[:, None, None] & (run < runs)
     if KIND < 2:
-        code = tl.load(codes + (line * runs + run) * 16 + lane % 16, is_there, 0).to(tl.int32) >> lane // 16 * 4 & 15
+        quant = tl.load(qweight + (line * runs + run) * 16 + lane % 16, is_there, 0).to(tl.int32) >> lane // 16 * 4 & 15
     else:
-        code = tl.load(codes + (line * runs + run) * 32 + lane, is_there, 0).to(tl.int32)
+        quant = tl.load(qweight + (line * runs + run) * 32 + lane, is_there, 0).to(tl.int32)
     if KIND == 0:
-        values = (code - 8).to(tl.float32)
+        values = (quant - 8).to(tl.float32)
     elif KIND == 1:
-        values = tl.load(table + code)
+        values = tl.load(table + quant)
     elif KIND == 2:
-        values = ((code ^ 128) - 128).to(tl.float32)
+        values = ((quant ^ 128) - 128).to(tl.float32)
     else:  # as a float16, whose exponent's bias is larger by 8; cards before sm_89 can't convert a float8
-        values = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        values = ((quant & 127) << 7 | (quant & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(
+            tl.float32
+        ) * 256
     if maps is None:
         place = line * groups + run // runs_per_group
     else:
@@ -47,12 +49,12 @@ def decoded(
 
 @triton.jit
 def _dequantise(
-    codes, scales, zeros, table, maps, row_maps, runs, groups, runs_per_group, depth, out, height,
+    qweight, scales, zeros, table, maps, row_maps, runs, groups, runs_per_group, depth, out, height,
     KIND: tl.constexpr, LINES: tl.constexpr, RUNS: tl.constexpr,
 ):  # fmt: skip
     lines, first_run = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES), tl.program_id(1) * RUNS
-    values = decoded(
-        codes, scales, zeros, table, maps, row_maps, lines, lines < height, first_run, runs, groups, runs_per_group,
+    values = dequantised(
+        qweight, scales, zeros, table, maps, row_maps, lines, lines < height, first_run, runs, groups, runs_per_group,
         KIND, LINES, RUNS,
     )  # fmt: skip
     steps = first_run * 32 + tl.arange(0, RUNS * 32)
@@ -63,8 +65,9 @@ def _dequantise(
 
 @triton.jit(do_not_specialize=["stop"])
 def _quantised_matmul(
-    codes, scales, zeros, table, maps, row_maps, runs, groups, runs_per_group, depth, x, bias, ends, out, stop, experts,
-    width, KIND: tl.constexpr, LINES: tl.constexpr, RUNS: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+    qweight, scales, zeros, table, maps, row_maps, runs, groups, runs_per_group, depth, x, bias, ends, out, stop,
+    experts, width, KIND: tl.constexpr, LINES: tl.constexpr, RUNS: tl.constexpr, EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     columns = tl.program_id(0) * LINES + tl.arange(0, LINES)
     if ends is None:
@@ -80,8 +83,8 @@ def _quantised_matmul(
             left = tl.load(
                 x + rows[:, None] * depth + steps[None, :], (rows[:, None] < stop) & (steps[None, :] < depth), 0.0
             )
-            right = decoded(
-                codes, scales, zeros, table, maps, row_maps, lines, columns < width, first_run, runs, groups,
+            right = dequantised(
+                qweight, scales, zeros, table, maps, row_maps, lines, columns < width, first_run, runs, groups,
                 runs_per_group, KIND, LINES, RUNS,
             )  # fmt: skip
             sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
@@ -92,15 +95,15 @@ def _quantised_matmul(
         )
 
 
-def _coded(weight: Quantised) -> tuple[Any, ...]:
-    arrays = weight.codes, weight.scales, weight.zeros, weight.table, weight.maps, weight.row_maps
+def _fields(weight: Quantised) -> tuple[Any, ...]:
+    arrays = weight.qweight, weight.scales, weight.zeros, weight.table, weight.maps, weight.row_maps
     return *arrays, cdiv(weight.columns, RUN), weight.scales.shape[2], weight.group // RUN, weight.columns
 
 
 def dequantise(weight: Quantised, dtype: torch.dtype) -> Tensor:
-    out, height = weight.codes.new_empty(weight.shape, dtype=dtype), weight.shape[0] * weight.shape[1]
+    out, height = weight.qweight.new_empty(weight.shape, dtype=dtype), weight.shape[0] * weight.shape[1]
     grid = (cdiv(height, 16), cdiv(weight.columns, 4 * RUN))
-    launching.launch(_dequantise, grid, *_coded(weight), out, height, KIND=int(weight.kind), LINES=16, RUNS=4)
+    launching.launch(_dequantise, grid, *_fields(weight), out, height, KIND=int(weight.kind), LINES=16, RUNS=4)
     return out
 
 
@@ -110,7 +113,7 @@ def quantised_matmul(x: Tensor, weight: Quantised, bias: Tensor | None, ends: Te
     is_shallow = x.dtype == torch.float32 or weight.maps is not None or depth % 16
     tiles = cdiv(len(x), _ROWS) if ends is None else len(x) // _ROWS + min(experts, len(x))
     launching.launch(
-        *(_quantised_matmul, (cdiv(width, 32), tiles), *_coded(weight)),
+        *(_quantised_matmul, (cdiv(width, 32), tiles), *_fields(weight)),
         *(x.contiguous(), bias, ends, out := x.new_empty(len(x), width), len(x), experts, width),
         KIND=int(weight.kind),
         LINES=32,

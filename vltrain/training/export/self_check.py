@@ -170,8 +170,8 @@ class Trial:
 
     @torch.no_grad()
     def _run(self, model: Model, read: Reader, dtype: torch.dtype, task: Task, batch: MicroBatch) -> Tensor:
-        wishes, totals = self._kernels if dtype == DTYPES[self._trained_in] else "auto", Totals()
-        with using(choose_kernels(self._device, dtype, wishes)):
+        overrides, totals = self._kernels if dtype == DTYPES[self._trained_in] else "auto", Totals()
+        with using(choose_kernels(self._device, dtype, overrides)):
             _stream(model, lambda name: read(name).to(self._device, dtype))
             Objective(MediaEncoder(model, FeatureCache(0)), task).sums(batch, totals)
         for name, _ in list(model.named_parameters()):  # its hooks make a cycle, which would hold the embeddings

@@ -79,8 +79,8 @@ void narrow_from_panels(const float* panels, const Array& rows) {
 
 }  // namespace
 
-// q, out: [T, H, D]; k, v: [L, KV, D]; log_totals: [H, T].
-KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int causal, window; double scale) {
+// q, out: [T, H, D]; k, v: [L, KV, D]; logsumexp: [H, T].
+KERNEL(attention, Array q, k, v, offsets, key_offsets, out, logsumexp; Int causal, window; double scale) {
   const Int heads = q.size[1], group = heads / k.size[1], size = q.size[2], padded = round_up(size, LANES);
   const Factors factors = Factors::like(q);
   for (Int index = 0; index + 1 < offsets.size[0]; index++) {
@@ -113,13 +113,13 @@ KERNEL(attention, Array q, k, v, offsets, key_offsets, out, log_totals; Int caus
         multiply_rows(sums + at / PANEL * PANEL * size + at % PANEL, size, 1.f / load(total + at));
       narrow_from_panels(sums, own.query_rows(out, head).slice(0, first, count));
       for (Int at = 0; at < count; at++)
-        log_totals[head].as<float>()[own.first_query + first + at] = highest[at] + std::log(total[at]);
+        logsumexp[head].as<float>()[own.first_query + first + at] = highest[at] + std::log(total[at]);
     });
   }
 }
 
 // A task is a whole KV head, so that no two threads add to one gradient.
-KERNEL(attention_backward, Array grad, q, k, v, offsets, key_offsets, out, log_totals, grad_q, grad_k, grad_v;
+KERNEL(attention_backward, Array grad, q, k, v, offsets, key_offsets, out, logsumexp, grad_q, grad_k, grad_v;
        Int causal, window; double scale) {
   const Int group = q.size[1] / k.size[1], size = q.size[2], padded = round_up(size, LANES);
   const Int block = QUERIES * padded, run = KEYS * padded, tile = KEYS * PANEL;
@@ -141,7 +141,7 @@ KERNEL(attention_backward, Array grad, q, k, v, offsets, key_offsets, out, log_t
           std::fill_n(query_sums, block, 0.f);
           std::fill_n(means, QUERIES, 0.f);
           std::fill_n(logs, QUERIES, 0.f);
-          std::copy_n(log_totals[head].as<float>() + own.first_query + first, count, logs);
+          std::copy_n(logsumexp[head].as<float>() + own.first_query + first, count, logs);
           for (Int row = 0; row < count; row++)
             for (Int at = 0; at < size; at += LANES)
               means[row] += sum(rows_of(grad)[row].get(at) * rows_of(out)[row].get(at));

@@ -1,39 +1,39 @@
-// Products with quantised weights, which are decoded in registers, or a slab at a time in the cache.
+// Products with quantised weights, which are dequantised in registers, or a slab at a time in the cache.
 #include <vector>
 
-#include "coded.h"
+#include "quantised.h"
 #include "matmul.h"
 #include "team.h"
 
 namespace {
 
-// The value of each lane's code, which is in its lowest bits.
+// The value of each lane's quantised weight, which is in its lowest bits.
 template <Kind K>
-INLINE Vector decoded(Integers codes, const float* table) {
-  if constexpr (K == INT8) return as_floats(codes);
-  if constexpr (K == INT4) return as_floats((codes & 15) - 8);
+INLINE Vector dequantised(Integers quants, const float* table) {
+  if constexpr (K == INT8) return as_floats(quants);
+  if constexpr (K == INT4) return as_floats((quants & 15) - 8);
   if constexpr (K == FP8) {
-    const Integers size = codes & 127;
+    const Integers size = quants & 127;
     const Vector value = size < 8 ? as_floats(size) * (1.f / 512) : Vector((size << 20) + (120 << 23));
-    return Vector(Integers(value) | (codes & INT32_MIN));
+    return Vector(Integers(value) | (quants & INT32_MIN));
   }
 #if defined(__AVX2__) && LANES == 8
-  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(codes)),
-                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(codes)), __m256(Words(codes) << 28));
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(quants)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(quants)), __m256(Words(quants) << 28));
 #else
   Vector values;
-  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = table[codes[lane] & 15];
+  UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = table[quants[lane] & 15];
   return values;
 #endif
 }
 
 // Calls `each` with every vector of a run and its place, once `adjust` has applied a group's zero and scale.
 template <Kind K, class Adjust, class Each>
-INLINE void for_run(const char* codes, const float* table, Adjust adjust, Each each) {
+INLINE void for_run(const char* quants, const float* table, Adjust adjust, Each each) {
 #if defined(__AVX512F__) && LANES == 16
   if constexpr (RUN_BYTES<K> < RUN) {  // all 16 values fit a register
     const Vector values = adjust(K == TABLE ? load(table) : lane_numbers(EachLane{}) - 8.f);
-    const Integers pairs = load_signed(codes);
+    const Integers pairs = load_signed(quants);
     each(0, Vector(_mm512_permutexvar_ps(__m512i(pairs), values)));
     each(RUN / 2, Vector(_mm512_permutexvar_ps(__m512i(pairs >> 4), values)));
     return;
@@ -42,20 +42,20 @@ INLINE void for_run(const char* codes, const float* table, Adjust adjust, Each e
 #if defined(__AVX2__) && defined(__F16C__) && LANES == 8
   if constexpr (K == FP8) {  // by way of float16, whose exponent's bias is larger by 8
     UNROLL for (Int at = 0; at < RUN; at += LANES) {
-      const __m128i codes16 = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes + at)));
-      each(at, adjust(Vector(_mm256_cvtph_ps(_mm_slli_epi16(codes16, 7) & _mm_set1_epi16(~0x4000))) * 256.f));
+      const __m128i quants16 = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(quants + at)));
+      each(at, adjust(Vector(_mm256_cvtph_ps(_mm_slli_epi16(quants16, 7) & _mm_set1_epi16(~0x4000))) * 256.f));
     }
     return;
   }
 #endif
   UNROLL for (Int at = 0; at < RUN_BYTES<K>; at += LANES) {
-    const Integers bytes = load_signed(codes + at);
-    each(at, adjust(decoded<K>(bytes, table)));
-    if constexpr (RUN_BYTES<K> < RUN) each(at + RUN / 2, adjust(decoded<K>(bytes >> 4, table)));
+    const Integers bytes = load_signed(quants + at);
+    each(at, adjust(dequantised<K>(bytes, table)));
+    if constexpr (RUN_BYTES<K> < RUN) each(at + RUN / 2, adjust(dequantised<K>(bytes >> 4, table)));
   }
 }
 
-struct Coded : Codes {
+struct Dequantiser : Quantised {
   template <Kind K>
   void expand(Int expert, Int first, const Array& out) const {
     auto [scale, zero] = scratch(room_for_groups(), room_for_groups());
@@ -120,8 +120,8 @@ struct Coded : Codes {
   }
 
   template <Kind K, bool Plain>
-  static constexpr decltype(&Coded::dots<K, 1, Plain>) DOTS[FEW_ROWS] = {
-      &Coded::dots<K, 1, Plain>, &Coded::dots<K, 2, Plain>, &Coded::dots<K, 3, Plain>, &Coded::dots<K, 4, Plain>};
+  static constexpr decltype(&Dequantiser::dots<K, 1, Plain>) DOTS[FEW_ROWS] = {
+      &Dequantiser::dots<K, 1, Plain>, &Dequantiser::dots<K, 2, Plain>, &Dequantiser::dots<K, 3, Plain>, &Dequantiser::dots<K, 4, Plain>};
 
   template <Kind K>
   void multiply(Team& team, Int tasks, Int expert, const Array& x, const Array& bias, const Array& out) const {
@@ -163,8 +163,8 @@ struct Coded : Codes {
 
 }  // namespace
 
-KERNEL(dequantise, Codes codes; Array out) {
-  const Coded weight = {codes};
+KERNEL(dequantise, Quantised quantised; Array out) {
+  const Dequantiser weight = {quantised};
   const Int slabs = parts(weight.rows(), SLAB_ROWS);
   weight.with_kind([&](auto kind) {
     team.share(out.size[0] * slabs, [&](Int task) {
@@ -174,8 +174,8 @@ KERNEL(dequantise, Codes codes; Array out) {
   });
 }
 
-KERNEL(quantised_matmul, Codes codes; Array x, bias, ends, out) {
-  const Coded weight = {codes};
+KERNEL(quantised_matmul, Quantised quantised; Array x, bias, ends, out) {
+  const Dequantiser weight = {quantised};
   weight.with_kind([&](auto kind) {
     constexpr Kind K = decltype(kind)::value;
     if (!ends) return weight.multiply<K>(team, team.size, 0, x, bias, out);

@@ -9,7 +9,7 @@ INLINE Vector scaled_logits(const Array& line, Int at, Int held, float scale) {
 
 }  // namespace
 
-KERNEL(log_totals, Array logits, out; Int held; double scale) {
+KERNEL(logsumexp, Array logits, out; Int held; double scale) {
   team.share_rows(logits.size[0], held, [&](Int row) {
     const Array line = logits[row];
     Vector highs = all(-1e30f), total{};
@@ -23,10 +23,10 @@ KERNEL(log_totals, Array logits, out; Int held; double scale) {
   });
 }
 
-KERNEL(softmax_gradient, Array logits, log_totals, targets, row_weights; Int held; double scale) {
+KERNEL(softmax_gradient, Array logits, logsumexp, targets, row_weights; Int held; double scale) {
   team.share_rows(logits.size[0], logits.size[1], [&](Int row) {
     const Array line = logits[row];
-    const float total = log_totals.as<float>()[row], weight = row_weights ? row_weights.as<float>()[row] : 1;
+    const float total = logsumexp.as<float>()[row], weight = row_weights ? row_weights.as<float>()[row] : 1;
     const Int target = targets.as<int64_t>()[row];
     for (Int at = 0; at < line.size[0]; at += LANES) {
       Vector shares = exponential(scaled_logits(line, at, held, scale) - total);

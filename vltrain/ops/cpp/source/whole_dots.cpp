@@ -1,4 +1,4 @@
-#include "coded.h"
+#include "quantised.h"
 #include "matmul.h"
 #include "team.h"
 
@@ -6,11 +6,11 @@
 namespace {
 
 constexpr Int BLOCK = 2 * RUN;        // with 4 bits, each half of a register takes one of a block's runs
-constexpr Int COLUMNS_PER_SUM = 2048;  // of 8-bit codes, before 32 bits could overflow
+constexpr Int COLUMNS_PER_SUM = 2048;  // of 8-bit weights, before 32 bits could overflow
 constexpr float TABLE_UNIT = 4095;     // for the same reason
 
 INLINE __m256i load_whole(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-INLINE Integers multiply_pairs(__m256i codes, const int16_t* x) { return Integers(_mm256_madd_epi16(codes, load_whole(x))); }
+INLINE Integers multiply_pairs(__m256i quants, const int16_t* x) { return Integers(_mm256_madd_epi16(quants, load_whole(x))); }
 
 // Gives the value of one unit. With `interleaves`, a block's two runs take turns, eight values at a time.
 float to_whole(const Array& row, Int padded, bool interleaves, int16_t* to) {
@@ -30,7 +30,7 @@ float to_whole(const Array& row, Int padded, bool interleaves, int16_t* to) {
 }
 
 struct Dots {
-  const Codes& weight;
+  const Quantised& weight;
   Int expert, padded, room, sums_stride;
   const int32_t* groups;  // of each run
   float* scales;          // scratch
@@ -50,8 +50,8 @@ struct Dots {
         for (Int at = start, stop = least(columns, start + COLUMNS_PER_SUM); at < stop; at += RUN) {
           UNROLL for (int n = 0; n < LINES; n++) __builtin_prefetch(lines[n] + at + 1024);
           UNROLL for (Int half = at; half < at + RUN; half += 16) UNROLL for (int n = 0; n < LINES; n++) {
-            const __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[n] + half)));
-            UNROLL for (int row = 0; row < Rows; row++) partial[n][row] += multiply_pairs(codes, x + row * padded + half);
+            const __m256i quants = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[n] + half)));
+            UNROLL for (int row = 0; row < Rows; row++) partial[n][row] += multiply_pairs(quants, x + row * padded + half);
           }
         }
         UNROLL for (int n = 0; n < LINES; n++) UNROLL for (int row = 0; row < Rows; row++) totals[n][row] += sum(as_floats(partial[n][row]));
@@ -103,11 +103,11 @@ struct Dots {
   float take_table() {
     const float* table = weight.table.as<float>();
     float size = 1e-30f;
-    for (int code = 0; code < 16; code++) size = std::max(size, std::abs(table[code]));
+    for (int quant = 0; quant < 16; quant++) size = std::max(size, std::abs(table[quant]));
     char bytes[2][32];
-    for (int code = 0; code < 32; code++) {
-      const long whole = lrintf(table[code % 16] / size * TABLE_UNIT);
-      bytes[0][code] = char(whole), bytes[1][code] = char(whole >> 8);
+    for (int quant = 0; quant < 32; quant++) {
+      const long whole = lrintf(table[quant % 16] / size * TABLE_UNIT);
+      bytes[0][quant] = char(whole), bytes[1][quant] = char(whole >> 8);
     }
     low_bytes = load_whole(bytes[0]), high_bytes = load_whole(bytes[1]);
     return size / TABLE_UNIT;
@@ -121,7 +121,7 @@ constexpr decltype(&Dots::of_bytes<1>) BY_KIND[][FEW_ROWS] = {
 
 }  // namespace
 
-void whole_dots(const Codes& weight, Int expert, Int first, const Array& x, const Array& bias, const Array& out) {
+void whole_dots(const Quantised& weight, Int expert, Int first, const Array& x, const Array& bias, const Array& out) {
   const Int rows = x.size[0], count = out.size[1], stride = round_up(count, LANES);
   const Int padded = round_up(weight.columns, BLOCK), room = weight.room_for_groups();
   auto [whole_memory, group_memory, units, totals, scales, sums] =

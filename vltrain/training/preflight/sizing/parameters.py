@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.quantisation import choose_rounding
+from vltrain.checkpoint.quantisation import choose_scheme
 from vltrain.models.model import Model
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tuning import under_zero
@@ -27,7 +27,7 @@ class Held(NamedTuple):
 
 def held_parameters(skeleton: Model, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype) -> list[Held]:
     """A quantised checkpoint is taken to have the layers quantised that vltrain would round."""
-    scheme = choose_rounding(recipe.tune.quantize, folder.quantisation) or folder.quantisation
+    scheme = choose_scheme(recipe.tune.quantize, folder.quantisation) or folder.quantisation
     sizes = dict.fromkeys(skeleton.quantisable(), scheme.bits / 8) if scheme else {}
     owned = {parameter for module in under_zero(skeleton, recipe) for parameter in module.parameters()}
     mesh, counts = skeleton.mesh, Counter[Held]()

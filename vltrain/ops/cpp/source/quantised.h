@@ -24,13 +24,13 @@ INLINE Integers load_signed(const void* from) {
 
 INLINE Vector as_floats(Integers values) { return __builtin_convertvector(values, Vector); }
 
-struct Codes {
-  Array codes, scales, zeros, table, maps, row_maps;
+struct Quantised {
+  Array qweight, scales, zeros, table, maps, row_maps;
   Int kind, group, columns;
 
-  Int rows() const { return codes.size[1]; }
+  Int rows() const { return qweight.size[1]; }
   Int room_for_groups() const { return round_up(scales.size[2], LANES); }
-  const char* line(Int expert, Int row) const { return codes[expert][row].data; }
+  const char* line(Int expert, Int row) const { return qweight[expert][row].data; }
 
   INLINE float scale_of_row(Int expert, Int row) const {
     const Array own = scales[expert][row];
@@ -56,8 +56,8 @@ struct Codes {
 #define HAS_WHOLE_DOTS 1
 // out = x weightᵀ + bias for some rows of the weight, in 16-bit integers, which AVX2 multiplies twice as fast as floats and
 // which need no conversion. x is rounded to 2⁻¹⁶ of its row's largest value: far below the rounding of a bfloat16 result.
-// It takes 4-bit codes without maps, and 8-bit integers with one scale to a row.
-void whole_dots(const Codes& weight, Int expert, Int first, const Array& x, const Array& bias, const Array& out);
+// It takes 4-bit weights without maps, and 8-bit integers with one scale to a row.
+void whole_dots(const Quantised& weight, Int expert, Int first, const Array& x, const Array& bias, const Array& out);
 #else
 #define HAS_WHOLE_DOTS 0
 #endif

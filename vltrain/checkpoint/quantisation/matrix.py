@@ -11,26 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltrain.errors import UserError
-from vltrain.ops.quantised import RUN, InputRounding, Kind, Quantised, decode, pack
+from vltrain.ops.quantised import RUN, InputQuantisation, Kind, Quantised, decode, pack
 from vltrain.platform.host import on_huge_pages
 
 
 @dataclass(frozen=True)
-class Codes:
-    """The fields mean what `Quantised`'s do. Here each code has a byte, and there are always maps."""
+class QuantisedMatrix:
+    """The fields mean what `Quantised`'s do. Here each weight has a byte, and there are always maps."""
 
     kind: Kind
-    codes: Tensor  # [rows, columns]
+    qweight: Tensor  # [rows, columns]
     scales: Tensor  # [rows, groups]
     maps: Tensor  # [maps, columns], int64. The rows follow them in turn
     zeros: Tensor | None = None
     table: Tensor | None = None
-    inputs: InputRounding | None = None
+    inputs: InputQuantisation | None = None
     input_scale: float | None = None
 
     def values(self) -> Tensor:
         """In float32."""
-        values = decode(self.codes, self.kind, self.table)
+        values = decode(self.qweight, self.kind, self.table)
         for first, groups in enumerate(self.maps):
             rows = slice(first, None, len(self.maps))
             if self.zeros is not None:
@@ -38,20 +38,20 @@ class Codes:
             values[rows] *= self.scales[rows][:, groups]
         return values
 
-    def part(self, rows: slice, columns: slice) -> "Codes":
+    def part(self, rows: slice, columns: slice) -> "QuantisedMatrix":
         """Without the groups that it leaves out."""
         maps = self.maps[:, columns].roll(-rows.start, 0)
         first, last = (int(maps.min()), int(maps.max())) if maps.numel() else (0, 0)
         kept = rows, slice(first, last + 1)
         scales, zeros = self.scales[kept], None if self.zeros is None else self.zeros[kept]
-        return replace(self, codes=self.codes[rows, columns], scales=scales, zeros=zeros, maps=maps - first)
+        return replace(self, qweight=self.qweight[rows, columns], scales=scales, zeros=zeros, maps=maps - first)
 
-    def widened(self, columns: int) -> "Codes":
+    def widened(self, columns: int) -> "QuantisedMatrix":
         """By a group of exact zeros."""
-        if not (more := columns - self.codes.shape[1]):
+        if not (more := columns - self.qweight.shape[1]):
             return self
         maps, zeros = F.pad(self.maps, (0, more), value=self.scales.shape[1]), self.zeros
-        changed = {"codes": F.pad(self.codes, (0, more)), "scales": F.pad(self.scales, (0, 1)), "maps": maps}
+        changed = {"qweight": F.pad(self.qweight, (0, more)), "scales": F.pad(self.scales, (0, 1)), "maps": maps}
         return replace(self, zeros=None if zeros is None else F.pad(zeros, (0, 1)), **changed)  # type: ignore[arg-type]
 
     def stride(self) -> int:
@@ -59,7 +59,7 @@ class Codes:
         return int(np.gcd.reduce(self.maps.diff().any(0).nonzero().flatten().numpy() + 1))
 
     def row_maps(self) -> Tensor:
-        return torch.arange(len(self.codes)) % len(self.maps)
+        return torch.arange(len(self.qweight)) % len(self.maps)
 
 
 def even_groups(columns: int, size: int) -> Tensor:
@@ -67,19 +67,19 @@ def even_groups(columns: int, size: int) -> Tensor:
     return torch.arange(columns)[None] // size
 
 
-def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> Codes:
+def in_flat_blocks(qweight: Tensor, scales: Tensor, size: int, table: Tensor) -> QuantisedMatrix:
     """Blocks of the flattened matrix, which may run on from one row into the next."""
-    rows, columns = codes.shape
+    rows, columns = qweight.shape
     starts = torch.arange(rows)[:, None] * columns
     maps = (starts[: size // math.gcd(size, columns)] % size + torch.arange(columns)) // size
     blocks = starts // size + torch.arange(int(maps.max()) + 1)
-    return Codes(Kind.TABLE, codes, scales[blocks.clamp(max=len(scales) - 1)], maps, table=table)
+    return QuantisedMatrix(Kind.TABLE, qweight, scales[blocks.clamp(max=len(scales) - 1)], maps, table=table)
 
 
 class Placed(NamedTuple):
     expert: int
     row: int
-    matrix: Codes
+    matrix: QuantisedMatrix
 
 
 def assemble(shape: tuple[int, int, int], parts: Sequence[Placed]) -> Quantised:
@@ -92,11 +92,11 @@ def assemble(shape: tuple[int, int, int], parts: Sequence[Placed]) -> Quantised:
     groups = -(-columns // group) if group else max(each.scales.shape[1] for each in matrices)
     is_narrow = all(each.scales.dtype == torch.bfloat16 for each in matrices)
     has_zeros = any(each.zeros is not None and each.zeros.any() for each in matrices)
-    codes = on_huge_pages(torch.empty(experts, rows, padded * first.kind.bits // 8, dtype=torch.uint8)).zero_()
+    qweight = on_huge_pages(torch.empty(experts, rows, padded * first.kind.bits // 8, dtype=torch.uint8)).zero_()
     weight = Quantised(
         kind=first.kind,
         columns=columns,
-        codes=codes,
+        qweight=qweight,
         scales=torch.zeros(experts, rows, groups, dtype=torch.bfloat16 if is_narrow else torch.float32),
         group=group,
         zeros=torch.zeros(experts, rows, groups, dtype=torch.int8) if has_zeros else None,
@@ -106,8 +106,8 @@ def assemble(shape: tuple[int, int, int], parts: Sequence[Placed]) -> Quantised:
         input_scales=None if first.input_scale is None else _input_scales(experts, parts),
     )
     for expert, row, matrix in parts:
-        own = expert, slice(row, row + len(matrix.codes))
-        weight.codes[own] = pack(matrix.codes, first.kind)
+        own = expert, slice(row, row + len(matrix.qweight))
+        weight.qweight[own] = pack(matrix.qweight, first.kind)
         for target, source in ((weight.scales, matrix.scales), (weight.zeros, matrix.zeros)):
             if target is not None and source is not None:
                 source = source.gather(1, matrix.maps[:, ::group][matrix.row_maps()]) if group else source
@@ -116,7 +116,7 @@ def assemble(shape: tuple[int, int, int], parts: Sequence[Placed]) -> Quantised:
         maps, numbers = torch.cat([each.maps for each in matrices]).unique(dim=0, return_inverse=True)
         weight.maps = F.pad(maps, (0, padded - columns)).int()
         for (expert, row, matrix), its in zip(parts, numbers.split([len(m.maps) for m in matrices]), strict=True):
-            weight.row_maps[expert, row : row + len(matrix.codes)] = its[matrix.row_maps()]
+            weight.row_maps[expert, row : row + len(matrix.qweight)] = its[matrix.row_maps()]
     return weight
 
 

@@ -14,7 +14,7 @@ from vltrain.platform.transfer import send
 
 
 class Values:
-    """Seeded, and exact in the dtype on trial, so that the reference can take the same in float32."""
+    """Seeded, and exact in the dtype under test, so that the reference can take the same in float32."""
 
     def __init__(self, device: torch.device, exact_in: torch.dtype, dtype: torch.dtype) -> None:
         self.device, self._exact_in, self._dtype = device, exact_in, dtype
@@ -42,18 +42,18 @@ def _grouped_matmul(kernels: Any, values: Values) -> Sequence[Tensor]:
     results = []
     for ends in ([1, 1, 3, 4], [3, 3, 140, 150]):
         x, weight, grad = values(ends[-1], 48), values(4, 80, 48), values(ends[-1], 80)
-        bounds = values.given(ends, torch.int32)
-        results += [kernels.grouped_matmul(x, weight.mT, bounds), kernels.grouped_matmul(grad, weight, bounds)]
-    return [*results, kernels.grouped_outer(grad, x, bounds)]
+        offsets = values.given(ends, torch.int32)
+        results += [kernels.grouped_matmul(x, weight.mT, offsets), kernels.grouped_matmul(grad, weight, offsets)]
+    return [*results, kernels.grouped_outer(grad, x, offsets)]
 
 
 def _quantised(kernels: Any, values: Values) -> Sequence[Tensor]:
     results = []
     for kind, group, experts in ((Kind.INT4, 0, 1), (Kind.TABLE, 64, 3), (Kind.INT8, 96, 1), (Kind.FP8, 32, 3)):
         groups = -(-70 // group) if group else 5
-        codes = values.whole(255 if kind == Kind.FP8 else 256, experts, 37, 12 * kind.bits, dtype=torch.uint8)
+        qweight = values.whole(255 if kind == Kind.FP8 else 256, experts, 37, 12 * kind.bits, dtype=torch.uint8)
         weight = Quantised(
-            *(kind, 70, codes.where(codes != 127, 0)),  # that code is a float8's NaN
+            *(kind, 70, qweight.where(qweight != 127, 0)),  # 127 is a float8's NaN
             *(values(experts, 37, groups).float() / 64, group),
             zeros=values.whole(8, experts, 37, groups, dtype=torch.int8) if kind == Kind.INT4 else None,
             table=values(16).float() if kind == Kind.TABLE else None,
@@ -71,8 +71,8 @@ def _attention(kernels: Any, values: Values) -> Sequence[Tensor]:
     results = []
     for size, lengths, causal, window in ((72, [1, 70, 9], False, None), (80, [1, 100, 40], True, 33)):
         inputs = [values(rows, heads, size).requires_grad_() for rows, heads in ((80, 4), *[(sum(lengths), 2)] * 2)]
-        bounds = CuSeqlens.of([1, 70, 9], values.device), CuSeqlens.of(lengths, values.device)
-        output = kernels.attention(*inputs, *bounds, causal, 0.1, window)
+        cu_seqlens = CuSeqlens.of([1, 70, 9], values.device), CuSeqlens.of(lengths, values.device)
+        output = kernels.attention(*inputs, *cu_seqlens, causal, 0.1, window)
         results += [output, *torch.autograd.grad(output, inputs, values(*output.shape))]
     return results
 
@@ -148,17 +148,17 @@ def _lora(kernels: Any, values: Values) -> Sequence[Tensor]:
 def _gathered_matmul(kernels: Any, values: Values) -> Sequence[Tensor]:
     results = []
     for ends in ([1, 1, 3, 4], [3, 3, 140, 150]):
-        count, bounds, weight, a = ends[-1], values.given(ends, torch.int32), values(4, 96, 80), values(4, 32, 80)
+        count, offsets, weight, a = ends[-1], values.given(ends, torch.int32), values(4, 96, 80), values(4, 32, 80)
         x, order, low = values(count // 2, 80), values.whole(count, count, dtype=torch.int64), values(count, 32)
         forward, backward = Update(low, values(4, 96, 16), (48, 48), 0.5), Update(low, a.mT, (80,), 1.0)
         results += [
-            kernels.gathered_matmul(reference, Gathered(x, order, 2), a.mT, bounds, None),
-            kernels.gathered_matmul(reference, Gathered(x, order, 2), weight.mT, bounds, forward),
+            kernels.gathered_matmul(reference, Gathered(x, order, 2), a.mT, offsets, None),
+            kernels.gathered_matmul(reference, Gathered(x, order, 2), weight.mT, offsets, forward),
         ]
     return [
         *results,
-        kernels.gathered_matmul(reference, Gathered(values(count, 96)), weight, bounds, backward),
-        kernels.gathered_outer(reference, low, Gathered(x, order, 2), bounds),
+        kernels.gathered_matmul(reference, Gathered(values(count, 96)), weight, offsets, backward),
+        kernels.gathered_outer(reference, low, Gathered(x, order, 2), offsets),
     ]
 
 
@@ -182,7 +182,7 @@ def _qk_norm(kernels: Any, values: Values) -> Sequence[Tensor]:
     ]
 
 
-TRIALS: dict[str, Callable[[Any, Values], Sequence[Tensor]]] = {
+CHECKS: dict[str, Callable[[Any, Values], Sequence[Tensor]]] = {
     "matmul": _matmul,
     "grouped_matmul": _grouped_matmul,
     "quantised": _quantised,
@@ -208,8 +208,8 @@ def tolerance(dtype: torch.dtype) -> float:
 def deviation(kernel: str, backend: Any, device: torch.device, dtype: torch.dtype) -> float:
     """The largest error of any result, relative to its norm. The reference runs on the CPU, in float32."""
     with torch.inference_mode(False), torch.enable_grad():
-        found = TRIALS[kernel](backend, Values(device, dtype, dtype))
-        expected = TRIALS[kernel](reference, Values(torch.device("cpu"), dtype, torch.float32))
+        found = CHECKS[kernel](backend, Values(device, dtype, dtype))
+        expected = CHECKS[kernel](reference, Values(torch.device("cpu"), dtype, torch.float32))
     return max(_error(ours.detach().cpu(), theirs.detach()) for ours, theirs in zip(found, expected, strict=True))
 
 
