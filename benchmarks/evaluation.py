@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.ceilings import ceilings, seconds_of
+from benchmarks.support.ceilings import ceilings, seconds_of
 from benchmarks.support.ratios import ratio_of
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.ceilings import seconds_of
+from benchmarks.support.ceilings import seconds_of
 from vltrain import Engine, Recipe
 
 RECORD_TOKENS = 256

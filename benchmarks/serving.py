@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from benchmarks.ceilings import ceilings
+from benchmarks.support.ceilings import ceilings
 from benchmarks.support.ratios import ratio_of
 
 Messages = list[dict[str, Any]]

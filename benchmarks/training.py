@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.ceilings import ceilings
+from benchmarks.support.ceilings import ceilings
 from benchmarks.support.ratios import ratio_of
 from vltrain import Recipe
 from vltrain.platform.device import choose_dtype, claim_device

@@ -11,10 +11,10 @@ import peft
 import torch
 import transformers as hf
 
-from benchmarks.ceilings import seconds_of
 from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.models import LARGE_SPREAD, large_model, random_tensor
 from benchmarks.gpu_report.workload import Workload, records, records_per_card, share_of_bandwidth, training_figures
+from benchmarks.support.ceilings import seconds_of
 from benchmarks.support.random_models import DENSE, TARGETS
 from vltrain.platform.device import claim_device
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 
-from benchmarks.ceilings import ceilings
 from benchmarks.gpu_report.harness.cases import Case, Context, Figures, Stage
+from benchmarks.support.ceilings import ceilings
 from vltrain.ops.backends import KERNELS
 from vltrain.ops.kernels import choose_kernels
 from vltrain.platform.device import DTYPES, claim_device, describe
