@@ -1,4 +1,4 @@
-"""What this device can do at best, so that a rate can be given as a share of it: `python -m benchmarks.support.ceilings`."""
+"""What this device can do at best, to give rates as shares of it: `python -m benchmarks.support.ceilings`."""
 
 import time
 from collections.abc import Callable
