@@ -40,7 +40,7 @@ from vltrain.training.preflight.sizing.memory import plan_memory
 from vltrain.training.preflight.sizing.rates import Rates
 from vltrain.training.preflight.sizing.records import Size, patches_per_token
 from vltrain.training.preflight.sizing.step_time import plan_time
-from vltrain.training.tasks.losses import Supervised
+from vltrain.training.tasks.sft import Supervised
 from vltrain.training.tuning import frozen_stages
 
 H100, RANKS, LENGTH, GRID = GPUS["h100"], 8, 1024, (32, 32)
@@ -64,7 +64,7 @@ class Priced(NamedTuple):
 
 def on_h100s(recipe: Recipe, with_image: bool = False, ranks: int = RANKS) -> ExecutionPlan:
     folder = ModelFolder(recipe.model)
-    if recipe.task != "sft" or recipe.tune.quantize or folder.quantisation:
+    if recipe.task_class is not Supervised or recipe.tune.quantize or folder.quantisation:
         raise SystemExit("Only sft on unquantised weights can be priced.")
     size = Size(LENGTH, LENGTH // 2, math.prod(GRID) * bool(with_image and folder.config.tower))
     return ExecutionPlan(recipe, folder, ranks, CUDA, DTYPE, size, H100.memory, H100)

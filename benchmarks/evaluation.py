@@ -28,7 +28,7 @@ from vltrain.platform.host import reuse_freed_memory
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.preparation import prepare
-from vltrain.training.tasks.losses import Supervised
+from vltrain.training.tasks.sft import Supervised
 
 BATCH = 8
 Record = dict[str, Any]

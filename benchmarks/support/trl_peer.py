@@ -21,6 +21,8 @@ from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from benchmarks.support.random_models import TARGETS
 from vltrain import Recipe
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.training.tasks.reward import Reward
+from vltrain.training.tasks.sft import Supervised
 
 
 class Clock(TrainerCallback):
@@ -86,7 +88,8 @@ def _reward_trainer(
 def train(recipe: Recipe, accumulation: int, weights: str) -> float:
     """Seconds from the start of the first step to the end of the last. It holds its weights in the dtype `weights`."""
     is_lora = recipe.tune.trained() == {"language": "lora"}
-    if not (is_lora or list(recipe.tune.trained().values()) == ["full"] * 3) or recipe.task not in ("sft", "reward"):
+    has_peer = recipe.task_class in (Supervised, Reward)
+    if not (is_lora or list(recipe.tune.trained().values()) == ["full"] * 3) or not has_peer:
         raise SystemExit("The TRL side is set up for sft and reward, with LoRA on the language model or all in full.")
     if is_lora and "experts" in recipe.tune.lora.targets and ModelFolder(recipe.model).config.experts:
         raise SystemExit("The TRL side has no LoRA on experts. Add tune.lora.targets=attention.")
@@ -109,7 +112,8 @@ def train(recipe: Recipe, accumulation: int, weights: str) -> float:
     lines = Path(str(recipe.data.train)).read_text("utf-8").splitlines()
     lora = {"r": recipe.tune.lora.rank, "lora_alpha": recipe.tune.lora.alpha} if is_lora else {}
     supervised = _vision_trainer if "images" in json.loads(lines[0]) else _text_trainer
-    trainer = (supervised if recipe.task == "sft" else _reward_trainer)(recipe, weights, lines, settings, lora)
+    make_trainer = supervised if recipe.task_class is Supervised else _reward_trainer
+    trainer = make_trainer(recipe, weights, lines, settings, lora)
     trainer.add_callback(clock := Clock())
     trainer.train()
     assert not trainer.model.is_gradient_checkpointing, "TRL did extra work"

@@ -13,6 +13,7 @@ from vltrain import UserError
 from vltrain.data.items import ItemReader
 from vltrain.data.records.fields import NAMES
 from vltrain.data.records.record import Record
+from vltrain.training.tasks import task_named
 
 GOOD = chat(["Hi"], "Hello")
 
@@ -154,5 +155,5 @@ ANYTHING = st.recursive(
 def test_any_fields_give_an_item_or_a_message(pipeline, base, fields, is_pair):
     record = Record(Path("x.jsonl"), 1, json.dumps({**base, **fields}))
     with suppress(UserError):
-        item = ItemReader("dpo" if is_pair else "sft", pipeline, 2048, False).read(record)
+        item = ItemReader(task_named("dpo" if is_pair else "sft").records, pipeline, 2048, False).read(record)
         assert all(len(rows) for rows in item.rows)

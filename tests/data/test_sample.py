@@ -17,6 +17,7 @@ from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
+from vltrain.data.records.spec import RecordSpec
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def test_a_sample_draws_on_all_files_and_replaces_bad_records(pipeline, tmp_path
         DataFile(write_records(tmp_path / name, [said(f"{n}?", name) if n % 10 else "{" for n in range(200)]))
         for name in ("a.jsonl", "b.jsonl")
     ]
-    with closing(Dataset(files, ItemReader("sft", pipeline, 99, False), True, Scope(200))) as data:
+    with closing(Dataset(files, ItemReader(RecordSpec(), pipeline, 99, False), True, Scope(200))) as data:
         places = [(record.file.name, record.line) for record in map(data.record, range(len(data)))]
         assert 80 < sum(name == "a.jsonl" for name, _ in places) < 120
         assert len(set(places)) == 200 and places == sorted(places) and data.total == 400

@@ -27,7 +27,7 @@ from vltrain.models.model import Model
 from vltrain.ops.quantised import InputQuantisation, Kind
 from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Totals
-from vltrain.training.tasks.losses import Supervised
+from vltrain.training.tasks.sft import Supervised
 
 FAMILIES = [*MODELS, "minicpmv"]
 

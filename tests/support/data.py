@@ -4,12 +4,13 @@ from vltrain.data.dataset import Dataset
 from vltrain.data.formats.sources import find_files
 from vltrain.data.items import ItemReader
 from vltrain.data.records.reading import Reading
+from vltrain.training.tasks import task_named
 
 
 def dataset_of(pipeline, path, task="sft", max_length=2048, truncate=False, skip=False, split=None, **reading):
     reading["columns"] = tuple(reading.get("columns", {}).items())
     files = find_files(str(path), "train", Reading(**reading), split)
-    return Dataset(files, ItemReader(task, pipeline, max_length, truncate), skip)
+    return Dataset(files, ItemReader(task_named(task).records, pipeline, max_length, truncate), skip)
 
 
 def taught(dataset):

@@ -17,7 +17,7 @@ from vltrain.models.model import Model
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.objective import Objective, Totals
-from vltrain.training.tasks.losses import Supervised
+from vltrain.training.tasks.sft import Supervised
 
 CPU, LENGTHS = torch.device("cpu"), (13, 6)
 

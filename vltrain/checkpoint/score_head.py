@@ -29,6 +29,11 @@ def read_score_config(config: dict[str, Any], settings: dict[str, Any]) -> Score
     return ScoreConfig(labels, "reward" if len(labels) == 1 and not is_ours else problem or "single_label", is_ours)
 
 
+def score_settings(head: ScoreConfig) -> dict[str, Any]:
+    """What an export's own settings must say for `read_score_config` to give this head again."""
+    return {"task": "classify" if head.drops_answer else "reward"}
+
+
 def with_score_config(config: dict[str, Any], head: ScoreConfig, padding: int | None) -> dict[str, Any]:
     architecture = str((config.get("architectures") or [""])[0])
     return {

@@ -1,12 +1,13 @@
 """`vltrain init`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from vltrain.cli.options import BoxesInText, Columns, Model, Question, System, reading_of
 from vltrain.errors import UserError, command_line
+from vltrain.training.tasks import TaskName
 
 
 def init(
@@ -16,7 +17,7 @@ def init(
     name: Annotated[str, typer.Option(help="The run's folder, under runs/.")] = "mine",
     validation: Annotated[str | None, typer.Option(help="Default: a split or a file that is named so.")] = None,
     task: Annotated[
-        Literal["sft", "reward", "classify", "dpo"] | None,
+        TaskName | None,
         typer.Option(help="Default: as the model's head or the records suggest."),
     ] = None,
     columns: Columns = None,

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from vltrain.data.items import SCORING_TASKS, Item, ItemReader, Parsed
+from vltrain.data.items import Item, ItemReader, Parsed
 
 EXACT_RECORDS = 5000
 _TOKENS_AT_A_SEAM = 4  # where a turn's text meets the template's, it may be split otherwise than alone
@@ -35,6 +35,7 @@ class Estimates:
     def guess(self, parsed: Parsed) -> Size | None:
         if self._measured < EXACT_RECORDS or (framing := self._framing.get(_form(parsed))) is None:
             return None
+        spec = self._reader.spec
         tokens, targets, per_byte = 0.0, 0.0, self._tokens / self._bytes
         for number, turns in enumerate(parsed.conversations):
             room = self._reader.max_length - framing - 2 * _TOKENS_AT_A_SEAM * len(turns)
@@ -45,12 +46,8 @@ class Estimates:
                 if sum(counts) > room:
                     return None
             tokens += sum(counts[parsed.shared_turns :]) if number else framing + sum(counts)
-            trained = (
-                count + 1
-                for count, turn in zip(counts, turns, strict=True)
-                if turn.role == "assistant" and turn.trained
-            )
-            targets += 1 if self._reader.task in SCORING_TASKS else sum(trained)
+            trained = [count + 1 for count, turn in zip(counts, turns, strict=True) if spec.is_trained(turn)]
+            targets += 1 if spec.is_scored else sum(trained)
         return Size(round(tokens), round(targets))
 
 

@@ -34,7 +34,6 @@ _SECONDS_BETWEEN_LINES = 15
 _CUT = "were cut to data.max_length"
 _BARE_TAG = "have a media tag that stands for no media, so it stays text"
 _UNCONVERTED = "have boxes in their text, which stay as written. Set data.boxes to pixels, or to as_written"
-_DISLIKED = "have the label false, which in KTO data marks a bad answer, but are trained like any other"
 
 
 class Facts(BaseModel):
@@ -201,8 +200,8 @@ class _Indexer:
             self._note(_BARE_TAG, record)
         if not record.reading.boxes and '"bbox_2d"' in turns[-1].text and not record.fields.get("objects"):
             self._note(_UNCONVERTED, record)
-        if self._reader.task == "sft" and record.fields.get("label") is False and turns[-1].text != "false":
-            self._note(_DISLIKED, record)
+        if warning := self._reader.spec.warning(record, turns):
+            self._note(warning, record)
 
     def _note(self, note: str, record: Record) -> None:
         count, first = self._facts.notes.get(note, (0, _printable(record.where)))

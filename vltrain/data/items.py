@@ -3,22 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vltrain.data.packing import shared_tokens
-from vltrain.data.records.labels import Labels, encode_label
 from vltrain.data.records.record import Record
+from vltrain.data.records.spec import RecordSpec
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, Source, sources
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.processors.base import MediaLayout, Processor
-
-TaskName = Literal["sft", "reward", "classify", "dpo"]
-SCORING_TASKS, PAIR_TASKS = ("reward", "classify"), ("reward", "dpo")
-_NO_LABEL = np.zeros(0, np.float32)
+from vltrain.inputs.processors.base import MediaLayout
 
 
 class Parsed(NamedTuple):
@@ -37,7 +33,7 @@ class Item:
     was_cut: bool
     shared: Sequence[int] = (0,)  # the tokens that each sequence takes from the first
     shared_turns: int = 0
-    label: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # a reward pair's is its margin
+    label: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
 
     @property
     def tokens(self) -> int:
@@ -57,50 +53,34 @@ class Item:
 
 @dataclass(frozen=True)
 class ItemReader:
-    task: TaskName
+    spec: RecordSpec
     pipeline: Pipeline
     max_length: int  # of each sequence
     truncates: bool
-    labels: Labels | None = None
-    margin: float = 0.0  # for a pair that has none of its own
 
     @cached_property
     def fingerprint(self) -> Any:
-        return self.task, self.pipeline.fingerprint, self.max_length, self.truncates, self.labels, self.margin
+        return self.spec.fingerprint(), self.pipeline.fingerprint, self.max_length, self.truncates
 
     def read(self, record: Record) -> Item:
         return self.encode(self.parse(record))
 
     def as_written(self, record: Record) -> Conversation:
         """Of a pair, the chosen one. Its boxes are not converted, so no media are opened."""
-        return self._conversations(record, None)[0][0]
-
-    def _conversations(self, record: Record, processor: Processor | None) -> tuple[Sequence[Conversation], int]:
-        if self.task not in PAIR_TASKS:
-            return [record.conversation(processor, label_answers=self.task == "sft")], 0
-        chosen, rejected, alike = record.pair(processor)
-        return [chosen, rejected], alike
+        return self.spec.sides(record, None).conversations[0]
 
     def parse(self, record: Record, watch: Callable[[Sequence[Source]], None] = lambda media: None) -> Parsed:
         """`watch` sees the media before any is opened."""
-        conversations, alike = self._conversations(record, None)
-        if media := [source for own in conversations for source in sources(own)]:
+        sides = self.spec.sides(record, None)
+        if media := [source for own in sides.conversations for source in sources(own)]:
             watch(media)
         if record.has_boxes:
-            conversations, alike = self._conversations(record, self.pipeline.processor)
-        return Parsed(conversations, alike, self._label(record))
-
-    def _label(self, record: Record) -> np.ndarray:
-        if self.task not in PAIR_TASKS:
-            return encode_label(record.label(), self.labels) if self.labels else _NO_LABEL
-        margin = record.margin()
-        if self.task == "dpo" and margin:
-            raise UserError("a margin has no use in dpo. Remove it.")
-        return np.array([self.margin if margin is None else margin] * (self.task == "reward"), np.float32)
+            sides = self.spec.sides(record, self.pipeline.processor)
+        return Parsed(sides.conversations, sides.shared_turns, self.spec.label(record))
 
     def encode(self, parsed: Parsed) -> Item:
         item = replace(self._item(parsed.conversations), label=parsed.label)
-        return self._pair(item, parsed.shared_turns) if self.task in PAIR_TASKS else item
+        return self._pair(item, parsed.shared_turns) if self.spec.is_pair else item
 
     def _pair(self, item: Item, alike: int) -> Item:
         chosen, rejected = item.conversations
@@ -121,23 +101,11 @@ class ItemReader:
         return first == second
 
     def _item(self, conversations: Sequence[Conversation]) -> Item:
-        wholes = [self._encode(conversation) for conversation in conversations]
+        wholes = [self.spec.encode(conversation, self.pipeline) for conversation in conversations]
         sequences = [self._fit(whole) for whole in wholes]
-        pools = self.task in SCORING_TASKS
+        pools = self.spec.is_scored
         rows = [np.array([len(each) - 1]) if pools else np.flatnonzero(each.trained) - 1 for each in sequences]
         return Item(conversations, sequences, rows, max(map(len, wholes)) > self.max_length)
-
-    def _encode(self, conversation: Conversation) -> Encoded:
-        if self.task in SCORING_TASKS:
-            return self.pipeline.encode_scored(conversation)
-        encoded = self.pipeline.encode_example(conversation)
-        if not encoded.trained.any():
-            raise UserError("the record has nothing to learn from. Add an assistant's turn to train on, or an answer.")
-        if (
-            self.task == "dpo" and conversation[-1].role == "assistant"
-        ):  # as in TRL, with the line break that may follow
-            encoded.trained[np.flatnonzero(encoded.trained)[-1] :] = True
-        return encoded
 
     def _fit(self, encoded: Encoded) -> Encoded:
         limit = self.max_length

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vltrain.checkpoint.folder import EXPORT_FORMAT, SETTINGS_FILE, Files, ModelFolder
-from vltrain.checkpoint.score_head import with_score_config
+from vltrain.checkpoint.score_head import score_settings, with_score_config
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.chat_format import PROMPT, WHOLE, ChatFormat, Framing
 from vltrain.inputs.conversation import Conversation, Turn, sources
@@ -106,7 +106,7 @@ class Pipeline:
         if head := self.folder.config.decoder.score:
             config = files.get("config.json", self.folder.raw_config)
             files["config.json"] = with_score_config(config, head, self._padding_that_never_ends_a_conversation())
-            settings["task"] = "classify" if head.drops_answer else "reward"
+            settings |= score_settings(head)
         return {
             **files,
             **self.format.template.export_files(),

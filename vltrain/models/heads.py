@@ -22,6 +22,10 @@ class ScoreConfig:
     drops_answer: bool = False  # a closing assistant's turn is not part of what is scored
     bias: bool = False
 
+    @property
+    def is_reward(self) -> bool:
+        return self.problem == "reward"
+
     def continues(self, stored: "ScoreConfig") -> bool:
         """Whether a stored head's outputs can stand for ours. Those that are merely numbered can."""
         numbered = all(name.removeprefix("LABEL_") == str(index) for index, name in enumerate(stored.labels))

@@ -18,7 +18,8 @@ from vltrain.platform.terminal import lossy_output
 from vltrain.training.distributed.stopping import stop_on_signals
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
-from vltrain.training.preparation import RunInputs, check_ranks, open_model, prepare
+from vltrain.training.preparation import RunInputs, open_model, prepare
+from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.folder import Finished, Run, RunFolder

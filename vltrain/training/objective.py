@@ -11,8 +11,7 @@ from vltrain.models.decoder import Decoded
 from vltrain.models.media_encoder import MediaEncoder
 from vltrain.training.batching.loader import Step
 from vltrain.training.batching.micro_batch import MicroBatch
-from vltrain.training.tasks.losses import Task
-from vltrain.training.tasks.metrics import Result
+from vltrain.training.tasks.base import Result, Task
 
 
 @dataclass

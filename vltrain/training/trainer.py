@@ -43,8 +43,8 @@ from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Manifest, 
 from vltrain.training.run.folder import METRICS, RECORD_LIST, RunFolder
 from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.state import write_state
-from vltrain.training.tasks.losses import AnswerLogprobs, make_task
-from vltrain.training.tasks.metrics import measure
+from vltrain.training.tasks import make_task
+from vltrain.training.tasks.dpo import AnswerLogprobs
 from vltrain.training.tasks.references import reference_table
 from vltrain.training.tuning import (
     frozen_stages,
@@ -148,7 +148,7 @@ class Trainer:
         elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
             self.progress.loss_scale = guards.FIRST_LOSS_SCALE
         self._open_folder()
-        if recipe.task == "dpo" and "full" in recipe.tune.trained().values():
+        if recipe.task_class.has_reference and "full" in recipe.tune.trained().values():
             self._take_references()
         if resumed:
             self._restore(resumed)
@@ -220,7 +220,7 @@ class Trainer:
             **{f"lr/{component}": rate for component, rate in rates.items()},
             **({"loss_scale": loss_scale} if self.dtype == torch.float16 else {}),
         }
-        metrics |= _numbers(measure(self.skeleton.config.decoder.score, ChainMap(*results)))
+        metrics |= _numbers(self.tasks[0].measure(ChainMap(*results)))
         if sparse_layers := self.skeleton.config.decoder.sparse_layers:
             metrics["aux_loss"] = float(balancing / step.records)
             for layer, counts in zip(sparse_layers, np.asarray(expert_tokens), strict=True):
@@ -305,7 +305,8 @@ class Trainer:
             loader = Loader(dataset, self.plan, task, self.accumulator.setting, self.cache, self.world)
             wanted = needed if dataset is self.inputs.train else range(len(dataset))
             tables.append(reference_table(wanted, loader, self.accumulator, self.origin, self.folder))
-        self.tasks = [make_task(self.recipe, self.inputs.train, table) for table in tables]
+        for own, table in zip(self.tasks, tables, strict=True):
+            own.references = table  # type: ignore[attr-defined]
         self.objective.task = self.tasks[0]
 
     def _restore(self, checkpoint: Checkpoint) -> None:

@@ -22,8 +22,8 @@ from tests.support.runs import (
 )
 from tests.support.samples import chat, conversations, read_rows, write_records
 from vltrain import Engine
-from vltrain.models.heads import ScoreConfig
-from vltrain.training.tasks.metrics import Result, measure
+from vltrain.training.tasks.base import Result
+from vltrain.training.tasks.classify import Classify
 
 CHATS = conversations(with_images=False)
 
@@ -150,7 +150,7 @@ def test_a_validation_label_that_training_lacks(recipe, tmp_path):
 
 def measured(problem, outputs, labels):
     results = {index: Result(*map(np.array, pair)) for index, pair in enumerate(zip(outputs, labels, strict=True))}
-    return measure(ScoreConfig(tuple("abc"[: len(outputs[0])]), problem), results, with_matrix=True)
+    return Classify(problem, np.ones(len(outputs[0]))).measure(results, with_tables=True)
 
 
 def test_metrics_by_hand():

@@ -48,7 +48,7 @@ def model_flops(config: ModelConfig, recipe: Recipe, lengths: Sequence[int], tar
 
 def runs_reference(recipe: Recipe) -> bool:
     """Whether each micro-batch has a further forward pass, with the adapters off."""
-    return recipe.task == "dpo" and "full" not in recipe.tune.trained().values()
+    return recipe.task_class.has_reference and "full" not in recipe.tune.trained().values()
 
 
 def _attended_pairs(lengths: Sequence[int], window: int | None = None) -> float:

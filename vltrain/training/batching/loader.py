@@ -24,7 +24,7 @@ from vltrain.training.distributed.buckets import MICRO_BATCHES_AHEAD
 from vltrain.training.distributed.world import World
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tasks.losses import Task
+from vltrain.training.tasks.base import Task
 
 Faults = dict[int, str]
 """By record."""

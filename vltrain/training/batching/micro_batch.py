@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.items import SCORING_TASKS, Item
+from vltrain.data.items import Item
 from vltrain.data.packing import NOTHING, Segment, branches, pack
 from vltrain.errors import located
 from vltrain.inputs.processors.base import Processor
@@ -38,7 +38,7 @@ def load_example(dataset: Dataset, index: int) -> Example:
     item = dataset.item(index)
     with located(dataset.record(index).where):
         example = example_of(index, item, dataset.pipeline.processor)
-    return replace(example, targets=NOTHING.rows) if dataset.reader.task in SCORING_TASKS else example
+    return replace(example, targets=NOTHING.rows) if dataset.reader.spec.is_scored else example
 
 
 def example_of(index: int, item: Item, processor: Processor) -> Example:

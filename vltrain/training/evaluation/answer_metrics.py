@@ -22,6 +22,7 @@ from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
 from vltrain.training.distributed.stopping import Stopped
 
+JUDGE_METRIC = "reward"  # what eval.reward_model gives
 _ANLS_THRESHOLD, _RELAXED_SHARE = 0.5, Decimal("0.05")
 _THOUGHT_END = "</think>"
 _NUMBER = re.compile(
@@ -98,6 +99,11 @@ def rouge_l(answer: str, reference: str) -> float:
 ANSWER_METRICS: dict[str, Callable[[str, str], float | None]] = {
     each.__name__: each for each in (exact_match, anls, relaxed_accuracy, json_field_accuracy, rouge_l)
 }
+
+
+def is_answer_metric(spelling: str) -> bool:
+    """One of ours, or a user's file.py:function."""
+    return spelling in ANSWER_METRICS or ":" in spelling
 
 
 def metric_name(spelling: str) -> str:

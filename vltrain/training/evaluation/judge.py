@@ -31,7 +31,7 @@ _ANSWERS_AT_ONCE = 16  # each holds its pixels
 
 def open_judge(model: str) -> ModelFolder:
     folder = ModelFolder(model)
-    if not (head := folder.config.decoder.score) or head.problem != "reward":
+    if not (head := folder.config.decoder.score) or not head.is_reward:
         raise UserError(f"{model} is not a reward model. Name the export of a run with task: reward.")
     return folder
 

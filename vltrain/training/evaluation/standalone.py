@@ -13,7 +13,7 @@ from vltrain.checkpoint.loading import Weights
 from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
-from vltrain.data.items import ItemReader, TaskName
+from vltrain.data.items import ItemReader
 from vltrain.data.records.labels import infer_labels
 from vltrain.engine.offline.row_file import RowFile
 from vltrain.engine.options import EngineOptions
@@ -26,12 +26,12 @@ from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, claim_device, dtype_name
 from vltrain.platform.host import reuse_freed_memory
 from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.evaluation.coverage import coverage
 from vltrain.training.evaluation.evaluator import Evaluator
-from vltrain.training.preparation import check_metrics
+from vltrain.training.evaluation.settings import check_metrics
 from vltrain.training.recipe.file import Origins
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tasks.losses import make_task
-from vltrain.training.tasks.metrics import coverage
+from vltrain.training.tasks import DEFAULT_TASK, make_task, task_for_head
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +48,17 @@ def evaluate_model(
     folder, device = ModelFolder(model), claim_device()
     options.check_quantisation(folder, device)
     head = folder.config.decoder.score
-    task: TaskName = "sft" if not head else "reward" if head.problem == "reward" else "classify"
+    task = task_for_head(head) if head else DEFAULT_TASK
     values = {"model": model, "task": task, "output": ".", "data": {"train": "."}, "eval": settings}
     recipe = Recipe.from_values(
         values, Origins("the command", {f"eval.{key}": f"--{key.replace('_', '-')}" for key in settings})
     )
     check_metrics(recipe, folder)
-    labels = infer_labels(files, head.problem, head.labels) if head and task == "classify" else None
+    spec = recipe.task_class.records
+    if head and not recipe.task_class.head:  # its outputs are the records' labels
+        spec = replace(spec, labels=infer_labels(files, head.problem, head.labels))
     pipeline = Pipeline(folder, MediaSettings(options.max_image_tokens))
-    reader = ItemReader(task, pipeline, folder.config.decoder.max_length, False, labels)
+    reader = ItemReader(spec, pipeline, folder.config.decoder.max_length, truncates=False)
     dtype = DTYPES[serving_dtype(folder.stored_dtype, options.dtype, options.kernels, device).name]
     reuse_freed_memory()
     with ExitStack() as stack:

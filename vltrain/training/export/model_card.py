@@ -10,12 +10,13 @@ import yaml
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.training.evaluation.answer_metrics import metric_name
+from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.run.checkpoints import Manifest
-from vltrain.training.tasks.metrics import COUNTS
+from vltrain.training.tasks import TASKS
 
 CARD_FILE = "README.md"
 _TITLE = "tuned with vltrain"
-_SHOWN_WHOLE = ("task", "media", "tune", "train", "reward", "classify", "dpo", "parallel", "export")
+_SHOWN_WHOLE = ("task", "media", "tune", "train", *TASKS, "parallel", "export")
 _SHOWN_KEYS = {
     "data": ("question", "system", "columns", "boxes", "max_length", "too_long", "on_error"),
     "eval": ("every", "max_records", "max_new_tokens", "metrics", "best"),

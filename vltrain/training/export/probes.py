@@ -20,7 +20,7 @@ from vltrain.inputs.conversation import sources
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.model import Model
 from vltrain.training.batching.micro_batch import Example, MicroBatch, example_of
-from vltrain.training.tasks.losses import Decode, Outcome, Task
+from vltrain.training.tasks.base import Decode, Outcome, Task
 
 _RECORDS, _ROWS, _SCORES = 3, 96, 8
 

@@ -27,7 +27,7 @@ from vltrain.training.batching.micro_batch import Example, MicroBatch
 from vltrain.training.export.probes import Probe, Probing, media_digests, probe_example, token_digest
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tasks.losses import Decode, Outcome, Task
+from vltrain.training.tasks.base import Decode, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +140,8 @@ class Trial:
     def _examples(self, folder: ModelFolder) -> tuple[list[Example], list[float]]:
         """As the export prepares them, and what the trainer gave for them."""
         pipeline, recipe = Pipeline(folder), self._recipe
-        reader = ItemReader(recipe.task, pipeline, min(recipe.data.max_length, folder.config.decoder.max_length), True)
+        max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
+        reader = ItemReader(recipe.task_class.records, pipeline, max_length, truncates=True)
         examples: list[Example] = []
         expected: list[float] = []
         for probe in self._probes:

@@ -15,6 +15,7 @@ import jinja2
 import yaml
 
 from vltrain.platform.paths import write_whole
+from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.monitors.base import (
     SHOWN_RECORDS,
     Place,
@@ -27,7 +28,6 @@ from vltrain.training.monitors.base import (
     prompt_of,
     reference_of,
 )
-from vltrain.training.tasks.metrics import COUNTS
 
 _SECONDS_BETWEEN_WRITES = 60
 _SHOWN_CLASSES = 40

@@ -8,7 +8,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from vltrain.training.tasks.metrics import COUNTS, coverage
+from vltrain.training.evaluation.coverage import COUNTS, coverage
 
 _SECONDS_BETWEEN_LINES = 10
 

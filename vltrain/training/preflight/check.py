@@ -19,13 +19,14 @@ from vltrain.training.preflight.data_report import Faults, report_data, shown
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
 from vltrain.training.preflight.verify import verify
-from vltrain.training.preparation import RunInputs, check_ranks, data_files, open_model, prepare
+from vltrain.training.preparation import RunInputs, data_files, open_model, prepare
+from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, DamagedError
 from vltrain.training.run.folder import RunFolder
 from vltrain.training.run.identity import Sources, model_settings, refuse_changes, refuse_other_recipe, source_changes
 from vltrain.training.run.record_list import continued_sources
-from vltrain.training.tasks.losses import make_task
+from vltrain.training.tasks import make_task
 
 _USUAL_GPUS_ON_A_HOST = 8
 

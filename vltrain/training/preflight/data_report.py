@@ -69,7 +69,7 @@ def _describe(name: str, data: Dataset) -> None:
         print(f"  {data.facts.estimated:,} of the lengths are estimates, of records that are sure to fit.")
     if (media := data.column("media_tokens")).any():
         print(f"  Image tokens, in {np.count_nonzero(media):,} records: {_spread(media[media > 0])}")
-    if (labels := data.reader.labels) and labels.head.problem != "regression":
+    if (labels := data.reader.spec.labels) and labels.head.problem != "regression":
         counts = sorted(
             zip(labels.head.labels, map(round, data.facts.label_sum), strict=True), key=lambda each: -each[1]
         )

@@ -1,6 +1,7 @@
 """`vltrain init`: a recipe that suits a model and the first records of a dataset."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import islice
@@ -12,8 +13,9 @@ from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.sources import find_files
 from vltrain.data.index import Scope
-from vltrain.data.items import ItemReader, TaskName
+from vltrain.data.items import ItemReader
 from vltrain.data.records.reading import Reading
+from vltrain.data.records.spec import RecordSpec
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
@@ -21,25 +23,27 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import json_field_accuracy
-from vltrain.training.recipe.schema import DEFAULT_RATES
+from vltrain.training.tasks import TASKS, task_for_head, task_for_record, task_named
 
 _LOOKED_AT, _IMAGE_TOKENS, _WORDS_OF_A_SHORT_ANSWER = 500, 256, 12
 
 
 def starter_recipe(
-    model: str, data: str, validation: str | None, task: TaskName | None, reading: Reading, name: str
+    model: str, data: str, validation: str | None, task_name: str | None, reading: Reading, name: str
 ) -> str:
-    """An export keeps the settings that it was trained with, unless `task` or `reading` gives others."""
+    """An export keeps the settings that it was trained with, unless `task_name` or `reading` gives others."""
     folder = ModelFolder(model)
     run, head = RunSettings.of(folder), folder.config.decoder.score
     files = find_files(data, "train", reading, run=run)
     validation, (suggested, answers) = validation or _held_out(data, files), _look_at(files)
     if validation:
         find_files(validation, "validation")
-    task = task or (suggested if not head else "reward" if head.problem == "reward" else "classify")
+    task_name = task_name or (task_for_head(head) if head else suggested)
+    task = task_named(task_name)
+    task_settings = task.settings_to_continue(head) if head and task.trains(head) else {}
     image_tokens = run.max_image_tokens if folder.settings else _IMAGE_TOKENS if folder.config.tower else None
     pipeline = Pipeline(folder, MediaSettings(image_tokens)) if has_tokenizer(folder) else None
-    length = _room(pipeline, files, task) if pipeline else 2048
+    length = _room(pipeline, files, task.records) if pipeline else 2048
     video = pipeline.processor.sampling if pipeline and folder.settings else FrameSampling()
     media = [
         image_tokens and f"  max_image_tokens: {image_tokens}  # more reads finer print, and costs time",
@@ -48,9 +52,10 @@ def starter_recipe(
     chosen = {*reading.columns, *(pair for source in run.sources for pair in source.columns.items())}
     reading = files[0].reading
     columns = {ours: theirs for ours, theirs in reading.columns if (ours, theirs) in chosen}  # not dataset_info.json's
+    *other_tasks, last_task = TASKS
     lines = [
         f"model: {_yaml(model)}",
-        f"task: {task}  # sft, reward, classify or dpo",
+        f"task: {task_name}  # {', '.join(other_tasks)} or {last_task}",
         f"output: {_yaml(f'runs/{name}')}",
         "data:",
         f"  train: {_yaml(data)}",
@@ -61,11 +66,12 @@ def starter_recipe(
         reading.boxes and f"  boxes: {reading.boxes}",
         f"  max_length: {length}  # tokens per record",
         *(["media:", *media] if any(media) else []),
-        task == "classify" and head and head.problem != "reward" and f"classify:\n  problem: {head.problem}",
+        task_settings and f"{task_name}:",
+        *(f"  {key}: {value}" for key, value in task_settings.items()),
         "tune:\n  language: lora  # frozen, lora or full",
-        f"train:\n  epochs: 1\n  batch_size: 8\n  lr: {DEFAULT_RATES[task]['lora']:.1e}",
+        f"train:\n  epochs: 1\n  batch_size: 8\n  lr: {task.learning_rates.lora:.1e}",
         validation and "eval:\n  every: 50\n  at_start: true",
-        validation and task == "sft" and f"  metrics: [{_metrics(answers)}]",
+        validation and task.answer_metrics and f"  metrics: [{_metrics(answers)}]",
     ]
     return "".join(f"{line}\n" for line in lines if line)
 
@@ -86,28 +92,26 @@ def _held_out(data: str, files: Sequence[DataFile]) -> str | None:
     return None
 
 
-def _look_at(files: Sequence[DataFile]) -> tuple[TaskName, list[str]]:
+def _look_at(files: Sequence[DataFile]) -> tuple[str, list[str]]:
     """The task that most records suggest, and their answers."""
-    tasks: list[TaskName] = []
+    tasks: Counter[str] = Counter()
     answers, fault = [], "it has no records."
     for record in islice((record for file in files for record in file.records()), _LOOKED_AT):
         try:
-            last = record.conversation()[-1]
-            answers += [last.text] * (last.role == "assistant")
-            is_labelled = last.role != "assistant" and "label" in record.fields
-            paired: TaskName = "reward" if record.margin() else "dpo"
-            tasks.append(paired if record.is_pair else "classify" if is_labelled else "sft")
+            if (last := record.conversation()[-1]).role == "assistant":
+                answers.append(last.text)
+            tasks[task_for_record(record)] += 1
         except UserError as error:
             fault = f"{record.where}: {error}"
     if not tasks:
         raise UserError(f"nothing in {files[0].path} can be read: {fault}")
-    return max(dict.fromkeys(tasks), key=tasks.count), answers
+    return tasks.most_common(1)[0][0], answers
 
 
-def _room(pipeline: Pipeline, files: Sequence[DataFile], task: TaskName) -> int:
+def _room(pipeline: Pipeline, files: Sequence[DataFile], spec: RecordSpec) -> int:
     """For a record, with some to spare for those that weren't looked at."""
     positions = pipeline.folder.config.decoder.max_length
-    with closing(Dataset(files, ItemReader(task, pipeline, positions, False), True, Scope(first=_LOOKED_AT))) as data:
+    with closing(Dataset(files, ItemReader(spec, pipeline, positions, False), True, Scope(first=_LOOKED_AT))) as data:
         return min(max(1 << (max(data.lengths) * 3 // 2).bit_length(), 2048), positions)
 
 

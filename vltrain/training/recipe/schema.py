@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from pydantic import PrivateAttr, ValidationError
 from pydantic_core import ErrorDetails
@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from vltrain.data.plan import Plan
 from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
-from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS
+from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, is_answer_metric
 from vltrain.training.recipe.file import Origins, read_recipe
 from vltrain.training.recipe.sections import (
     COMPONENTS,
@@ -28,13 +28,11 @@ from vltrain.training.recipe.sections import (
     Tune,
 )
 from vltrain.training.recipe.values import Place, Section
+from vltrain.training.tasks import DEFAULT_TASK, TaskName, task_named
 
-DEFAULT_RATES = {
-    "sft": {"lora": 2e-4, "full": 2e-5},
-    "classify": {"lora": 2e-4, "full": 2e-5},
-    "reward": {"lora": 1e-4, "full": 1e-5},
-    "dpo": {"lora": 2e-5, "full": 1e-6},
-}
+if TYPE_CHECKING:
+    from vltrain.training.tasks.base import Task
+
 _HEAD_ALONE_RATE = 1e-3
 
 
@@ -43,7 +41,7 @@ class Recipe(Section):
 
     model: Place
     """The model to start from: a folder or a hub id of a [supported family](families.md)."""
-    task: Literal["sft", "reward", "classify", "dpo"] = "sft"
+    task: TaskName = DEFAULT_TASK
     """What to train: `sft` is supervised fine-tuning, and `reward`, `classify` and `dpo` have [a page of their
     own](scoring.md)."""
     output: Place
@@ -82,19 +80,24 @@ class Recipe(Section):
         """The file and line that set a key, for a message."""
         return self._origins.of(key)
 
+    @property
+    def task_class(self) -> type["Task"]:
+        return task_named(self.task)
+
     def rates(self) -> dict[str, float]:
         """The peak learning rate of each trained component."""
         lr = self.train.lr
         given: dict[Any, float] = (
             lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys((*COMPONENTS, "head"), lr)
         )
-        rates = {name: given.get(name, DEFAULT_RATES[self.task][mode]) for name, mode in self.tune.trained().items()}
+        defaults = self.task_class.learning_rates._asdict()
+        rates = {name: given.get(name, defaults[mode]) for name, mode in self.tune.trained().items()}
         return {"head": given.get("head", rates.get("language", _HEAD_ALONE_RATE)), **rates} if self.scores else rates
 
     @property
     def scores(self) -> bool:
         """Whether the task trains a score head."""
-        return self.task in ("reward", "classify")
+        return self.task_class.records.is_scored
 
     @property
     def exports_best(self) -> bool:
@@ -102,11 +105,12 @@ class Recipe(Section):
 
     def answer_metrics(self) -> list[str]:
         """Those that need generated answers, as the recipe spells them."""
-        listed: list[str] = (
-            ["exact_match"] * (self.task == "sft") if self.eval.metrics is None else list(self.eval.metrics)
-        )
-        wanted = [name for name in dict.fromkeys(listed) if name in ANSWER_METRICS or ":" in name]
-        return [] if self.scores else wanted + ["reward"] * bool(self.eval.reward_model)
+        task = self.task_class
+        if not task.generates:
+            return []
+        listed = task.answer_metrics if self.eval.metrics is None else self.eval.metrics
+        wanted = [name for name in dict.fromkeys(listed) if is_answer_metric(name)]
+        return [*wanted, JUDGE_METRIC] if self.eval.reward_model else wanted
 
     def total_steps(self, records: int) -> int:
         settings = self.train
@@ -115,8 +119,8 @@ class Recipe(Section):
     def filled_in(self) -> dict[str, Any]:
         values, rates = self.model_dump(mode="json"), self.rates()
         values["train"]["lr"] = rates if len(set(rates.values())) != 1 else next(iter(rates.values()))
-        if self.eval.metrics is None and self.task == "sft":
-            values["eval"]["metrics"] = ["exact_match"]
+        if self.eval.metrics is None and self.task_class.answer_metrics:
+            values["eval"]["metrics"] = list(self.task_class.answer_metrics)
         return values
 
 

@@ -8,9 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from vltrain.data.records.fields import COLUMNS
 from vltrain.errors import suggestion
-from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS
-
-METRICS = (*ANSWER_METRICS, "reward", "accuracy", "margin", "macro_f1", "confusion_matrix", "mse", "correlation")
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, JUDGE_METRIC, is_answer_metric
+from vltrain.training.tasks import metrics_of_tasks
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -40,8 +39,11 @@ def _as_name(value: Any) -> Any:
 
 
 def _known_metric(name: str) -> str:
-    if name not in METRICS and ":" not in name:
-        raise ValueError(f"{suggestion(name, METRICS)} Name a function of your own as file.py:function")
+    if name == JUDGE_METRIC or is_answer_metric(name):  # first, since asking the tasks imports them all
+        return name
+    known = [*ANSWER_METRICS, JUDGE_METRIC, *metrics_of_tasks()]
+    if name not in known:
+        raise ValueError(f"{suggestion(name, known)} Name a function of your own as file.py:function")
     return name
 
 

@@ -37,7 +37,7 @@ from vltrain.training.preflight.sizing.memory import plan_memory
 from vltrain.training.preflight.sizing.records import Size, Steps
 from vltrain.training.preflight.sizing.traffic import plan_traffic
 from vltrain.training.preflight.tiny_model import TinyModelFolder
-from vltrain.training.tasks.losses import Supervised
+from vltrain.training.tasks.sft import Supervised
 from vltrain.training.tuning import trainable_skeleton
 
 RECORDS, LENGTH, GRID = 2, 2048, (32, 32)

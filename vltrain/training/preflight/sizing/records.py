@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.items import PAIR_TASKS
 from vltrain.data.plan import Plan, fill_bins, share_out
 from vltrain.models.connectors import ResamplerConfig
 from vltrain.models.model import ModelConfig
@@ -71,7 +70,8 @@ class Records:
     @staticmethod
     def largest(config: ModelConfig, recipe: Recipe) -> "Records":
         """That the recipe allows."""
-        length = min(recipe.data.max_length, config.decoder.max_length) * (2 if recipe.task in PAIR_TASKS else 1)
+        length = min(recipe.data.max_length, config.decoder.max_length)
+        length *= 2 if recipe.task_class.records.is_pair else 1
         return Records.alike(recipe, Size(length, length, length * patches_per_token(config)), is_assumed=True)
 
 

@@ -200,7 +200,7 @@ def _head_seconds(execution: "ExecutionPlan", rates: Rates) -> float:
         return 0
     decoder, share, size = execution.skeleton.decoder, execution.share, execution.dtype.itemsize
     columns, is_trained = decoder.embedding.vocabulary.local, decoder.head.weight.requires_grad
-    products = 2 + is_trained + (execution.recipe.task == "dpo") + runs_reference(execution.recipe)
+    products = 2 + is_trained + (execution.recipe.task_class.needs_logprobs) + runs_reference(execution.recipe)
     # A trained head sums each chunk's gradient in float32.
     sums = share.targets / rows_per_chunk(columns, execution.device.type) + 2 * share.micro_batches
     moved = 3 * size * share.targets + is_trained * sums * (8 + size) * decoder.config.width

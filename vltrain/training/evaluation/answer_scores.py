@@ -1,0 +1,120 @@
+"""Generated answers to validation records, and how the metrics and the reward model rate them."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from vltrain.data.answer_length import answer_limit, reference_tokens
+from vltrain.data.dataset import Dataset
+from vltrain.engine.frontend.generation_config import GenerationConfig
+from vltrain.engine.offline.answer_file import answer_row
+from vltrain.errors import UserError, located
+from vltrain.models.media_encoder import FeatureCache
+from vltrain.models.model import Model
+from vltrain.training.distributed.world import World
+from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, AnswerMetric
+from vltrain.training.evaluation.answering import Answerer, question_of
+from vltrain.training.evaluation.judge import Judge
+from vltrain.training.evaluation.readable import Readable
+from vltrain.training.recipe.schema import Recipe
+
+Row = dict[str, Any]
+"""A record's line in a file of generations."""
+
+
+class AnswerScores:
+    """For one rank's `share` of the records."""
+
+    def __init__(self, dataset: Dataset, share: Sequence[int], recipe: Recipe, world: World, pass_tokens: int) -> None:
+        self._dataset, self._share, pipeline = dataset, share, dataset.pipeline
+        self._metrics = [AnswerMetric(each) for each in recipe.answer_metrics() if each != JUDGE_METRIC]
+        GenerationConfig.read(pipeline.folder)  # it refuses before any training
+        added, markers = pipeline.vocabulary.added, pipeline.format.tokenizer.aliases
+        special = [token for token, entry in added.items() if entry.special and token not in markers]  # those are text
+        self._special = re.compile("|".join(map(re.escape, special)))
+        if recipe.eval.max_new_tokens == "auto":
+            needed = max(map(self._reference_tokens, range(len(dataset))))
+            limit = answer_limit(needed, pipeline)
+        else:
+            needed = limit = recipe.eval.max_new_tokens
+        self.judge: Judge | None = None
+        if recipe.eval.reward_model:
+            with located(recipe.where("eval.reward_model")):
+                self.judge = Judge(recipe.eval.reward_model, world, pass_tokens)
+                self._check_judge(self.judge, needed)
+            limit = min(limit, self.judge.max_length)
+        self._answerer = Answerer(dataset, limit, pass_tokens, recipe.parallel.collectives)
+
+    def _reference_tokens(self, index: int) -> int:
+        record = self._dataset.record(index)
+        return reference_tokens(record, self._dataset.reader.as_written(record), self._dataset.pipeline)
+
+    def _check_judge(self, judge: Judge, answer_tokens: int) -> None:
+        for index in self._share:
+            try:
+                question = question_of(self._dataset, index)
+            except UserError:  # the evaluation reports it
+                continue
+            with located(self._dataset.record(index).where):
+                judge.check(question.turns, answer_tokens)
+
+    def generate(self, view: Model, cache: FeatureCache, readable: Readable) -> dict[int, Row]:
+        """Each record's answer, with the reward model's score."""
+        questions = readable.read(self._share, partial(question_of, self._dataset))
+        answers, rows = self._answerer(view, questions, cache, readable), {}
+        for index, answer in answers.items():
+            question = questions[index]
+            rows[index] = answer_row(self._dataset.record(index), question.turns, question.reference, answer)
+        if self.judge and rows:
+            judged = {
+                index: (self._dataset.record(index).where, questions[index].turns, answer.text)
+                for index, answer in answers.items()
+            }
+            for index, reward in self.judge(judged, readable).items():
+                rows[index][JUDGE_METRIC] = reward
+        return rows
+
+    def score(self, rows: dict[int, Row]) -> dict[str, str]:
+        """Add the metrics to each row. Gives what went wrong in a user's functions, by metric."""
+        if not self._metrics:
+            return {}
+        for index, row in rows.items():
+            record, answer = self._dataset.record(index), self._bare(row["answer"])
+            references = sorted({self._bare(text) for text in (row["reference"], *record.references())})
+            row["metrics"] = {
+                metric.name: metric(answer, list(references), record.given, record.where) for metric in self._metrics
+            }
+        return {metric.name: failure for metric in self._metrics if (failure := metric.take_failure())}
+
+    def _bare(self, text: str) -> str:
+        """Without what no answer shows: special tokens, and a thought that the template opens with."""
+        return self._special.sub("", text).strip().removeprefix(self._dataset.pipeline.format.answer_opening).strip()
+
+    def means(self, rows: Sequence[Row]) -> dict[str, float | None]:
+        means = {metric.name: _mean([row["metrics"][metric.name] for row in rows]) for metric in self._metrics}
+        if self.judge:
+            means[JUDGE_METRIC] = _mean([row[JUDGE_METRIC] for row in rows])
+        return means
+
+    def blank_failed_scores(self, row: Row) -> None:
+        """JSON has no NaN."""
+        if self.judge:
+            row[JUDGE_METRIC] = _mean([row[JUDGE_METRIC]])
+        if self._metrics:
+            row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}
+
+    def fingerprint(self, metric: str) -> tuple[Any, ...]:
+        """Of how it is measured, beside the records. Empty for a metric that needs no answers."""
+        scorers = {each.name: each.source_digest for each in self._metrics}
+        if self.judge and metric == JUDGE_METRIC:
+            scorers[metric] = self.judge.fingerprint
+        return (self._answerer.limit, scorers[metric]) if metric in scorers else ()
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    """Over the records to which a metric applies. It has no value if the metric failed on any of them."""
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given and all(map(math.isfinite, given)) else None

@@ -1,0 +1,78 @@
+"""Whether a run can measure what its `eval` section asks for."""
+
+import logging
+from collections import defaultdict
+
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.data.dataset import Dataset
+from vltrain.errors import UserError, located, suggestion
+from vltrain.training.evaluation.answer_metrics import (
+    ANSWER_METRICS,
+    JUDGE_METRIC,
+    AnswerMetric,
+    is_answer_metric,
+    metric_name,
+)
+from vltrain.training.evaluation.coverage import COUNTS
+from vltrain.training.evaluation.judge import open_judge
+from vltrain.training.recipe.checks import why_no_answers
+from vltrain.training.recipe.schema import Recipe
+
+logger = logging.getLogger(__name__)
+
+MAX_GROUPS = 100
+
+
+def check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
+    task, where = recipe.task_class, recipe.where("eval.metrics")
+    own = task.metric_names(folder.config.decoder.score)
+    measured = ["loss", *own, *map(metric_name, recipe.answer_metrics())]
+    for spelling in (each for each in recipe.answer_metrics() if ":" in each):
+        with located(where):
+            if [*measured, *COUNTS].count(AnswerMetric(spelling).name) > 1:
+                raise UserError(f"two metrics are named {metric_name(spelling)}. Rename the function.")
+    if JUDGE_METRIC in measured and recipe.eval.reward_model:
+        with located(recipe.where("eval.reward_model")):
+            open_judge(recipe.eval.reward_model)
+    for name in recipe.eval.metrics or ():
+        if is_answer_metric(name) and not task.generates:
+            logger.warning("%s: %s has no effect: %s.", where, name, why_no_answers(recipe))
+        elif metric_name(name) not in measured:
+            choices = [*own, *ANSWER_METRICS] if task.generates else own
+            cure = f"Choose from: {', '.join(choices)}." if choices else "Remove it."
+            if name == JUDGE_METRIC:
+                cure = "Name one under eval.reward_model."
+            raise UserError(f"{where}: this run can't measure {name}. {cure}")
+    _check_best(recipe, [name for name in measured if name != "confusion_matrix"])
+
+
+def _check_best(recipe: Recipe, numbers: list[str]) -> None:
+    """`numbers` are the metrics by which steps can be ranked."""
+    best = recipe.eval.best
+    if recipe.export.checkpoint == "best" and not best:
+        raise UserError(
+            f"{recipe.where('export.checkpoint')}: export.checkpoint is best, but nothing says which step that is. Set "
+            f"eval.best to one of: {', '.join(numbers)}."
+        )
+    if best and not (recipe.data.validation and best in numbers):
+        raise UserError(
+            f"{recipe.where('eval.best')}: {best} is never measured as one number. Give data.validation, and choose "
+            f"from: {', '.join(numbers)}."
+        )
+
+
+def groups_of(dataset: Dataset, recipe: Recipe) -> dict[str, list[int]]:
+    """The records by their value of `eval.split_by`."""
+    if not (column := recipe.eval.split_by):
+        return {}
+    groups, where = defaultdict(list), recipe.where("eval.split_by")
+    for index in range(len(dataset)):
+        groups[(dataset.record(index).column(column) or "").strip()].append(index)
+    if groups.keys() == {""}:
+        cure = suggestion(column, dataset.record(0).given)
+        raise UserError(f"{where}: no record to evaluate has a column '{column}'. {cure}")
+    if len(groups) > MAX_GROUPS:
+        raise UserError(
+            f"{where}: '{column}' has {len(groups)} values, and the limit is {MAX_GROUPS}. Use another column."
+        )
+    return {value or "(none)": indices for value, indices in sorted(groups.items())}

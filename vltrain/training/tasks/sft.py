@@ -1,0 +1,33 @@
+"""Supervised fine-tuning: the cross-entropy of the answers' tokens."""
+
+from vltrain.data.items import Item
+from vltrain.data.records.record import Record
+from vltrain.data.records.spec import RecordSpec, Sides
+from vltrain.inputs.conversation import Conversation
+from vltrain.inputs.processors.base import Processor
+from vltrain.models.model import Model
+from vltrain.training.batching.micro_batch import MicroBatch
+from vltrain.training.tasks.base import Decode, Outcome, Task
+
+
+class Conversations(RecordSpec):
+    def sides(self, record: Record, processor: Processor | None) -> Sides:
+        return Sides([record.conversation(processor, label_answers=True)])
+
+    def warning(self, record: Record, conversation: Conversation) -> str | None:
+        if record.fields.get("label") is False and conversation[-1].text != "false":
+            return "have the label false, which in KTO data marks a bad answer, but are trained like any other"
+        return None
+
+
+class Supervised(Task):
+    records = Conversations()
+    generates = True
+    answer_metrics = ("exact_match",)
+
+    def weight(self, item: Item) -> float:
+        return len(item.rows[0])
+
+    def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
+        decoded = decode()  # the head computes the loss in chunks, so that the logits are never held whole
+        return Outcome(model.decoder.head(decoded.hidden, micro.targets), decoded)
