@@ -81,10 +81,10 @@ def queued_requests(folder: Path) -> Work:
     def drain(count: int) -> None:
         prompts = (served.prompt([Turn("user", (f"Question {number}",))], sampling) for number in range(count))
         requests = [each for prompt in prompts for each in served.requests(prompt, sampling, [lambda _: None])]
-        service.core.add(requests)
-        service.core.end(requests[::-3])
-        while service.core.busy:
-            service.core.step()
+        service.engine.submit(requests)
+        service.engine.abort(requests[::-3])
+        while service.engine.busy:
+            service.engine.step()
 
     return lambda count: service.loop.call(lambda: drain(count))
 

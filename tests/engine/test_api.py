@@ -42,7 +42,7 @@ def test_preempted_requests_resume_where_they_were(tiny, engine):
     prompts, settings = [PROMPTS[2], PROMPTS[0], PROMPTS[2]], {"max_tokens": 90, "ignore_eos": True, "seed": 3}
     with Engine(tiny("idefics3"), kv_cache_tokens=288, max_num_batched_tokens=11) as small:
         assert token_ids(small.chat(prompts, **settings)) == token_ids(engine.chat(prompts, **settings))
-        assert small._service.core.scheduler.preemptions > 0
+        assert small._service.engine.stats().preemptions > 0
 
 
 @pytest.mark.gpus(2)

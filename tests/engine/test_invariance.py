@@ -89,7 +89,7 @@ def training_forward(ours, messages, answer):
 
 def play(service, questions, plan, seen):
     """On the engine's thread, a step at a time. Gives each ask with the pieces of each of its answers."""
-    core, asked = service.core, []
+    engine, core, asked = service.engine, service.engine.core, []
     for seed, ask in enumerate(plan["asks"]):
         served = service.catalog.adapter(ask["adapter"]) if ask["adapter"] else service.catalog.base
         served = replace(served, shares_prefixes=plan["caching"])
@@ -97,25 +97,28 @@ def play(service, questions, plan, seen):
         sampling = served.sampling({**options, "seed": seed, "temperature": 1, "logprobs": True, "ignore_eos": True})
         prompt = served.prompt(parse_conversation(questions[ask["question"] % len(questions)], Path()), sampling)
         pieces = [[] for _ in range(ask["n"])]
-        asked.append((ask, pieces, service.prepare(served, prompt, sampling, [own.append for own in pieces])))
-    blocks = max(blocks_for(len(own[0].prompt) + ask["max_tokens"]) for ask, _, own in asked) + plan["spare_blocks"]
+        asked.append((ask, pieces, engine.prepare(served, prompt, sampling, [own.append for own in pieces])))
+    blocks = (
+        max(blocks_for(len(own[0].message.prompt) + ask["max_tokens"]) for ask, _, own in asked) + plan["spare_blocks"]
+    )
     core.scheduler = Scheduler(blocks, plan["at_once"], plan["chunk"], service.options.pipeline_parallel_size)
     core.overlaps = plan["overlaps"] and service.options.pipeline_parallel_size == 1
     service.ranks.first.runner.pool.fill_(torch.nan)
     if not plan["keeps_features"]:
-        core.cache.clear()
+        core.reset_caches()
+    requests = set()
     for step in range(10**5):
-        core.add(request for ask, _, own in asked if ask["arrives"] == step for request in own)
-        core.end(request for ask, _, own in asked if ask["leaves"] == step for request in own)
+        engine.submit(request for ask, _, own in asked if ask["arrives"] == step for request in own)
+        engine.abort(request for ask, _, own in asked if ask["leaves"] == step for request in own)
         if step > 12 and not core.busy:
             break
-        core.step()
+        requests.update(core.scheduler.waiting)
+        engine.step()
         running = core.scheduler.running
         seen["adapters in a batch"] += len({request.adapter.number for request in running if request.output}) > 2
         seen["prefill beside decode"] += len({bool(request.output) for request in running}) == 2
         seen["token left on the device"] += any(request.awaited is not None for request in running)
         seen["chunk in an image"] += any(is_in_an_image(request, request.cached) for request in running)
-    requests = [request for _, _, own in asked for request in own]
     seen["hit in an image"] += any(is_in_an_image(request, request.hit_tokens) for request in requests)
     seen.update(hits=core.scheduler.hit_tokens, preemptions=core.scheduler.preemptions)
     assert core.scheduler.blocks.held == 0

@@ -16,10 +16,9 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item
 from vltrain.data.packing import Segment
+from vltrain.engine.core.messages import BiasRules, Cutoffs, SamplingParams
 from vltrain.engine.core.sampler import sample
 from vltrain.engine.core.token_biases import TokenBiases
-from vltrain.engine.frontend.generation_config import GenerationConfig
-from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.worker.graphs import Carried
 from vltrain.engine.worker.runner import Runner, Work
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
@@ -122,13 +121,11 @@ def test_sampling_never_waits():
     }
     constraint, prompt = SimpleNamespace(banned=torch.zeros(50, dtype=torch.bool)), SimpleNamespace(tokens=np.arange(3))
     state = {"output": [1], "prompt": prompt, "stop_ids": {2}, "generator": None, "constraint": constraint}
-    config = GenerationConfig(
-        **{"top_h": 0.9, "typical_p": 0.9, "epsilon_cutoff": 0.01, "eta_cutoff": 0.01, "suppress_tokens": [4]},
-        **{"min_new_tokens": 3, "encoder_repetition_penalty": 1.2, "exponential_decay_length_penalty": [0, 1.1]},
-    )
-    state |= {"config": config, "biases": TokenBiases(config, 50, [2], CUDA), "forced_tokens": [2]}
+    options |= {"cutoffs": Cutoffs(0.9, 0.9, 0.01, 0.01), "min_new_tokens": 3, "encoder_repetition_penalty": 1.2}
+    options |= {"exponential_decay_length_penalty": (0, 1.1)}
+    state |= {"biases": TokenBiases(BiasRules(50, (2,), suppress_tokens=(4,)), CUDA), "forced_tokens": [2]}
     requests = [
-        SimpleNamespace(sampling=Sampling(temperature=t, logit_bias={3: 1}, **options), **state) for t in (0, 1)
+        SimpleNamespace(sampling=SamplingParams(temperature=t, logit_bias={3: 1}, **options), **state) for t in (0, 1)
     ]
     with fake_device():
         assert sample(torch.empty(2, 50, device=CUDA), requests)[0].device == CUDA

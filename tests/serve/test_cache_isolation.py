@@ -28,7 +28,7 @@ FOLLOWS = [index > 0 for group in GROUPS for index in range(len(group))]
 def test_blocks_are_shared_only_within_a_caller_or_a_salt(server, route):
     text = f"A secret for {route}. " * 3
     body = {"prompt": text} if route == "completions" else {"messages": chat([text])}
-    server.service.loop.call(server.service.core.scheduler.blocks.forget)
+    server.service.loop.call(server.service.engine.core.scheduler.blocks.forget)
 
     def hits(caller):
         usage = server.post(f"/v1/{route}", max_tokens=1, **body, **caller).json()["usage"]

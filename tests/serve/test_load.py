@@ -97,7 +97,7 @@ def test_when_the_engine_dies_nobody_is_left_waiting(tiny):
             chunks = client.openai.chat.completions.create(**LONG, stream=True)
             with stalled(client):
                 waiting = [pool.submit(client.chat, HELLO), pool.submit(client.post, "/v1/embeddings", input="a")]
-                client.service.core.step = client.service.core.run = lambda *_: 1 / 0
+                client.service.engine.core.step = client.service.engine.core.run = lambda *_: 1 / 0
                 eventually(lambda: client.site.gate.taken["answers"] == 3)
             with pytest.raises(openai.APIError, match="the engine failed"):
                 list(chunks)

@@ -112,16 +112,16 @@ def unread(client, path, **body):
 @contextmanager
 def held(client, tokens):
     """Inside, the engine takes commands but no step once an answer has that many tokens, so no test races it."""
-    core, step = client.service.core, client.service.core.step
+    engine, step = client.service.engine, client.service.engine.step
 
     def holding():
-        if any(len(request.output) >= tokens for request in core.scheduler.running):
-            core.settle()
+        if any(len(request.output) >= tokens for request in engine.core.scheduler.running):
+            engine.settle()
             time.sleep(0.01)
         else:
             step()
 
-    with patch.object(core, "step", holding):
+    with patch.object(engine, "step", holding):
         yield
 
 

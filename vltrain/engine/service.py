@@ -1,4 +1,4 @@
-"""A loaded model whose core runs on a thread of its own, taking requests from any other."""
+"""A loaded model whose engine runs on a thread of its own, taking requests from any other."""
 
 import queue
 import threading
@@ -15,32 +15,30 @@ from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
 from vltrain.checkpoint.adapters.reading import find_adapter
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.packing import Segment
-from vltrain.engine.core.block_pool import BLOCK_TOKENS
-from vltrain.engine.core.engine_core import Core
-from vltrain.engine.core.loop import Loop
-from vltrain.engine.core.request import Listener, Request
+from vltrain.engine.expert_recorder import ExpertRecorder
 from vltrain.engine.frontend.catalog import Catalog, largest_input, open_pipeline
+from vltrain.engine.frontend.output_processor import RequestState
 from vltrain.engine.frontend.outputs import Answer
 from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.frontend.scoring import Pooled, Score, embedding_of, pool
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.worker.expert_recorder import ExpertRecorder
+from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.ranks import Ranks
 from vltrain.engine.worker.runner import Work
 from vltrain.errors import UserError, located
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.media.images import ImageSource
-from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache
 
 
-class Started:
+class AnswerStream:
     """One answer under way, for a caller that may block."""
 
     def __init__(self) -> None:
         self.events: queue.SimpleQueue[Answer | BaseException] = queue.SimpleQueue()
-        self.requests: Sequence[Request] = ()
+        self.requests: Sequence[RequestState] = ()
 
     def __iter__(self) -> Iterator[Answer]:
         while isinstance(event := self.events.get(), Answer):
@@ -62,18 +60,13 @@ class Service:
             weights.check(adapter)
         self.options = options = options.model_copy(update={"quantization": weights.quantisation})
         self.ranks = Ranks(folder, options, adapters, largest)
-        rank, runner, max_length = self.ranks.first, self.ranks.first.runner, options.max_length(folder.config)
-        cache = FeatureCache(options.encoder_cache_mb)
-        self.core = Core(self.ranks.start, runner.blocks, cache, options, options.overlaps(runner.device))
-        self.loop = Loop(self.core, self.ranks)
-        self.recorder = ExpertRecorder(self.ranks, self.core, self.loop)
-        pool_tokens = runner.blocks and (options.kv_cache_tokens or runner.blocks * BLOCK_TOKENS)
-        base = ServedModel.alone(pipeline, runner.device, max_length, pool_tokens)
-        base = replace(
-            base, max_input=min(max_length, rank.packed_capacity), shares_prefixes=options.enable_prefix_caching
-        )
+        rank, cache = self.ranks.first, FeatureCache(options.encoder_cache_mb)
+        self.engine = engine = SyncEngine(rank.worker, pipeline, cache, self.ranks.start)
+        self.loop = Loop(engine, self.ranks)
+        self.recorder = ExpertRecorder(self.ranks, engine.core, self.loop)
+        base = replace(engine.served, max_input=min(engine.served.max_input, rank.packed_capacity))
         try:
-            self.catalog = Catalog(base, weights, options, self.ranks, self.core, self.loop)
+            self.catalog = Catalog(base, weights, options, self.ranks, engine.core, self.loop)
         except BaseException:
             self.close()
             raise
@@ -83,36 +76,18 @@ class Service:
         self.loop.close()
         self.ranks.close()
 
-    def prepare(
-        self,
-        served: ServedModel,
-        prompt: Encoded,
-        sampling: Sampling,
-        listeners: Sequence[Listener],
-        is_chat: bool = True,
-    ) -> list[Request]:
-        """Decodes on the caller's thread, so that a damaged image fails its own request and delays no other."""
-        requests = served.requests(prompt, sampling, listeners, is_chat)
-        self.preload(requests[0].media)
-        return requests
-
-    def preload(self, media: Iterable[Media]) -> None:
-        for item in media:
-            self.core.cache.supply(item)
-            item.load()
-
-    def start(self, served: ServedModel, prompt: Encoded, sampling: Sampling) -> Started:
-        started = Started()
-        started.requests = self.prepare(served, prompt, sampling, [started.events.put])
-        self.loop.submit(started.requests)
-        return started
+    def start(self, served: ServedModel, prompt: Encoded, sampling: Sampling) -> AnswerStream:
+        stream = AnswerStream()
+        stream.requests = self.engine.prepare(served, prompt, sampling, [stream.events.put])
+        self.loop.submit(stream.requests)
+        return stream
 
     def stream(self, served: ServedModel, prompt: Encoded, sampling: Sampling) -> Iterator[Answer]:
-        started = self.start(served, prompt, sampling)
+        stream = self.start(served, prompt, sampling)
         try:
-            yield from started
+            yield from stream
         finally:
-            self.loop.cancel(started.requests)
+            self.loop.abort(stream.requests)
 
     def answers(
         self, served: ServedModel, prompts: Iterable[tuple[str, Encoded]], sampling: Sampling, first: int = 0
@@ -122,13 +97,13 @@ class Service:
         A prompt that fails does so in its turn, after the answers before it. `first` counts the prompts that an
         earlier call answered, so that a seed gives these the same answers as in one call.
         """
-        under_way: deque[tuple[str, Started]] = deque()
+        under_way: deque[tuple[str, AnswerStream]] = deque()
         fault = None
 
         def oldest() -> Answer:
-            where, started = under_way[0]
+            where, stream = under_way[0]
             with located(where):
-                answer = Answer.from_pieces(list(started))
+                answer = Answer.from_pieces(list(stream))
             under_way.popleft()
             return answer
 
@@ -147,15 +122,15 @@ class Service:
             if fault:
                 raise fault
         finally:
-            for _, started in under_way:
-                self.loop.cancel(started.requests)
+            for _, stream in under_way:
+                self.loop.abort(stream.requests)
 
     def features(self, served: ServedModel, image: ImageSource) -> Tensor:
         """What the decoder would get for the image."""
         processor = served.pipeline.processor
         media = [processor.media(layout) for layout in processor.layouts([image])]
         media[0].load()
-        return self.loop.call(partial(self.core.run, Work((), media_alone=media), served.adapter))
+        return self.loop.call(partial(self.engine.run, Work((), media_alone=media), served))
 
     def scores(
         self, served: ServedModel, sequences: Sequence[Pooled], stop: threading.Event | None = None
@@ -178,8 +153,8 @@ class Service:
         def run(segments: list[Segment]) -> Tensor:
             if stop and stop.is_set():
                 raise UserError("the caller has gone.")
-            self.preload(item for segment in segments for item in segment.media)
-            return self.loop.call(partial(self.core.run, Work(segments, wanted=wanted), served.adapter))
+            self.engine.preload(item for segment in segments for item in segment.media)
+            return self.loop.call(partial(self.engine.run, Work(segments, wanted=wanted), served))
 
         capacity = self.ranks.first.packed_capacity
         return pool(sequences, min(capacity, self.options.max_num_batched_tokens), run, capacity)

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from vltrain import __version__
-from vltrain.engine.core.loop import EngineStopped
+from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError
 from vltrain.serve import bodies
 from vltrain.serve.exchange import Exchange, Handler, KeyCheck

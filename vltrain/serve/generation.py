@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from vltrain.engine.core.request import Listener, Request
+from vltrain.engine.frontend.output_processor import Listener, RequestState
 from vltrain.engine.frontend.outputs import Answer
 from vltrain.serve.gate import Ticket
 from vltrain.serve.state import ServerState
@@ -21,20 +21,20 @@ class Generation:
         self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
         self._arrived, self._count = time.monotonic(), count
         self._last_token: dict[int, float] = {}
-        self._requests: Sequence[Request] = ()
+        self._requests: Sequence[RequestState] = ()
         self._unheard: deque[tuple[int, Answer | BaseException, float]] = deque()
         self._patience, self._next_call = 0.0 if streams else _SECONDS_UNHEARD, 0.0
 
     def listeners(self, prompt: int = 0) -> list[Listener]:
         return [partial(self._deliver, prompt * self._per_prompt + choice) for choice in range(self._per_prompt)]
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[RequestState]) -> None:
         self._site.service.loop.submit(requests)
         self._requests = requests
         self._ticket.weights.callback(self._end)
 
     def _end(self) -> None:
-        self._site.service.loop.cancel(self._requests)
+        self._site.service.loop.abort(self._requests)
         self._requests = ()  # they refer back to this, and a cycle would keep their media until the collector runs
 
     def _deliver(self, index: int, event: Answer | BaseException) -> None:

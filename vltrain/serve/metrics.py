@@ -43,29 +43,28 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """Read from the engine only when asked for, so that they cost its steps nothing."""
-        core, rank = self._service.core, self._service.ranks.first
-        scheduler, blocks, running = core.scheduler, core.scheduler.blocks, len(core.scheduler.running)
-        waiting = max(len(scheduler.waiting), self._gate.unfinished - running)
+        stats, worker = self._service.engine.stats(), self._service.engine.worker
+        waiting = max(stats.waiting, self._gate.unfinished - stats.running)
         gauges = {
-            "vllm:num_requests_running": ("Answers that hold blocks of the pool.", running),
+            "vllm:num_requests_running": ("Answers that hold blocks of the pool.", stats.running),
             "vllm:num_requests_waiting": ("Answers that are being prepared, or wait for room.", waiting),
             "vllm:kv_cache_usage_perc": (
                 "The share of the pool that requests hold.",
-                blocks.held / max(1, blocks.count),
+                stats.held_blocks / max(1, stats.blocks),
             ),
-            "vltrain:kv_cache_tokens": ("The pool's size.", blocks.count * BLOCK_TOKENS),
-            "vltrain:weight_bytes": ("What rank 0 holds of the model.", rank.weight_bytes),
-            "vltrain:working_bytes": ("What the largest pass was measured to need.", rank.working_bytes),
-            "vltrain:encoder_cache_bytes": ("Features in the encoder cache.", core.cache.bytes),
+            "vltrain:kv_cache_tokens": ("The pool's size.", stats.blocks * BLOCK_TOKENS),
+            "vltrain:weight_bytes": ("What rank 0 holds of the model.", worker.weight_bytes),
+            "vltrain:working_bytes": ("What the largest pass was measured to need.", worker.working_bytes),
+            "vltrain:encoder_cache_bytes": ("Features in the encoder cache.", stats.encoder_cache_bytes),
         }
         counters = {
-            "vllm:prefix_cache_queries": ("Prompt tokens looked up.", scheduler.queried_tokens),
-            "vllm:prefix_cache_hits": ("Prompt tokens found.", scheduler.hit_tokens),
-            "vllm:num_preemptions": ("Times that an answer had to give up its blocks.", scheduler.preemptions),
-            "vllm:spec_decode_num_draft_tokens": ("Tokens that were guessed.", core.guessed_tokens),
-            "vllm:spec_decode_num_accepted_tokens": ("Guesses that saved a step.", core.confirmed_tokens),
-            "vltrain:encoder_cache_hits": ("Images and videos whose features were known.", core.cache.hits),
-            "vltrain:encoded_media": ("Images and videos that went through the tower.", core.encoded_media),
+            "vllm:prefix_cache_queries": ("Prompt tokens looked up.", stats.prefix_cache_queries),
+            "vllm:prefix_cache_hits": ("Prompt tokens found.", stats.prefix_cache_hits),
+            "vllm:num_preemptions": ("Times that an answer had to give up its blocks.", stats.preemptions),
+            "vllm:spec_decode_num_draft_tokens": ("Draft tokens that were run.", stats.draft_tokens),
+            "vllm:spec_decode_num_accepted_tokens": ("Draft tokens that were accepted.", stats.accepted_tokens),
+            "vltrain:encoder_cache_hits": ("Images and videos whose features were known.", stats.encoder_cache_hits),
+            "vltrain:encoded_media": ("Images and videos that went through the tower.", stats.encoded_media),
         }
         for kind, readings in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for metric, (meaning, value) in readings.items():

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
-from vltrain.engine.core.loop import EngineStopped
+from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UnknownModel, UserError
 
 _SECONDS_OF_SILENCE = 60

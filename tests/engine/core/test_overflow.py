@@ -100,11 +100,11 @@ def test_requests_that_share_its_step_its_prefix_or_its_blocks_are_unharmed(frag
         failed, *found = together([BAD, *others], "beside")
         assert isinstance(failed, UserError) and found == expected
         assert isinstance(together([BAD], "after")[0], UserError)
-        hits = service.core.scheduler.hit_tokens
-        assert together(others, "after") == expected and service.core.scheduler.hit_tokens == hits
+        hits = service.engine.stats().prefix_cache_hits
+        assert together(others, "after") == expected and service.engine.stats().prefix_cache_hits == hits
         for salt in "abc":  # the whole pool is used again
             assert together(others, salt) == expected
-        assert not service.core.scheduler.blocks.held
+        assert not service.engine.stats().held_blocks
 
 
 def test_python_and_the_command_name_the_input(fragile, tmp_path):
@@ -158,4 +158,4 @@ def test_an_overflow_in_the_tower_is_refused_and_not_cached(tiny, tmp_path):
 
     with running(planted(tiny("qwen2_5_vl"), tmp_path / "model", change), dtype="float16") as server:
         assert "not finite" in refusal(server.chat(chat([noise(40, 24), "What is it?"])))
-        assert not server.service.core.cache.bytes and server.chat(GOOD).is_success
+        assert not server.service.engine.stats().encoder_cache_bytes and server.chat(GOOD).is_success

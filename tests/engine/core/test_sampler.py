@@ -2,9 +2,8 @@ import pytest
 import torch
 import transformers as hf
 
+from vltrain.engine.core.messages import Cutoffs, SamplingParams
 from vltrain.engine.core.sampler import distribution
-from vltrain.engine.frontend.generation_config import Cutoffs
-from vltrain.engine.frontend.sampling_params import Sampling
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ def test_the_filters_are_those_of_transformers(temperature, top_k, top_p, min_p)
             hf.MinPLogitsWarper(min_p),
         ]
     )
-    ours = distribution(logits, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
+    ours = distribution(logits, SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
     torch.testing.assert_close(ours / ours.sum(), warpers(None, logits[None])[0].softmax(0))
 
 
@@ -46,5 +45,5 @@ def test_a_model_s_own_filters_are_those_of_transformers(cutoffs):
         cutoffs.eta and hf.EtaLogitsWarper(cutoffs.eta),
     ]
     expected = hf.LogitsProcessorList(filter(None, warpers))(None, logits).softmax(1)
-    ours = distribution(logits, Sampling(temperature=0.8, top_p=0.9), cutoffs)
+    ours = distribution(logits, SamplingParams(temperature=0.8, top_p=0.9, cutoffs=cutoffs))
     torch.testing.assert_close(ours / ours.sum(1, keepdim=True), expected)

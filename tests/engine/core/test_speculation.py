@@ -1,4 +1,4 @@
-"""Guesses change how many steps an answer takes, and nothing else."""
+"""Draft tokens change how many steps an answer takes, and nothing else."""
 
 import json
 from collections import Counter
@@ -16,9 +16,9 @@ from tests.support.models.oracle import Oracle
 from tests.support.samples import chat, noise
 from tests.support.server import eventually, held, running
 from vltrain import Engine, UserError
-from vltrain.engine.core.ngram_proposer import Lookup
+from vltrain.engine.core.ngram_proposer import NgramProposer
 
-# Random weights copy nothing. With few letters to choose from, guesses are often right and often wrong.
+# Random weights copy nothing. With few letters to choose from, drafts are often right and often wrong.
 LETTERS = "abaabbbaaabababbaabbbbaaaa"
 
 
@@ -27,14 +27,14 @@ def biased(folder, letters="ab"):
 
 
 @given(st.lists(st.integers(0, 2) | st.just(0xD800), min_size=1, max_size=40), st.lists(st.integers(0, 2), max_size=30))
-def test_a_guess_is_what_followed_the_latest_of_the_longest_matches(prompt, answer):
-    lookup = Lookup(prompt)
+def test_a_draft_is_what_followed_the_latest_of_the_longest_matches(prompt, answer):
+    proposer = NgramProposer(prompt)
     for known in range(len(answer) + 1):
         text, expected = prompt + answer[:known], []
         for length, count in [(3, 3), (6, 7), (12, 15)]:
             for end in (end for end in range(length, len(text)) if text[end - length : end] == text[-length:]):
                 expected = (text[end:] * count)[:count]
-        assert lookup.guess(answer[:known]) == expected
+        assert proposer.propose(answer[:known]) == expected
 
 
 def answers(folder, questions, settings, **options):
@@ -46,9 +46,9 @@ def answers(folder, questions, settings, **options):
             for group in (questions, *([each] for each in questions[:2]))
             for answer in engine.chat(group, **{"max_tokens": 50, "temperature": 0, "logprobs": True, **own})
         ]
-        core = engine._service.core
-        assert not core.scheduler.blocks.held
-        return found, core
+        stats = engine._service.engine.stats()
+        assert not stats.held_blocks
+        return found, stats
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_the_answers_are_the_same(tiny, name, options):
         {**bias, "max_tokens": 3, "prompt_logprobs": 1},
     ]
     expected, _ = answers(folder, questions, settings, **options)
-    found, core = answers(folder, questions, settings, speculative="ngram", **options)
-    assert 50 < core.confirmed_tokens < core.guessed_tokens - 50 and core.scheduler.hit_tokens
-    assert core.scheduler.preemptions or "kv_cache_tokens" not in options
+    found, stats = answers(folder, questions, settings, speculative="ngram", **options)
+    assert 50 < stats.accepted_tokens < stats.draft_tokens - 50 and stats.prefix_cache_hits
+    assert stats.preemptions or "kv_cache_tokens" not in options
     assert {each.finish_reason for each in found} == {"stop", "length"}
     for ours, plain in zip(found, expected, strict=True):
         assert (ours.token_ids, str(ours), ours.finish_reason) == (plain.token_ids, str(plain), plain.finish_reason)
@@ -88,7 +88,7 @@ def test_the_answers_are_the_same(tiny, name, options):
         )
 
 
-def test_guesses_pass_through_each_request_s_own_adapter(tiny, tmp_path):
+def test_draft_tokens_pass_through_each_request_s_own_adapter(tiny, tmp_path):
     folder, question = tiny("llama"), chat([LETTERS])
     made, settings = tuned(folder, tmp_path, 0), {**biased(folder), "max_tokens": 50}
     expected = {
@@ -98,14 +98,16 @@ def test_guesses_pass_through_each_request_s_own_adapter(tiny, tmp_path):
     with running(folder, speculative="ngram", lora_modules={"x": made.adapter}) as client, ThreadPoolExecutor() as pool:
         with held(client, 0):
             replies = {name: pool.submit(client.logprobs, question, model=name, **settings) for name in expected}
-            scheduler = client.service.core.scheduler
+            scheduler = client.service.engine.core.scheduler
             eventually(lambda: len(scheduler.running) + len(scheduler.waiting) == 2)
         for name, reply in replies.items():
             assert reply.result() == pytest.approx(expected[name], abs=1e-4)
-        assert client.service.core.confirmed_tokens and expected["x"] != pytest.approx(expected["tiny"], abs=1e-3)
+        assert client.service.engine.stats().accepted_tokens and expected["x"] != pytest.approx(
+            expected["tiny"], abs=1e-3
+        )
 
 
-def test_a_later_prompt_finds_the_guessed_tokens_in_the_cache(tiny):
+def test_a_later_prompt_finds_the_accepted_tokens_in_the_cache(tiny):
     folder = tiny("llama")
     with running(folder, speculative="ngram") as client:
         prompt, settings = Oracle(folder).tokenizer.encode(LETTERS), {"temperature": 0, **biased(folder)}
@@ -139,8 +141,8 @@ def test_samples_follow_the_model_s_distribution(tiny):
                 "/v1/completions", prompt=prompt, max_tokens=length, temperature=3, n=100, seed=seed, **bias
             )
             seen.update(choice["text"] for choice in reply.json()["choices"])
-        core = client.service.core
-        assert count / 2 < core.confirmed_tokens < core.guessed_tokens - count
+        stats = client.service.engine.stats()
+        assert count / 2 < stats.accepted_tokens < stats.draft_tokens - count
     assert seen.total() == count and min(chances.values()) * count > 5
     statistic = sum((seen[text] - count * chance) ** 2 / (count * chance) for text, chance in chances.items())
     assert statistic < 37.7  # which 15 degrees of freedom exceed once in a thousand

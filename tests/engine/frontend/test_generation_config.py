@@ -138,7 +138,7 @@ def test_the_rules_hold_however_steps_are_run(configured, name, options):
     questions = [*QUESTIONS, *[chat([noise(40, 24), "What is it?"])] * (name != MODEL)]
     with Engine(folder, **options) as engine:
         assert token_ids(engine.chat(questions, temperature=0)) == generated(folder, questions)
-        assert engine._service.core.confirmed_tokens or "speculative" not in options
+        assert engine._service.engine.stats().accepted_tokens or "speculative" not in options
 
 
 def test_a_stop_string_is_cut_from_the_text_as_a_request_s_own_is(configured, oracle):

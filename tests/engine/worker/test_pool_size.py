@@ -56,10 +56,10 @@ def test_the_pool_leaves_that_room(tiny):
 
     with engine_with(64 << 20) as engine:
         rank = engine._service.ranks.first
-        assert 0 < rank.runner.pool.nbytes <= (64 << 20) - rank.working_bytes
+        assert 0 < rank.runner.pool.nbytes <= (64 << 20) - rank.worker.working_bytes
         assert engine.encode_image(noise(1, 1).resize((4000, 3000)))["image_embeds"].shape[0] <= 64
     with pytest.raises(UserError, match="largest pass needs"):
-        engine_with(rank.working_bytes)
+        engine_with(rank.worker.working_bytes)
     with pytest.raises(UserError, match="memory holds"):
         engine_with(64 << 20, kv_cache_tokens=10**6)
 
@@ -99,7 +99,7 @@ def test_an_adapter_s_larger_images_are_measured_too(tiny, tmp_path):
         Engine(tiny("qwen2_5_vl"), **options) as plain,
         Engine(tiny("qwen2_5_vl"), lora_modules={"x": larger}, **options) as adapted,
     ):
-        assert adapted._service.ranks.first.working_bytes > 2 * plain._service.ranks.first.working_bytes
+        assert adapted._service.ranks.first.worker.working_bytes > 2 * plain._service.ranks.first.worker.working_bytes
 
 
 def test_a_container_s_limit_is_read(tmp_path):

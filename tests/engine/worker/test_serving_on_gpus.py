@@ -12,7 +12,7 @@ from tests.support.samples import chat, noise
 from tests.support.simulated.host import simulated_gpu
 from tests.support.simulated.serving import Server, serve_on_simulated_gpus
 from vltrain.data.packing import Segment
-from vltrain.engine.worker.runner import NO_ADAPTER, Work
+from vltrain.engine.worker.runner import Work
 
 MODEL, GB = "qwen3_vl_moe", 1 << 30
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
@@ -47,7 +47,7 @@ def test_one_card(tiny, options):
         server = Server(tiny(MODEL), options)
         answers = server.answers(ASKED)
     assert_same(answers, on_the_cpu(tiny(MODEL)))
-    assert server.core.overlaps == (not options) and server.runner.graphs.replays and card.logged("replay")
+    assert server.engine.core.overlaps == (not options) and server.runner.graphs.replays and card.logged("replay")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_embeddings_and_expert_counts(tiny):
         server.rank.count_experts(True)
         server.answers(ASKED[5:])
         segment = Segment(np.arange(9), np.tile(np.arange(9), (3, 1)), np.array([3, 8]))
-        return server.core.run(Work([segment], wanted="hidden"), NO_ADAPTER), server.rank.count_experts(False)
+        return server.engine.run(Work([segment], wanted="hidden"), server.served), server.rank.count_experts(False)
 
     with simulated_gpu():
         hidden, counts = outputs({})
@@ -119,7 +119,7 @@ def test_an_overflow_is_heard_of_a_step_late_and_fails_only_its_cause(tiny):
         server.runner.model.decoder.embedding.weight.detach()[7].fill_(torch.inf)
         failing, spoiled = server.add(chat("Two"), logit_bias={7: 100}), server.add(chat("One"), **seeded)
         for _ in range(3):
-            server.core.step()
+            server.engine.step()
         server.runner.pool.fill_(torch.nan)
         server.answers([])
     assert [token for piece in spoiled for token in piece.token_ids] == expected.token_ids
@@ -131,9 +131,9 @@ def test_a_replayed_greedy_step_costs_the_same_for_any_batch(tiny):
         for number in range(count):
             server.add(chat(f"{number}"), max_tokens=5)
         for _ in range(2):  # the prompts, and the bucket's capture
-            server.core.step()
+            server.engine.step()
         card.log.clear()
-        server.core.step()
+        server.engine.step()
         log = list(card.log)
         server.answers([])
         return log

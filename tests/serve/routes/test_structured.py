@@ -132,9 +132,10 @@ def test_a_strict_function_is_held_to_its_schema_once_it_is_called(qwen):
 
 def test_beside_a_strict_function_added_tokens_are_free_and_a_spelled_tag_counts(qwen):
     served, ids = qwen.service.catalog.base, qwen.tokenizer.convert_tokens_to_ids
-    constraint = served.compile(
+    grammar = served.compile(
         served.sampling({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]})
     )
+    constraint = served.grammars.compiler.compile(grammar).copy()
     for token in ids(["a", "<|box_start|>", *"<tool_call>"]):
         assert not constraint.banned[token]
         constraint.advance(token)

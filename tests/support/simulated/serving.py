@@ -6,12 +6,10 @@ from collections import defaultdict
 from tests.support.models.ours import prompt
 from tests.support.simulated.host import on_simulated_gpus
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.engine.core.block_pool import BLOCK_TOKENS
-from vltrain.engine.core.engine_core import Core
 from vltrain.engine.frontend.catalog import largest_input, open_pipeline
 from vltrain.engine.frontend.outputs import Answer
-from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.options import EngineOptions
+from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.rank import Plan, Rank
 from vltrain.models.media_encoder import FeatureCache
 
@@ -24,11 +22,9 @@ class Server:
         pipeline = open_pipeline(folder, self.options)
         plan = Plan(str(model), self.options, (), largest_input(pipeline, (), self.options), "")
         self.rank = Rank(folder, plan, number)
-        self.runner = runner = self.rank.runner
-        self.core = Core(self._start, runner.blocks, FeatureCache(), self.options, self.options.overlaps(runner.device))
-        self.served = ServedModel.alone(
-            pipeline, runner.device, self.options.max_model_len, runner.blocks * BLOCK_TOKENS
-        )
+        self.runner = self.rank.runner
+        self.engine = SyncEngine(self.rank.worker, pipeline, FeatureCache(), self._start)
+        self.served = self.engine.served
 
     def _start(self, work):
         for follower in self._followers[: self.options.tensor_parallel_size - 1 if work.media_alone else None]:
@@ -39,14 +35,14 @@ class Server:
         """Gives the list to which the answer's pieces will come."""
         served, pieces = served or self.served, []
         sampling = served.sampling({"temperature": 0, "ignore_eos": True, "max_tokens": 5} | sampling)
-        self.core.add(served.requests(prompt(served.pipeline, messages), sampling, [pieces.append]))
+        self.engine.submit(served.requests(prompt(served.pipeline, messages), sampling, [pieces.append]))
         return pieces
 
     def answers(self, asked):
         """To pairs of messages and sampling settings, all under way at once."""
         pieces = [self.add(messages, **sampling) for messages, sampling in asked]
-        while self.core.busy:
-            self.core.step()
+        while self.engine.busy:
+            self.engine.step()
         return list(map(Answer.from_pieces, pieces))
 
 

@@ -1,12 +1,13 @@
-"""The generation loop, one step at a time. Serving drives it from a thread, and evaluation directly."""
+"""Generation, one step at a time and in token ids only: requests go in, and outputs and statistics come out."""
 
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +15,23 @@ from torch import Tensor
 
 from vltrain.data.packing import Segment
 from vltrain.engine.core.block_pool import blocks_for
+from vltrain.engine.core.grammar import GrammarCompiler
+from vltrain.engine.core.messages import (
+    OVERFLOWED,
+    CoreOutput,
+    CoreRequest,
+    CoreStats,
+    LoraRequest,
+    Overflow,
+    TokenLogprobs,
+)
 from vltrain.engine.core.request import Request
 from vltrain.engine.core.sampler import Logprobs, rewind, sample
-from vltrain.engine.core.scheduler import Scheduler, Stretch
-from vltrain.engine.frontend.outputs import OVERFLOWED, Answer, Logprob, Overflow, ToolCall
+from vltrain.engine.core.scheduler import Chunk, Scheduler
+from vltrain.engine.core.token_biases import TokenBiases
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.graphs import Carried
-from vltrain.engine.worker.runner import NO_ADAPTER, Adapter, Pending, Work
+from vltrain.engine.worker.runner import NO_ADAPTER, Pending, Work
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache
@@ -28,6 +39,7 @@ from vltrain.platform.transfer import fetch, send
 
 logger = logging.getLogger(__name__)
 
+_CACHED_BIASES = 16  # adapters may bring generation configs of their own
 _ALL_BANNED = (
     "every token that the request allows next is banned by the model's generation config, through suppress_tokens, "
     "bad_words_ids or the like. Allow other answers, or remove the ban from that config."
@@ -40,14 +52,14 @@ class _Rows(NamedTuple):
     request: Request
     scored: range
     length: int | None  # the request's at the time, if the pass gives the logits of its next token
-    guesses: Sequence[int]  # each has a further row
+    drafts: Sequence[int]  # each has a further row
     blocks: list[int]
 
-    def guessed_right(self, depth: int) -> bool:
+    def accepts(self, depth: int) -> bool:
         request = self.request
-        if depth >= len(self.guesses) or request.is_over:
+        if depth >= len(self.drafts) or request.is_over:
             return False
-        return request.known_length - 1 - depth == self.length and request.output[-1] == self.guesses[depth]
+        return request.known_length - 1 - depth == self.length and request.output[-1] == self.drafts[depth]
 
 
 class _Drawn(NamedTuple):
@@ -59,44 +71,82 @@ class _Drawn(NamedTuple):
 
 
 class Core:
+    """One thread calls its methods, but for `stats`."""
+
     def __init__(
-        self, start: Callable[[Work], Pending], blocks: int, cache: FeatureCache, options: EngineOptions, overlaps: bool
+        self,
+        start: Callable[[Work], Pending],
+        blocks: int,
+        device: torch.device,
+        cache: FeatureCache,
+        options: EngineOptions,
     ) -> None:
         """`start` begins a pass on all ranks.
 
         If it `overlaps`, a step begins before the host has the last one's tokens, so that the device never waits.
         """
-        self.overlaps, self.speculates = overlaps, bool(options.speculative)
-        self._start, self.cache, self._stages = start, cache, options.pipeline_parallel_size
+        self.overlaps, self.speculates = options.overlaps(device), bool(options.speculative)
+        self._start, self._device, self._cache = start, device, cache
+        self._stages = options.pipeline_parallel_size
         self.scheduler = Scheduler(blocks, options.max_num_seqs, options.max_num_batched_tokens, self._stages)
-        self.encoded_media = self.guessed_tokens = self.confirmed_tokens = 0
+        self.grammars = GrammarCompiler()
+        self._biases = lru_cache(_CACHED_BIASES)(partial(TokenBiases, device=device))
+        self._encoded_media = self._draft_tokens = self._accepted_tokens = 0
+        self._requests: dict[int, Request] = {}
         self._under_way: deque[tuple[list[_Rows], Pending]] = deque()
         self._drawn: deque[_Drawn] = deque()
+        self._outputs: list[CoreOutput] = []
 
     @property
     def busy(self) -> bool:
         return self.scheduler.busy or bool(self._under_way or self._drawn)
 
-    def add(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self.scheduler.add(request)
+    def submit(self, message: CoreRequest) -> None:
+        """The sender has checked it: it fits the pool, its media are decoded, and its grammar compiles."""
+        constraint = self.grammars.compile(message.grammar).copy() if message.grammar else None
+        request = Request(message, self._biases(message.bias_rules), constraint, self._device)
+        self._requests[request.id] = request
+        self.scheduler.add(request)
 
-    def end(self, requests: Iterable[Request]) -> None:
-        """Whether finished or abandoned; ending one twice is harmless."""
-        for request in requests:
-            if not request.is_over:
-                request.is_over = True
-                self.scheduler.remove(request)
+    def abort(self, request_id: int) -> None:
+        """No more outputs come for it. It is harmless once the request has ended."""
+        if request := self._requests.pop(request_id, None):
+            request.is_over = True
+            self.scheduler.remove(request)
 
-    def step(self) -> None:
-        by_pass: dict[int, list[Stretch]] = defaultdict(list)
+    def stats(self) -> CoreStats:
+        scheduler = self.scheduler
+        waiting = list(scheduler.waiting)  # at once, since a step may be changing the queue
+        return CoreStats(
+            running=len(scheduler.running),
+            waiting=len(waiting),
+            waiting_tokens=sum(len(request.prompt) for request in waiting),
+            held_blocks=scheduler.blocks.held,
+            blocks=scheduler.blocks.count,
+            encoder_cache_bytes=self._cache.bytes,
+            prefix_cache_queries=scheduler.queried_tokens,
+            prefix_cache_hits=scheduler.hit_tokens,
+            preemptions=scheduler.preemptions,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=self._accepted_tokens,
+            encoder_cache_hits=self._cache.hits,
+            encoded_media=self._encoded_media,
+        )
+
+    def reset_caches(self) -> None:
+        """Forget the prefixes and the features that are known."""
+        self.scheduler.blocks.forget()
+        self._cache.clear()
+
+    def step(self) -> list[CoreOutput]:
+        by_pass: dict[int, list[Chunk]] = defaultdict(list)
         step = self.scheduler.schedule()
-        guesses = self.scheduler.guess(step) if self.speculates else {}
-        for stretch in sorted(step, key=lambda each: each.request.adapter.number):
-            adapter = stretch.request.adapter
-            by_pass[NO_ADAPTER.number if adapter.mixes else adapter.number].append(stretch)
+        drafts = self.scheduler.draft(step) if self.speculates else {}
+        for chunk in sorted(step, key=lambda each: each.request.adapter.number):
+            adapter = chunk.request.adapter
+            by_pass[NO_ADAPTER.number if adapter.mixes else adapter.number].append(chunk)
         # All are laid out before any begins, since finishing an earlier pass changes its requests.
-        for rows, work in [self._lay_out(stretches, guesses) for stretches in by_pass.values()]:
+        for rows, work in [self._lay_out(chunks, drafts) for chunks in by_pass.values()]:
             self._under_way.append((rows, self._start(work)))
             if len(self._under_way) == self._stages:
                 self._finish_oldest()
@@ -104,48 +154,54 @@ class Core:
             self._finish_oldest()
         elif not by_pass:
             self._deliver()
+        return self._take_outputs()
 
-    def settle(self) -> None:
+    def settle(self) -> list[CoreOutput]:
         """Finish the passes that are on their way through the stages or the device."""
         while self._under_way:
             self._finish_oldest()
         self._deliver()
+        return self._take_outputs()
 
-    def run(self, work: Work, adapter: Adapter) -> Tensor:
+    def run(self, work: Work, adapter: LoraRequest) -> Tensor:
         """A pass that needs no pool, once the core has settled."""
         self._encode(work.segments, [adapter] * len(work.segments))
         return self._start(replace(work, adapters=[adapter.number]))().cpu()
 
-    def _encode(self, segments: Sequence[Segment], adapters: Sequence[Adapter]) -> None:
+    def _take_outputs(self) -> list[CoreOutput]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def _encode(self, segments: Sequence[Segment], adapters: Sequence[LoraRequest]) -> None:
         """Swap the pixels that the segments need for features. No later chunk or preemption then runs the tower."""
         missing: dict[int, dict[str, list[Media]]] = defaultdict(lambda: defaultdict(list))
         for segment, adapter in zip(segments, adapters, strict=True):
             for item in segment.shown():
-                if not self.cache.supply(item):
+                if not self._cache.supply(item):
                     missing[adapter.number if adapter.changes_vision else NO_ADAPTER.number][item.key].append(item)
         for number, by_key in missing.items():
             media = [alike[0] for alike in by_key.values()]
             for item in media:
                 item.load()
             features = self._start(Work((), media_alone=media, adapters=[number]))()
-            self.encoded_media += len(media)
+            self._encoded_media += len(media)
             for (key, alike), own in zip(by_key.items(), features.split([item.tokens for item in media]), strict=True):
                 if (own := own.clone()).sum(dtype=torch.float32).isfinite():
-                    self.cache.put(key, own, copy=False)
+                    self._cache.put(key, own, copy=False)
                 for item in alike:
                     item.values, item.encoded = own, True
 
-    def _lay_out(self, stretches: Sequence[Stretch], guesses: Mapping[Request, list[int]]) -> tuple[list[_Rows], Work]:
+    def _lay_out(self, chunks: Sequence[Chunk], drafts: Mapping[Request, list[int]]) -> tuple[list[_Rows], Work]:
         rows, segments, owners, awaited, tokens = [], list[Segment](), list[Request](), {}, 0
-        for request, start, stop in stretches:
-            is_last, guessed = stop == request.length, guesses.get(request, [])
+        for request, start, stop in chunks:
+            is_last, drafted = stop == request.length, drafts.get(request, [])
             rows.append(
-                _Rows(request, request.scored_in(start, stop), stop if is_last else None, guessed, request.blocks)
+                _Rows(request, request.scored_in(start, stop), stop if is_last else None, drafted, request.blocks)
             )
-            segments += [request.segment(start, stop), *(request.guessed_segments(guessed) if guessed else ())]
-            owners += [request] * (1 + len(guessed))
-            tokens += stop - start + len(guessed)
-            self.guessed_tokens += len(guessed)
+            segments += [request.segment(start, stop), *(request.draft_segments(drafted) if drafted else ())]
+            owners += [request] * (1 + len(drafted))
+            tokens += stop - start + len(drafted)
+            self._draft_tokens += len(drafted)
             if is_last and request.awaited is not None:
                 awaited[tokens - 1] = request.awaited
         adapters = [request.adapter for request in owners]
@@ -161,7 +217,7 @@ class Core:
         rows, pending = self._under_way.popleft()
         self._deliver()  # penalties and grammars need the tokens before these
         ready, output = [], pending()
-        sizes = [len(each.scored) + (each.length is not None) + len(each.guesses) for each in rows]
+        sizes = [len(each.scored) + (each.length is not None) + len(each.drafts) for each in rows]
         # A request may have been abandoned meanwhile, or preempted and begun again.
         for each, logits in zip(rows, output.split(sizes), strict=True):
             request, scored = each.request, each.scored
@@ -169,21 +225,21 @@ class Core:
                 following = request.prompt.tokens[wanted.start + 1 : wanted.stop + 1]
                 own, top = logits[wanted.start - scored.start : len(scored)], request.sampling.prompt_logprobs or 0
                 logprobs = Logprobs(own, send(following, own.device), top)
-                entries = [logprobs.of(row, top, request.vocabulary) for row in range(len(own))]
+                entries = [logprobs.of(row, top) for row in range(len(own))]
                 request.prompt_logprobs += entries
-                if not all(math.isfinite(entry.logprob) for entry in entries):
+                if not all(math.isfinite(entry.values[0]) for entry in entries):
                     self._overflowed(request, may_retry=False)  # a prompt that is scored reads nobody's blocks
             if not request.is_over and each.length == request.length:
                 ready.append((each, logits[len(scored) :]))
-        # Each token is drawn just as it would be without guesses. A right guess only means that the next row is there.
+        # Each token is drawn just as it would be without drafts. An accepted one only means that the next row is there.
         depth = 0
         while ready:
             logits = output if len(ready) == len(output) else torch.stack([own[depth] for _, own in ready])
             self._draw([each.request for each, _ in ready], logits)
-            ready = [(each, own) for each, own in ready if each.guessed_right(depth)]
+            ready = [(each, own) for each, own in ready if each.accepts(depth)]
             for each, _ in ready:
-                self.scheduler.confirm(each.request, each.blocks)
-            self.confirmed_tokens += len(ready)
+                self.scheduler.accept(each.request, each.blocks)
+            self._accepted_tokens += len(ready)
             depth += 1
 
     def _draw(self, requests: Sequence[Request], logits: Tensor) -> None:
@@ -205,19 +261,20 @@ class Core:
             for request, token, highest in zip(requests, *tokens().tolist(), strict=True):
                 request.awaited, own = None, []
                 if logprobs and request.sampling.logprobs:
-                    own = [logprobs.of(next(rows), request.sampling.top_logprobs, request.vocabulary)]
+                    own = [logprobs.of(next(rows), request.sampling.top_logprobs)]
                 if request.is_over:
                     continue
                 if not highest < math.inf:
                     self._overflowed(request)
-                    continue
-                try:
-                    piece = UserError(_ALL_BANNED) if highest == -math.inf else _extend(request, int(token), own)
-                except UserError as error:  # its grammar has run into a limit
-                    piece = error
-                if isinstance(piece, UserError) or piece.finish_reason:
-                    self.end([request])
-                request.listener(piece)
+                elif highest == -math.inf:
+                    self._emit(CoreOutput(request.id, error=UserError(_ALL_BANNED)))
+                else:
+                    self._emit(_extend(request, int(token), own))
+
+    def _emit(self, output: CoreOutput) -> None:
+        self._outputs.append(output)
+        if output.finish_reason or output.error:
+            self.abort(output.id)
 
     def _overflowed(self, request: Request, may_retry: bool = True) -> None:
         """A NaN also spoils the blocks before it in its pass, since a masked weight of 0 doesn't hide it.
@@ -226,33 +283,30 @@ class Core:
         has failed.
         """
         self.scheduler.blocks.unpublish(request.keys)
-        if may_retry and request.root_key is not None:
-            request.root_key, request.keys, request.hit_tokens = None, [], 0
+        if may_retry and request.cache_key is not None:
+            request.cache_key, request.keys, request.hit_tokens = None, [], 0
             rewind(request)
             self.scheduler.preempt(request)
             return
         logger.error("A request has failed, as the model's output for it is not finite.")
-        self.end([request])
-        request.listener(Overflow(OVERFLOWED))
+        self._emit(CoreOutput(request.id, error=Overflow(OVERFLOWED)))
 
 
-def _extend(request: Request, token: int, logprobs: list[Logprob]) -> Answer:
+def _extend(request: Request, token: int, logprobs: list[TokenLogprobs]) -> CoreOutput:
     is_forced = bool(request.forced_tokens)
-    sampling, tokens = request.sampling, [token] if request.max_tokens else []
+    tokens = [token] if request.max_tokens else []
     prompt_logprobs = () if request.output else request.prompt_logprobs
     request.output += tokens
-    is_stop, is_full = bool(tokens) and token in request.stop_ids, len(request.output) == request.max_tokens
-    shown = token if tokens and (sampling.include_stop_str_in_output or not is_stop) else None
-    may_stop = len(request.output) >= sampling.min_tokens
-    is_stop &= not (is_forced and is_full)  # the limit ended it, and not the model
-    is_stop |= bool(tokens and request.stop_strings and request.stop_strings.end_in(token) and may_stop)
-    text = request.text.add(shown, is_stop or is_full, may_stop)
-    reason = "stop" if is_stop or request.text.stopped else "length" if is_full else None
-    calls: Sequence[ToolCall] = ()
-    if request.calls:
-        text, calls = request.calls.add(text, last=reason is not None)
-        reason = "tool_calls" if request.calls.is_done or (request.calls.count and reason == "stop") else reason
+    reason: Literal["stop", "length"] | None = None
+    if len(request.output) == request.max_tokens:
+        reason = "length"
+    if tokens and token in request.stop_ids and not (is_forced and reason):  # or the limit ended it, not the model
+        reason = "stop"
+    error = None
     if request.constraint and not reason:
-        request.constraint.advance(token)
-    logprobs = logprobs[: len(tokens)]
-    return Answer(text, tokens, logprobs, reason, len(request.prompt), request.hit_tokens, calls, prompt_logprobs)
+        try:
+            request.constraint.advance(token)
+        except UserError as fault:  # its grammar has run into a limit
+            error = fault
+    logprobs = logprobs if tokens else []
+    return CoreOutput(request.id, tokens, logprobs, prompt_logprobs, request.hit_tokens, request.started, reason, error)

@@ -1,28 +1,18 @@
-"""Holding an answer to a JSON schema, a pattern or a tool call, with llguidance."""
+"""The tokens that a grammar allows next, with llguidance."""
 
 import copy
-import json
-import threading
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import llguidance
 import torch
 from torch import Tensor
 
-from vltrain.engine.core.grammar_trial import faults_of
-from vltrain.engine.frontend.sampling_params import Function, Sampling, Schema
+from vltrain.engine.core.messages import Grammar
 from vltrain.errors import UserError
-from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.tokenizer import check_text
-from vltrain.inputs.tools import CALL_END, CALL_START
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
-MAX_PATTERN_CHARACTERS = 2048  # a mask can take time in the square of it, and llguidance's own limits miss that
-# Enough for indented JSON. Without a bound, a weak model writes white space until its tokens run out.
-_JSON_SPACE = r"( |\n[ \t]{0,12})"
-_OBJECT: Schema = {"type": "object"}
+CACHED_GRAMMARS = 64
 
 
 class Constraint:
@@ -34,9 +24,9 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         """It shares the mask, which is replaced at each token and never changed."""
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -46,139 +36,31 @@ class Constraint:
         matcher = self._matcher
         self.banned: Tensor = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8) == 0
         if matcher.is_error() or matcher.stop_reason() == "NoExtensionBias":
-            raise _refusal(matcher.get_error())
+            raise unenforceable(matcher.get_error())
 
 
-def _refusal(fault: str) -> UserError:
+def unenforceable(fault: str) -> UserError:
     reason = fault.partition("\n")[0].rpartition("): ")[2][:300] or "nothing matches it"
     return UserError(f"the schema or pattern can't be enforced ({reason}). Simplify it.")
 
 
-class Grammars:
-    """For one tokenizer."""
+class GrammarCompiler:
+    """Any thread may compile a grammar before its request is submitted, so that no step waits for that."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._lock = pipeline, threading.Lock()
-        self._tokenizer: llguidance.LLTokenizer | None = None
-        self._compiled = lru_cache(64)(self._compile)
+    def __init__(self) -> None:
+        self._tokenizers: dict[str, llguidance.LLTokenizer] = {}
+        self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def constraint(self, sampling: Sampling, gap: str) -> Constraint | None:
-        """`gap` is what the model may write before its answer. The first use of a grammar takes a tenth of a second."""
-        if not sampling.has_grammar:
-            return None
-        if sampling.min_tokens or sampling.ignore_eos:
-            raise UserError("min_tokens and ignore_eos can't go with a format or a forced call, which sets the end.")
-        if sampling.continue_final_message:
-            raise UserError("continue_final_message can't go with a format or a forced call, which sets the start.")
-        frame = "\n".join([f"start: {f'{json.dumps(gap)}? ' if gap else ''}answer", *self._rules(sampling)])
-        arguments = tuple((_arguments(function), bool(function.get("strict"))) for function in sampling.callable)
-        if len(whole := frame + "".join(rule for rule, _ in arguments)) > MAX_GRAMMAR_CHARACTERS:
-            raise UserError(f"the schemas have over {MAX_GRAMMAR_CHARACTERS:,} characters. Shorten them.")
-        check_text(whole)
-        compiled = self._compiled(frame, arguments)
-        with self._lock:
-            return compiled.copy()
+    def add_tokenizer(self, definition: str, size: int, end_ids: Sequence[int]) -> str:
+        """From the text of a tokenizer.json, which takes a second or so. Gives the key by which grammars name it."""
+        key = f"{hashlib.sha256(definition.encode()).hexdigest()}:{size}:{end_ids}"
+        if key not in self._tokenizers:
+            try:
+                self._tokenizers[key] = llguidance.LLTokenizer(definition, size, list(end_ids))
+            except ValueError as error:
+                raise UserError(f"this model's tokenizer can't be held to a grammar ({error}).") from None
+        return key
 
-    def _compile(self, frame: str, arguments: Sequence[tuple[str, bool]]) -> Constraint:
-        """Where a function isn't strict, a schema that can't be enforced is only advice in the prompt."""
-
-        def lark(rules: Iterable[str]) -> str:
-            return "\n".join([frame, *(f"arguments_{index}: {rule}" for index, rule in enumerate(rules))])
-
-        grammar = lark(rule for rule, _ in arguments)
-        if (fault := faults_of([grammar])[0]) and arguments:
-            alone = zip(arguments, faults_of([f"start: {rule}" for rule, _ in arguments]), strict=True)
-            grammar = lark(_json(_OBJECT) if own and not is_strict else rule for (rule, is_strict), own in alone)
-            fault = faults_of([grammar])[0]
-        if fault:
-            raise _refusal(fault)
-        return Constraint(llguidance.LLMatcher(self._built_tokenizer(), grammar, log_level=0))
-
-    def _built_tokenizer(self) -> llguidance.LLTokenizer:
-        """On first use, since it takes a second or so."""
-        with self._lock:
-            if not self._tokenizer:
-                vocabulary, rows = self._pipeline.vocabulary, self._pipeline.folder.config.decoder.vocabulary
-                ends = [token for token in self._pipeline.format.stop_ids if token < rows]
-                try:
-                    self._tokenizer = llguidance.LLTokenizer(
-                        vocabulary.backend.to_str(), max(rows, vocabulary.size), ends
-                    )
-                except ValueError as error:
-                    raise UserError(f"this model's tokenizer can't be held to a grammar ({error}).") from None
-            return self._tokenizer
-
-    def _rules(self, sampling: Sampling) -> list[str]:
-        content, functions = _content(sampling), sampling.callable
-        rules = [f"content: {content}"] if content else []
-        if not functions:
-            return ["answer: content", *rules]
-        start, end = map(self._tag, (CALL_START, CALL_END))
-        openings = (f'{{"name": {_string(function["name"])}, "arguments": ' for function in functions)
-        rules += [
-            "function: " + " | ".join(f'{_string(each)} arguments_{index} "}}"' for index, each in enumerate(openings)),
-            f'rest: "\\n" function "\\n" {end}' + (f' ("\\n" {start} rest)?' if sampling.may_call_several else ""),
-        ]
-        if sampling.must_call or content:
-            return [f"answer: {'' if sampling.must_call else 'content | '}{start} rest", *rules]
-        # Free text, in which added tokens stand apart. A call begins at the tag, be it one token or spelled out.
-        vocabulary, stops = self._pipeline.vocabulary, self._pipeline.format.stop_ids
-        others = {vocabulary.id_of(token) for token in vocabulary.added if token != CALL_START} - set(stops)
-        before = f"(TEXT? <[{','.join(map(str, sorted(others)))}]>)* " if others else ""
-        opening = f"spelled | TEXT? {start}" if CALL_START in vocabulary.added else "spelled"
-        spelled = f"spelled[lazy]: TEXT? {_string(CALL_START)}"
-        return [f"answer: {before}(TEXT? | ({opening}) rest)", spelled, r"TEXT: /(.|\n)+/", *rules]
-
-    def _tag(self, tag: str) -> str:
-        vocabulary = self._pipeline.vocabulary
-        return f"<[{vocabulary.id_of(tag)}]>" if tag in vocabulary.added else json.dumps(tag)
-
-
-def _content(sampling: Sampling) -> str | None:
-    """The grammar of an answer that calls no tool."""
-    stated, structured = sampling.response_format, sampling.structured_outputs
-    if stated and stated.type != "text":
-        if structured:
-            raise UserError("response_format and structured_outputs both set the answer's form. Give one.")
-        return _json(stated.json_schema.content if stated.json_schema else _OBJECT)
-    if not structured:
-        return None
-    if structured.regex is not None:
-        return f"/{llguidance.regex_to_lark(check_text(_short(structured.regex)), 'dw')}/"
-    if structured.choice:
-        return f"CHOICE\nCHOICE: {' | '.join(map(_string, structured.choice))}"
-    return _json(_OBJECT if structured.json_schema is None else structured.json_schema)
-
-
-def _arguments(function: Function) -> str:
-    schema = {**_OBJECT, **(function.get("parameters") or {"additionalProperties": False})}
-    return _json(schema, lenient=not function.get("strict"))
-
-
-def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _json(schema: Schema, lenient: bool = False) -> str:
-    settings = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}
-    _check_patterns(schema)
-    try:
-        return f"%json {json.dumps({**schema, 'x-guidance': settings}, ensure_ascii=False, allow_nan=False)}"
-    except (TypeError, ValueError) as error:
-        raise UserError(f"the schema is not JSON ({error}).") from None
-
-
-def _check_patterns(value: Any) -> None:
-    if isinstance(value, dict):
-        by_name = value.get("patternProperties")
-        for pattern in (value.get("pattern"), *(by_name if isinstance(by_name, dict) else ())):
-            if isinstance(pattern, str):
-                _short(pattern)
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_patterns(each)
-
-
-def _short(pattern: str) -> str:
-    if len(pattern) > MAX_PATTERN_CHARACTERS:
-        raise _refusal(f"a pattern has over {MAX_PATTERN_CHARACTERS} characters")
-    return pattern
+    def _compile(self, grammar: Grammar) -> Constraint:
+        """At the grammar's start. Each answer takes a copy."""
+        return Constraint(llguidance.LLMatcher(self._tokenizers[grammar.tokenizer], grammar.lark, log_level=0))

@@ -1,59 +1,40 @@
-"""One answer in the making. All of its state lives here, none on the model."""
+"""One answer in the making, as the core sees it. All of its state lives here, none on the model."""
 
-import hashlib
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from vltrain.data.packing import Segment
+from vltrain.engine.core.block_keys import hash_blocks
 from vltrain.engine.core.block_pool import BLOCK_TOKENS
 from vltrain.engine.core.grammar import Constraint
-from vltrain.engine.core.ngram_proposer import Lookup
+from vltrain.engine.core.messages import CoreRequest, TokenLogprobs
+from vltrain.engine.core.ngram_proposer import NgramProposer
 from vltrain.engine.core.token_biases import TokenBiases
-from vltrain.engine.frontend.detokenizer import StopStrings, TextStream
-from vltrain.engine.frontend.generation_config import GenerationConfig
-from vltrain.engine.frontend.outputs import Answer, Logprob
-from vltrain.engine.frontend.sampling_params import Sampling
-from vltrain.engine.frontend.tool_call_parser import CallReader
-from vltrain.engine.worker.runner import Adapter
-from vltrain.inputs.encoded import Encoded
-from vltrain.inputs.tokenizer import Vocabulary
-from vltrain.models.batch import Media
-
-Listener = Callable[[Answer | BaseException], None]
 
 
-@dataclass(eq=False)
 class Request:
-    prompt: Encoded
-    media: Sequence[Media]
-    adapter: Adapter
-    sampling: Sampling
-    config: GenerationConfig
-    biases: TokenBiases
-    max_tokens: int
-    stop_ids: frozenset[int]
-    vocabulary: Vocabulary
-    text: TextStream
-    stop_strings: StopStrings | None
-    calls: CallReader | None
-    constraint: Constraint | None
-    generator: torch.Generator
-    listener: Listener
-    root_key: bytes | None  # stands for its weights, adapter and salt; without one it shares no blocks
-    keys: list[bytes] = field(default_factory=list)
-    output: list[int] = field(default_factory=list)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    cached: int = 0  # tokens whose keys and values are in the pool
-    blocks: list[int] = field(default_factory=list)
-    started: float | None = None  # when it first left the queue
-    hit_tokens: int = 0
-    is_over: bool = False
-    awaited: torch.Tensor | None = None  # its newest token, while only the device knows it
+    def __init__(
+        self, message: CoreRequest, biases: TokenBiases, constraint: Constraint | None, device: torch.device
+    ) -> None:
+        self.id, self.prompt, self.media, self.adapter = message.id, message.prompt, message.media, message.adapter
+        self.sampling, self.max_tokens, self.stop_ids = message.sampling, message.max_tokens, message.stop_ids
+        self.cache_key, self.keys = message.cache_key, list(message.block_keys)
+        self.biases, self.constraint, self.generator = biases, constraint, torch.Generator(device)
+        if message.seed is None:
+            self.generator.seed()
+        else:
+            self.generator.manual_seed(message.seed)
+        self.output: list[int] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.cached = 0  # tokens whose keys and values are in the pool
+        self.blocks: list[int] = []
+        self.started: float | None = None  # when it first left the queue
+        self.hit_tokens = 0
+        self.is_over = False
+        self.awaited: torch.Tensor | None = None  # its newest token, while only the device knows it
 
     @property
     def length(self) -> int:
@@ -71,10 +52,12 @@ class Request:
     @property
     def forced_tokens(self) -> Sequence[int]:
         """Those among which the generation config has its next token chosen, if it does."""
-        config = self.config
-        if config.forced_eos_token_id and len(self.output) + 1 == self.max_tokens:
-            return config.forced_eos_token_id
-        return [config.forced_bos_token_id] if config.forced_bos_token_id is not None and self.known_length == 1 else ()
+        sampling = self.sampling
+        if sampling.forced_eos_token_ids and len(self.output) + 1 == self.max_tokens:
+            return sampling.forced_eos_token_ids
+        if sampling.forced_bos_token_id is not None and self.known_length == 1:
+            return [sampling.forced_bos_token_id]
+        return ()
 
     def scored_in(self, start: int, stop: int) -> range:
         return range(max(start, self.unscored.start), min(stop, self.unscored.stop))
@@ -85,36 +68,29 @@ class Request:
             return Segment(*self._tokens_and_positions(start, stop), rows, start)
         return Segment(*self._tokens_and_positions(start, stop), rows, start, self.prompt.spans, self.media)
 
-    def guess(self) -> list[int]:
-        """Tokens that may come next. The last one that an answer has room for needs no pass, and so no guess."""
-        return self._lookup.guess(self.output)[: max(0, self.max_tokens - len(self.output) - 1)]
+    def propose(self) -> list[int]:
+        """Draft tokens. The last token that an answer has room for needs no pass, and so no draft."""
+        return self._proposer.propose(self.output)[: max(0, self.max_tokens - len(self.output) - 1)]
 
-    def guessed_segments(self, guesses: Sequence[int]) -> list[Segment]:
+    def draft_segments(self, drafts: Sequence[int]) -> list[Segment]:
         """One for each token, as if of so many sequences that share blocks, so that a recorded step can run them."""
         first, row = self._first_later_position + len(self.output), np.zeros(1, np.int64)
         return [
             Segment(np.array([token]), np.full((3, 1), first + index), row, self.length + index)
-            for index, token in enumerate(guesses)
+            for index, token in enumerate(drafts)
         ]
 
     @cached_property
-    def _lookup(self) -> Lookup:
-        return Lookup(self.prompt.tokens.tolist())
+    def _proposer(self) -> NgramProposer:
+        return NgramProposer(self.prompt.tokens.tolist())
 
     def block_keys(self, count: int) -> Sequence[bytes]:
-        """Those of its first `count` known blocks or more, or none. Each covers tokens, positions and media so far."""
-        first, spans, count = len(self.keys), self.prompt.spans, min(count, self.known_length // BLOCK_TOKENS)
-        if self.root_key is None or count <= first:
-            return self.keys
-        by_token = np.vstack(self._tokens_and_positions(first * BLOCK_TOKENS, count * BLOCK_TOKENS)).T
-        for index, block in enumerate(by_token.reshape(count - first, -1), first):
-            key, start = hashlib.sha256((self.keys or [self.root_key])[-1] + block.tobytes()), index * BLOCK_TOKENS
-            begun = (
-                bisect_right(spans, edge - 1, key=lambda span: span.start) for edge in (start, start + BLOCK_TOKENS)
-            )
-            for span in spans[slice(*begun)]:
-                key.update(f"{self.media[span.media].key}:{span.offset}:{span.start}:{span.length}".encode())
-            self.keys.append(key.digest())
+        """Those of its first `count` known blocks or more, or none."""
+        start, stop = len(self.keys) * BLOCK_TOKENS, min(count * BLOCK_TOKENS, self.known_length)
+        if self.cache_key is not None and start + BLOCK_TOKENS <= stop:
+            previous = self.keys[-1] if self.keys else self.cache_key
+            tokens, positions = self._tokens_and_positions(start, stop)
+            self.keys += hash_blocks(previous, tokens, positions, self.prompt.spans, self.media, start)
         return self.keys
 
     def _tokens_and_positions(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,12 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltrain.engine.core.messages import SamplingParams, TokenLogprobs
 from vltrain.engine.core.request import Request
 from vltrain.engine.core.token_biases import TokenBiases
-from vltrain.engine.frontend.generation_config import Cutoffs
-from vltrain.engine.frontend.outputs import Logprob
-from vltrain.engine.frontend.sampling_params import Sampling
-from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.platform.transfer import fetch, send
 
 _TOP_H_TOKENS = 100
@@ -32,12 +29,12 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> tuple[Tensor, Tensor]
             scores = logits.clone() if scores is logits else scores
             _adjust(scores[row], request)
         if (sampling := request.sampling).draws:
-            filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, request.config.cutoffs
+            filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.cutoffs
             alike[filters].append(row)
     highest, tokens = _likeliest(scores)
     for rows in alike.values():
         places, first = send(np.array(rows), scores.device), requests[rows[0]]
-        shares = distribution(scores.index_select(0, places), first.sampling, first.config.cutoffs)
+        shares = distribution(scores.index_select(0, places), first.sampling)
         # The largest p / Exp(1) is a draw from p, and needs no wait for the device.
         noise = torch.empty_like(shares)
         for own, row in zip(noise, rows, strict=True):
@@ -70,10 +67,9 @@ def _biased(logits: Tensor, requests: Sequence[Request]) -> Tensor:
     for row, request in enumerate(requests):
         if (biases := request.biases).always is not None:
             by_model[biases].append(row)
-        if not biases.vary:
+        if not biases.vary and len(request.output) >= request.sampling.min_new_tokens:
             continue
-        prompt = request.prompt.tokens
-        for token, value in biases.after(prompt, request.output, request.config.shortest_answer(len(prompt))):
+        for token, value in biases.after(request.prompt.tokens, request.output, request.sampling):
             cells.append(row * logits.shape[1] + token)
             values.append(value)
     if not by_model and not cells:
@@ -88,15 +84,15 @@ def _biased(logits: Tensor, requests: Sequence[Request]) -> Tensor:
 
 
 def _adjusts(request: Request) -> bool:
-    sampling, config = request.sampling, request.config
-    if config.encoder_repetition_penalty != 1 or config.exponential_decay_length_penalty or request.forced_tokens:
+    sampling = request.sampling
+    if sampling.encoder_repetition_penalty != 1 or sampling.exponential_decay_length_penalty or request.forced_tokens:
         return True
     is_penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     return bool(is_penalised or sampling.logit_bias or request.constraint or len(request.output) < sampling.min_tokens)
 
 
 def _adjust(scores: Tensor, request: Request) -> None:
-    sampling, config = request.sampling, request.config
+    sampling = request.sampling
 
     def ids(tokens: Sequence[int] | np.ndarray) -> Tensor:
         return send(np.array(tokens, np.int64), scores.device)
@@ -108,8 +104,8 @@ def _adjust(scores: Tensor, request: Request) -> None:
     if sampling.logit_bias:
         biases = np.array(list(sampling.logit_bias.values()), np.float32)
         scores.index_add_(0, ids(list(sampling.logit_bias)), send(biases, scores.device))
-    if config.encoder_repetition_penalty != 1:
-        penalise(ids(request.prompt.tokens), 1 / config.encoder_repetition_penalty)
+    if sampling.encoder_repetition_penalty != 1:
+        penalise(ids(request.prompt.tokens), 1 / sampling.encoder_repetition_penalty)
     if sampling.repetition_penalty != 1:
         seen = np.concatenate([request.prompt.tokens, np.array(request.output, np.int64)])
         penalise(ids(seen), sampling.repetition_penalty)
@@ -118,7 +114,7 @@ def _adjust(scores: Tensor, request: Request) -> None:
         scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if len(request.output) < sampling.min_tokens:
         scores.index_fill_(0, ids([token for token in request.stop_ids if token < len(scores)]), -torch.inf)
-    if (decay := config.exponential_decay_length_penalty) and len(request.output) > decay[0]:
+    if (decay := sampling.exponential_decay_length_penalty) and len(request.output) > decay[0]:
         growth = math.expm1(min((len(request.output) - decay[0]) * math.log(decay[1]), _LARGEST_EXPONENT))
         ends = ids(request.biases.end_ids)
         scores.index_add_(0, ends, scores[ends].nan_to_num(neginf=0).abs() * growth)
@@ -128,8 +124,9 @@ def _adjust(scores: Tensor, request: Request) -> None:
         scores.masked_fill_(send(request.constraint.banned[: len(scores)], scores.device), -torch.inf)
 
 
-def distribution(scores: Tensor, sampling: Sampling, cutoffs: Cutoffs = Cutoffs()) -> Tensor:  # noqa: B008 (a tuple)
+def distribution(scores: Tensor, sampling: SamplingParams) -> Tensor:
     """Each row's probabilities after the temperature and the filters, in transformers' order; not normalised."""
+    cutoffs = sampling.cutoffs
     scores = (scores - scores.amax(-1, keepdim=True)) / sampling.temperature
     if cutoffs.top_h:
         top, order = scores.topk(min(_TOP_H_TOKENS, scores.shape[-1]))
@@ -179,7 +176,6 @@ class Logprobs:
         ids = torch.cat([tokens[:, None], logprobs.topk(alternatives).indices], 1)
         self._ids, self._values = fetch(ids), fetch(logprobs.gather(1, ids))
 
-    def of(self, row: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
-        ids, values = (each()[row, : 1 + alternatives].tolist() for each in (self._ids, self._values))
-        own, *top = ((token, vocabulary.bytes_of(token), value) for token, value in zip(ids, values, strict=True))
-        return Logprob(*own, [Logprob(*each) for each in top])
+    def of(self, row: int, alternatives: int) -> TokenLogprobs:
+        wanted = row, slice(1 + alternatives)
+        return TokenLogprobs(self._ids()[wanted].tolist(), self._values()[wanted].tolist())

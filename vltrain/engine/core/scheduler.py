@@ -9,10 +9,12 @@ from vltrain.engine.core.block_pool import BLOCK_TOKENS, Blocks, blocks_for
 from vltrain.engine.core.request import Request
 
 MAX_SCORED_TOKENS = 512  # in a step: each token of a prompt that wants its logprobs has a whole row of logits
-MAX_GUESSING_ROWS = 32  # a fuller step is bound by arithmetic, and guesses would slow it
+MAX_SPECULATIVE_ROWS = 32  # a fuller step is bound by arithmetic, and draft tokens would slow it
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
+    """The tokens of one request that a step runs."""
+
     request: Request
     start: int
     stop: int
@@ -43,9 +45,9 @@ class Scheduler:
         self.blocks.release(request.blocks)
         request.blocks, request.cached = [], 0
 
-    def schedule(self) -> list[Stretch]:
+    def schedule(self) -> list[Chunk]:
         """The step must then be run: its tokens count as cached from here on."""
-        step: list[Stretch] = []
+        step: list[Chunk] = []
         budget, index = self.max_tokens, 0
         # A step takes only its share of the requests, which keeps all stages busy.
         share = -(-min(self.max_requests, len(self.running) + len(self.waiting)) // self.stages)
@@ -57,38 +59,38 @@ class Scheduler:
                     continue
                 request.blocks += more
                 budget = min(budget, MAX_SCORED_TOKENS) if request.unscored else budget
-                step.append(stretch := self._advance(request, min(request.length, request.cached + budget)))
-                budget -= stretch.stop - stretch.start
+                step.append(chunk := self._advance(request, min(request.length, request.cached + budget)))
+                budget -= chunk.stop - chunk.start
             index += 1
         return step
 
-    def guess(self, step: Sequence[Stretch]) -> dict[Request, list[int]]:
-        """Tokens to try after those of a step. They take only rows and blocks that are spare, in equal shares."""
-        spare = min(self.max_tokens, MAX_GUESSING_ROWS) - sum(stop - start for _, start, stop in step)
+    def draft(self, step: Sequence[Chunk]) -> dict[Request, list[int]]:
+        """Draft tokens to run after those of a step. They take only rows and blocks that are spare, in equal shares."""
+        spare = min(self.max_tokens, MAX_SPECULATIVE_ROWS) - sum(stop - start for _, start, stop in step)
         decoding = [each.request for each in step if each.stop == each.request.length and spare > 0]
-        wishes = sorted(((request, request.guess()) for request in decoding), key=lambda wish: len(wish[1]))
+        proposals = sorted(((request, request.propose()) for request in decoding), key=lambda each: len(each[1]))
         granted = {}
-        for index, (request, tokens) in enumerate(wishes):
-            tokens = tokens[: spare // (len(wishes) - index)]
+        for index, (request, tokens) in enumerate(proposals):
+            tokens = tokens[: spare // (len(proposals) - index)]
             more = self.blocks.take(blocks_for(request.length + len(tokens)) - len(request.blocks))
             request.blocks += more or []
             if tokens := tokens[: len(request.blocks) * BLOCK_TOKENS - request.length]:
                 granted[request], spare = tokens, spare - len(tokens)
         return granted
 
-    def confirm(self, request: Request, blocks: list[int]) -> None:
-        """Its newest token was guessed right, and so is in `blocks` already. It may have lost those meanwhile."""
+    def accept(self, request: Request, blocks: list[int]) -> None:
+        """Its newest token matches its draft token, and so is in `blocks` already. It may have lost those meanwhile."""
         if request.blocks is blocks:
             self._advance(request, request.length)
 
-    def _advance(self, request: Request, stop: int) -> Stretch:
+    def _advance(self, request: Request, stop: int) -> Chunk:
         start, request.cached = request.cached, stop
         # A block that ended in an awaited token had no key a step ago.
         first, last = max(0, start - 1) // BLOCK_TOKENS, stop // BLOCK_TOKENS
         if first < last:
             for block, key in zip(request.blocks[first:last], request.block_keys(last)[first:last], strict=False):
                 self.blocks.publish(block, key)
-        return Stretch(request, start, stop)
+        return Chunk(request, start, stop)
 
     def _admit(self) -> bool:
         """With blocks for all its tokens so far, so that a prefill never runs out of room halfway."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,27 +10,27 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from vltrain.engine.frontend.generation_config import GenerationConfig
+from vltrain.engine.core.messages import BiasRules, SamplingParams
 from vltrain.platform.transfer import send
 
 
 class TokenBiases:
     """For one model. A config may list thousands of tokens and words, so no step goes through its lists."""
 
-    def __init__(self, config: GenerationConfig, size: int, end_ids: Collection[int], device: torch.device) -> None:
-        self.size, self._config, self._device = size, config, device
+    def __init__(self, rules: BiasRules, device: torch.device) -> None:
+        size, end_ids = rules.vocabulary_size, rules.end_ids
+        self.size, self._rules, self._device = size, rules, device
         self.end_ids = [token for token in end_ids if token < size]
-        words = [word for word in config.bad_words_ids if len(word) > 1 or word[0] not in end_ids]
-        words += [(token,) for token in config.suppress_tokens if 0 <= token < size]
+        words = [word for word in rules.bad_words_ids if len(word) > 1 or word[0] not in end_ids]
+        words += [(token,) for token in rules.suppress_tokens if 0 <= token < size]
         self._by_prefix: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
-        for tokens, bias in (*config.sequence_bias, *((word, -math.inf) for word in words)):
+        for tokens, bias in (*rules.sequence_bias, *((word, -math.inf) for word in words)):
             self._by_prefix[tokens[:-1]][tokens[-1]] = bias
         self._always = self._by_prefix.pop((), {})
         self._prefix_lengths = sorted(set(map(len, self._by_prefix)))
-        self._banned_at_first = [token for token in config.begin_suppress_tokens if 0 <= token < size]
-        ngrams = config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size
-        least_length = config.min_new_tokens or config.min_length
-        self.vary = bool(self._by_prefix or self._banned_at_first or ngrams or least_length)  # from step to step
+        self._banned_at_first = [token for token in rules.begin_suppress_tokens if 0 <= token < size]
+        ngrams = rules.no_repeat_ngram_size or rules.encoder_no_repeat_ngram_size
+        self.vary = bool(self._by_prefix or self._banned_at_first or ngrams)  # from step to step
 
     @cached_property
     def always(self) -> Tensor | None:
@@ -41,21 +41,21 @@ class TokenBiases:
         biases[list(self._always)] = list(self._always.values())
         return send(biases, self._device)
 
-    def after(self, prompt: np.ndarray, output: Sequence[int], shortest: int) -> list[tuple[int, float]]:
-        """The other tokens with their biases, for an answer so far that may not end before `shortest` tokens."""
-        config, biases, banned = self._config, list[tuple[int, float]](), list[int]()
+    def after(self, prompt: np.ndarray, output: Sequence[int], sampling: SamplingParams) -> list[tuple[int, float]]:
+        """The other tokens with their biases, for an answer so far."""
+        rules, biases, banned = self._rules, list[tuple[int, float]](), list[int]()
         if self._prefix_lengths:
             longest = self._prefix_lengths[-1]
             last = (*prompt[-longest:].tolist(), *output[-longest:])
             for length in self._prefix_lengths:
                 biases += self._by_prefix.get(last[-length:], {}).items() if length <= len(last) else ()
-        if config.no_repeat_ngram_size or config.encoder_no_repeat_ngram_size:
+        if rules.no_repeat_ngram_size or rules.encoder_no_repeat_ngram_size:
             tokens = np.concatenate([prompt, np.array(output, np.int64)])
-            banned += _repeating(tokens, tokens, config.no_repeat_ngram_size)
-            banned += _repeating(tokens, prompt, config.encoder_no_repeat_ngram_size)
-        if len(output) == (len(prompt) == 1 and config.forced_bos_token_id is not None):
+            banned += _repeating(tokens, tokens, rules.no_repeat_ngram_size)
+            banned += _repeating(tokens, prompt, rules.encoder_no_repeat_ngram_size)
+        if len(output) == (len(prompt) == 1 and sampling.forced_bos_token_id is not None):
             banned += self._banned_at_first
-        if len(output) < shortest:
+        if len(output) < sampling.min_new_tokens:
             banned += self.end_ids
         return biases + [(token, -math.inf) for token in banned]
 

@@ -12,10 +12,9 @@ from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults, f
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights, some_of
 from vltrain.engine.core.engine_core import Core
-from vltrain.engine.core.grammar import Grammars
-from vltrain.engine.core.loop import Loop
 from vltrain.engine.frontend.generation_config import GenerationConfig
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.largest_pass import largest_image
 from vltrain.engine.worker.rank import Rank, serving_dtype
@@ -130,7 +129,7 @@ class Catalog:
             with update_faults(model):
                 weights.remember()
             version = self.base.weights_version + 1
-            base = replace(self.base, pipeline=pipeline, grammars=Grammars(pipeline), weights_version=version)
+            base = replace(self.base.with_pipeline(pipeline), weights_version=version)
             adapters: dict[str, ServedModel] = {}
             for name, served in self.adapters.items():
                 adapters[name] = _with_adapter(base, served.adapter, adapters, self._options)
@@ -144,8 +143,7 @@ class Catalog:
             self._ranks.command(Rank.discard_weights)
             raise
         self._ranks.command(Rank.swap_weights)
-        self._core.scheduler.blocks.forget()
-        self._core.cache.clear()
+        self._core.reset_caches()
 
 
 def _drop(loop: Loop, ranks: Ranks, number: int) -> None:
@@ -162,4 +160,4 @@ def _with_adapter(
             return replace(other, adapter=adapter)
     with adapter_faults(adapter.path):
         pipeline = open_pipeline(base.pipeline.folder.overlaid(adapter.files, adapter.head), options)
-    return replace(base, pipeline=pipeline, grammars=Grammars(pipeline), adapter=adapter)
+    return replace(base.with_pipeline(pipeline), adapter=adapter)

@@ -1,12 +1,13 @@
 """What a model's `generation_config.json` asks of every answer, with the meanings that transformers gives it."""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.engine.core.messages import BiasRules, Cutoffs, SamplingParams
 from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.options import Options
 from vltrain.errors import UserError, located
@@ -24,15 +25,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _UNSET_MAX_LENGTH = 20  # transformers' default, which its older versions wrote into every config
 
 Tokens = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
-
-
-class Cutoffs(NamedTuple):
-    """The filters of sampling that only a model can set."""
-
-    top_h: float | None = None
-    typical_p: float = 1.0
-    epsilon: float = 0.0
-    eta: float = 0.0
 
 
 class GenerationConfig(Options):
@@ -130,12 +122,39 @@ class GenerationConfig(Options):
             unset |= {"min_new_tokens": 0}
         return self.model_copy(update=unset)
 
-    @property
-    def cutoffs(self) -> Cutoffs:
-        return Cutoffs(self.top_h, self.typical_p, self.epsilon_cutoff, self.eta_cutoff)
+    def core_params(self, sampling: Sampling, prompt_tokens: int) -> SamplingParams:
+        return SamplingParams(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            logit_bias=sampling.logit_bias,
+            min_tokens=sampling.min_tokens,
+            logprobs=sampling.logprobs,
+            top_logprobs=sampling.top_logprobs,
+            prompt_logprobs=sampling.prompt_logprobs,
+            cutoffs=Cutoffs(self.top_h, self.typical_p, self.epsilon_cutoff, self.eta_cutoff),
+            min_new_tokens=self.min_length - prompt_tokens if self.min_new_tokens is None else self.min_new_tokens,
+            encoder_repetition_penalty=self.encoder_repetition_penalty,
+            exponential_decay_length_penalty=self.exponential_decay_length_penalty,
+            forced_bos_token_id=self.forced_bos_token_id,
+            forced_eos_token_ids=self.forced_eos_token_id,
+        )
 
-    def shortest_answer(self, prompt_tokens: int) -> int:
-        return self.min_length - prompt_tokens if self.min_new_tokens is None else self.min_new_tokens
+    def bias_rules(self, vocabulary_size: int, end_ids: Iterable[int]) -> BiasRules:
+        return BiasRules(
+            vocabulary_size,
+            tuple(end_ids),
+            self.suppress_tokens,
+            self.begin_suppress_tokens,
+            self.bad_words_ids,
+            self.sequence_bias,
+            self.no_repeat_ngram_size,
+            self.encoder_no_repeat_ngram_size,
+        )
 
     def longest_answer(self, prompt_tokens: int) -> int | None:
         if self.max_new_tokens or self.max_length in (None, _UNSET_MAX_LENGTH):

@@ -4,17 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from vltrain.errors import UserError
-
-OVERFLOWED = (
-    "the model's output is not finite: its numbers overflowed to inf or NaN. In float16, use the dtype bfloat16 or "
-    "float32. Otherwise the weights or the input's embeddings are damaged, and must be replaced."
-)
-
-
-class Overflow(UserError):
-    code = "numerical_overflow"
-
 
 @dataclass(frozen=True)
 class Logprob:

@@ -153,10 +153,6 @@ class Sampling(Decoding, Prompting):
         return self
 
     @property
-    def draws(self) -> bool:
-        return self.temperature > 1e-5
-
-    @property
     def callable(self) -> list[Function]:
         """The functions that the answer may call."""
         functions, choice = [tool["function"] for tool in self.tools], self.tool_choice

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from vltrain.data.packing import Segment, branches, shared_tokens
-from vltrain.engine.frontend.outputs import OVERFLOWED, Overflow
+from vltrain.engine.core.messages import OVERFLOWED, Overflow
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.worker.rank import ANSWER_TOKENS_PER_PROMPT
 from vltrain.errors import TooLong
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.encoded import Encoded
@@ -21,8 +22,7 @@ from vltrain.platform.chunks import fill_in_order
 
 Input = Conversation | str | Sequence[int]
 
-# Beyond this a prompt is encoded again, which bounds the memory. Each answer also gets a copy of its prompt's keys.
-ANSWER_TOKENS_PER_PROMPT, _KEYS_PER_TOKEN = 16384, 16
+_KEYS_PER_TOKEN = 16  # each answer gets a copy of its prompt's keys, and this many of them weigh as one token
 
 
 class Score(list[float]):

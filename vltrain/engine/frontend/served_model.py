@@ -4,16 +4,16 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
-import torch
-
-from vltrain.engine.core.block_pool import BLOCK_TOKENS
-from vltrain.engine.core.grammar import Constraint, Grammars
-from vltrain.engine.core.request import Listener, Request
-from vltrain.engine.core.token_biases import TokenBiases
+from vltrain.engine.core.block_keys import hash_blocks
+from vltrain.engine.core.grammar import GrammarCompiler
+from vltrain.engine.core.messages import CoreRequest, Grammar, LoraRequest
 from vltrain.engine.frontend.detokenizer import StopStrings, TextStream
 from vltrain.engine.frontend.generation_config import GenerationConfig
+from vltrain.engine.frontend.grammars import Grammars
+from vltrain.engine.frontend.output_processor import Listener, RequestState
 from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.frontend.tool_call_parser import CallReader
 from vltrain.engine.worker.runner import NO_ADAPTER, Adapter
@@ -25,6 +25,8 @@ from vltrain.inputs.tools import CALL_END, CALL_START
 from vltrain.models.batch import Media
 from vltrain.models.heads import ScoreConfig
 
+_request_ids = count()
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -32,7 +34,6 @@ class ServedModel:
 
     pipeline: Pipeline
     grammars: Grammars
-    device: torch.device
     max_input: int  # tokens, for a score or an embedding
     max_length: int  # tokens of prompt and answer, which the pool may limit further
     shares_prefixes: bool = True
@@ -41,8 +42,15 @@ class ServedModel:
     default_max_tokens: int | None = None  # for a request that sets none, in place of the generation config's
 
     @staticmethod
-    def alone(pipeline: Pipeline, device: torch.device, max_input: int, pool_tokens: int = 0) -> "ServedModel":
-        return ServedModel(pipeline, Grammars(pipeline), device, max_input, min(max_input, pool_tokens or max_input))
+    def of(pipeline: Pipeline, compiler: GrammarCompiler, max_length: int) -> "ServedModel":
+        return ServedModel(pipeline, Grammars(pipeline, compiler), max_length, max_length)
+
+    def with_pipeline(self, pipeline: Pipeline) -> "ServedModel":
+        return replace(self, pipeline=pipeline, grammars=Grammars(pipeline, self.grammars.compiler))
+
+    @property
+    def lora_request(self) -> LoraRequest:
+        return LoraRequest(self.adapter.number, self.adapter.mixes, self.adapter.changes_vision)
 
     def score_head(self) -> ScoreConfig:
         folder = self.pipeline.folder
@@ -53,11 +61,6 @@ class ServedModel:
     @cached_property
     def generation_config(self) -> GenerationConfig:
         return GenerationConfig.read(self.pipeline.folder)
-
-    @cached_property
-    def _biases(self) -> TokenBiases:
-        size = self.pipeline.folder.config.decoder.vocabulary
-        return TokenBiases(self.generation_config, size, self.pipeline.format.stop_ids, self.device)
 
     def sampling(self, options: Mapping[str, Any], choices: int = 1) -> Sampling:
         folder = self.pipeline.folder
@@ -109,44 +112,58 @@ class ServedModel:
             for item in self.pipeline.media(encoded)
         ]
 
-    def compile(self, sampling: Sampling, is_chat: bool = True) -> Constraint | None:
+    def compile(self, sampling: Sampling, is_chat: bool = True) -> Grammar | None:
         """The result is cached, so a caller may choose the thread that does the slow part."""
-        return self.grammars.constraint(sampling, self._gap(sampling, is_chat))
+        return self.grammars.compile(sampling, self._gap(sampling, is_chat))
 
     def _gap(self, sampling: Sampling, is_chat: bool) -> str:
         return self.pipeline.format.answer_gap if is_chat and sampling.framing.generation_prompt else ""
 
     def requests(
         self, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
-    ) -> list[Request]:
+    ) -> list[RequestState]:
         """An answer for each listener. They share the prompt's blocks, even where other requests may not."""
-        chat, vocabulary, limit = self.pipeline.format, self.pipeline.vocabulary, self._answer_limit(prompt, sampling)
-        opens = is_chat and sampling.framing.generation_prompt
-        gap, names = self._gap(sampling, is_chat), {function["name"] for function in sampling.callable}
+        config = self.generation_config.under(sampling)
+        messages = self._messages(prompt, sampling, config, len(listeners), is_chat)
+        vocabulary, gap = self.pipeline.vocabulary, self._gap(sampling, is_chat)
+        names = {function["name"] for function in sampling.callable}
         tags = {vocabulary.id_of(tag) for tag in (CALL_START, CALL_END) if names and tag in vocabulary.added}
         hidden = vocabulary.special_ids - tags if sampling.skip_special_tokens else frozenset()
-        stop_ids = frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else chat.stop_ids)])
-        root: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_scope)).encode()
-        if not self.shares_prefixes:
-            root = secrets.token_bytes() if len(listeners) > 1 else None
-        constraint, media = self.compile(sampling, is_chat), self.media(prompt, sampling.cache_scope)
-        config = self.generation_config.under(sampling)
-        stops = (*sampling.stop, *config.stop_strings)
-        requests: list[Request] = []
-        for index, listener in enumerate(listeners):
-            generator = torch.Generator(self.device)
-            generator.seed() if sampling.seed is None else generator.manual_seed((sampling.seed + index) % 2**64)
-            before = None if opens else int(prompt.tokens[-1])
-            text = TextStream(vocabulary, stops, hidden, gap, sampling.include_stop_str_in_output, before)
+        stops, shows_stop = (*sampling.stop, *config.stop_strings), sampling.include_stop_str_in_output
+        before = None if is_chat and sampling.framing.generation_prompt else int(prompt.tokens[-1])
+        requests = []
+        for message, listener in zip(messages, listeners, strict=True):
+            text = TextStream(vocabulary, stops, hidden, gap, shows_stop, before)
             stop_strings = StopStrings(vocabulary, config.stop_strings, prompt.tokens) if config.stop_strings else None
             calls = CallReader(names, sampling.may_call_several) if names else None
-            own = constraint.copy() if constraint and index else constraint
-            keys = list(requests[0].block_keys(len(prompt) // BLOCK_TOKENS)) if index else []
             requests.append(
-                Request(
-                    *(prompt, media, self.adapter, sampling, config, self._biases, limit, stop_ids, vocabulary),
-                    *(text, stop_strings, calls, own, generator, listener, root, keys),
-                )
+                RequestState(message, self.adapter, vocabulary, text, shows_stop, stop_strings, calls, listener)
             )
-        requests[0].block_keys(len(prompt) // BLOCK_TOKENS)  # here, rather than on the engine's thread
         return requests
+
+    def _messages(
+        self, prompt: Encoded, sampling: Sampling, config: GenerationConfig, choices: int, is_chat: bool
+    ) -> list[CoreRequest]:
+        limit, grammar = self._answer_limit(prompt, sampling), self.compile(sampling, is_chat)
+        media, end_ids = self.media(prompt, sampling.cache_scope), self.pipeline.format.stop_ids
+        key: bytes | None = ascii((self.weights_version, self.adapter.number, sampling.cache_scope)).encode()
+        if not self.shares_prefixes:
+            key = secrets.token_bytes() if choices > 1 else None
+        block_keys = hash_blocks(key, prompt.tokens, prompt.positions, prompt.spans, media) if key else []
+        return [
+            CoreRequest(
+                id=next(_request_ids),
+                prompt=replace(prompt, layouts=()),
+                media=media,
+                sampling=config.core_params(sampling, len(prompt)),
+                seed=None if sampling.seed is None else (sampling.seed + index) % 2**64,
+                bias_rules=config.bias_rules(self.pipeline.folder.config.decoder.vocabulary, end_ids),
+                max_tokens=limit,
+                stop_ids=frozenset([*sampling.stop_token_ids, *([] if sampling.ignore_eos else end_ids)]),
+                grammar=grammar,
+                adapter=self.lora_request,
+                cache_key=key,
+                block_keys=block_keys,
+            )
+            for index in range(choices)
+        ]

@@ -43,7 +43,7 @@ def score_file(service: Service, records: Sequence[Record], target: Path) -> Non
             some = {record: prepared(record) for record in records[start : start + _RECORDS_AT_ONCE]}
             for record, own in some.items():
                 with located(record.where):
-                    service.preload([item for sequence in own for item in sequence.media])
+                    service.engine.preload([item for sequence in own for item in sequence.media])
             scores = iter(service.scores(served, [sequence for own in some.values() for sequence in own]))
             for record, own in some.items():
                 yield score_row(record, conversations(record), [next(scores) for _ in own])

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,14 +13,14 @@ import torch.distributed as dist
 from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.engine.frontend.scoring import ANSWER_TOKENS_PER_PROMPT
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.worker.graphs import reason_to_stay_eager
-from vltrain.engine.worker.pool_size import least_of_ranks, packed_capacity, pool_blocks, working_bytes
-from vltrain.engine.worker.runner import Adapter, Runner
+from vltrain.engine.worker.pool_size import packed_capacity, working_bytes
+from vltrain.engine.worker.runner import Adapter
 from vltrain.engine.worker.weight_update import WeightUpdate
+from vltrain.engine.worker.worker import Worker
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
+from vltrain.models.model import Model
 from vltrain.ops.kernels import choose_kernels
 from vltrain.parallel.mesh import ALONE, Group, Mesh
 from vltrain.parallel.relay import Relay
@@ -27,6 +28,8 @@ from vltrain.platform.device import DTYPES, Choice, choose_collectives, choose_d
 from vltrain.platform.host import reuse_freed_memory, share_cores
 
 logger = logging.getLogger(__name__)
+
+ANSWER_TOKENS_PER_PROMPT = 16384  # in one pass for scores; beyond it the prompt is run again, which bounds the memory
 
 
 @dataclass(frozen=True)
@@ -72,32 +75,30 @@ class Rank:
         mesh = Mesh(tensor, pipeline=onward, whole_experts=options.enable_expert_parallel)
         weights = Weights(folder, mesh, options.quantization)
         model, self.quantised = weights.load(kernels.dtype, device), weights.quantised
-        self.runner = runner = Runner(model, relay=Relay(onward, back), kernels=kernels)
-        self.weight_bytes = model.quantised_bytes + sum(each.nbytes for each in model.parameters() if not each.is_meta)
+        adapters = [self._read_adapter(model, number, path) for number, path in enumerate(plan.adapters, 1)]
+        self.adapters = [adapter for adapter, _ in adapters]
+        measure = partial(working_bytes, options=options, image=plan.largest_image)
+        self.worker = Worker(model, options, measure, [each for _, each in adapters], Relay(onward, back), kernels)
+        self.runner = self.worker.runner
         if model.quantised_bytes:
             scheme = folder.quantisation.method if folder.quantisation else options.quantization
-            logger.info("Quantisation: %s. This rank's weights take %.0f MB.", scheme, self.weight_bytes / 1e6)
-        self.adapters = [self.add_adapter(number, path) for number, path in enumerate(plan.adapters, 1)]
-        self.working_bytes = 0
-        if not folder.config.decoder.score:
-            self.working_bytes = working_bytes(runner, options, plan.largest_image)
-            runner.make_pool(pool_blocks(runner, options, self.working_bytes))
-            reason = (
-                "it was asked for" if options.enforce_eager else reason_to_stay_eager(kernels, mesh, collectives.name)
-            )
-            if least_of_ranks(runner, not reason):
-                runner.replay_decoding(options.max_length(folder.config))
-            else:
-                logger.info("Decoding steps are eager, as %s.", reason or "another rank's are")
+            logger.info("Quantisation: %s. This rank's weights take %.0f MB.", scheme, self.worker.weight_bytes / 1e6)
+        if self.worker.eager_reason:
+            logger.info("Decoding steps are eager, as %s.", self.worker.eager_reason)
         wanted = max(options.max_length(folder.config) + ANSWER_TOKENS_PER_PROMPT, options.max_num_batched_tokens)
-        self.packed_capacity = packed_capacity(runner, options, wanted)
+        self.packed_capacity = packed_capacity(self.runner, options, wanted)
 
-    def add_adapter(self, number: int, path: str) -> Adapter:
+    def _read_adapter(self, model: Model, number: int, path: str) -> tuple[Adapter, Model]:
         stored = StoredAdapter(path, self._folder)
         with adapter_faults(path):
-            self.runner.add_adapter(number, stored.over(self.runner.model))
+            adapted = stored.over(model)
         head = stored.folder.config.decoder.score
-        return Adapter(number, path, stored.mixes, stored.changes_vision, stored.folder.overlay, head)
+        return Adapter(number, path, stored.mixes, stored.changes_vision, stored.folder.overlay, head), adapted
+
+    def add_adapter(self, number: int, path: str) -> Adapter:
+        adapter, adapted = self._read_adapter(self.runner.model, number, path)
+        self.runner.add_adapter(number, adapted)
+        return adapter
 
     def drop_adapter(self, number: int) -> None:
         self.runner.drop_adapter(number)

@@ -6,10 +6,10 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from vltrain.engine.core.loop import EngineStopped
-from vltrain.engine.core.request import Request
+from vltrain.engine.frontend.output_processor import RequestState
 from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.serve.bodies import ChatBody, CompletionBody, Generating, several
@@ -29,13 +29,13 @@ async def chat(state: ServerState, ticket: Ticket, body: ChatBody) -> Response:
     name, served = state.model(body.model)
     sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=True)
 
-    def prepare(conversations: list[Conversation]) -> list[Request]:
+    def prepare(conversations: list[Conversation]) -> list[RequestState]:
         prompt = served.prompt(conversations[0], sampling)
         _check_scored(len(prompt) * body.n, sampling)
-        return state.service.prepare(served, prompt, sampling, generation.listeners())
+        return state.service.engine.prepare(served, prompt, sampling, generation.listeners())
 
     generation.submit(requests := await state.with_conversations(ticket, [body.messages], prepare))
-    return await _respond(state, body, generation, ChatReply(name, body, [requests[0].prompt]))
+    return await _respond(state, body, generation, ChatReply(name, body, [requests[0].message.prompt]))
 
 
 async def complete(state: ServerState, ticket: Ticket, body: CompletionBody) -> Response:
@@ -46,19 +46,19 @@ async def complete(state: ServerState, ticket: Ticket, body: CompletionBody) -> 
     name, served = state.model(body.model)
     sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=False)
 
-    def prepare() -> list[Request]:
-        requests: list[Request] = []
+    def prepare() -> list[RequestState]:
+        requests: list[RequestState] = []
         for index, each in enumerate(given):
             with located(f"prompt {index}") if len(given) > 1 else nullcontext():
                 prompt = served.pipeline.encode_text(each, served.max_length, body.add_special_tokens)
                 requests += served.requests(
                     prompt, sampling.for_prompt(index), generation.listeners(index), is_chat=False
                 )
-        _check_scored(sum(len(request.prompt) for request in requests), sampling)
+        _check_scored(sum(len(request.message.prompt) for request in requests), sampling)
         return requests
 
     generation.submit(requests := await state.off_loop("text", prepare))
-    prompts = [request.prompt for request in requests[:: body.n]]
+    prompts = [request.message.prompt for request in requests[:: body.n]]
     return await _respond(
         state, body, generation, CompletionReply(name, body, prompts, given, served.pipeline.vocabulary)
     )

@@ -11,16 +11,25 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.engine.frontend.outputs import Overflow
+from vltrain.data.packing import Segment
+from vltrain.engine.core.grammar import GrammarCompiler
+from vltrain.engine.core.messages import Overflow
 from vltrain.engine.frontend.scoring import Pooled, pool
 from vltrain.engine.frontend.served_model import ServedModel
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.options import EngineOptions
+from vltrain.engine.sync_engine import SyncEngine
+from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.worker import Worker
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation, Turn
 from vltrain.inputs.pipeline import Pipeline
+from vltrain.models.media_encoder import FeatureCache
+from vltrain.models.model import Model
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import Mesh
-from vltrain.platform.device import DTYPES, choose_dtype
-from vltrain.training.distributed.world import World
+from vltrain.platform.device import DTYPES, choose_dtype, memory
+from vltrain.training.distributed.world import World, ranks_on_host
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.run.identity import file_digest
 
@@ -37,7 +46,7 @@ def open_judge(model: str) -> ModelFolder:
 
 
 class Judge:
-    """It takes its inputs as its own server would, and holds its weights only while it scores."""
+    """It takes its inputs as its own server would, and has its weights on a GPU only while it scores."""
 
     def __init__(self, model: str, world: World, max_tokens: int) -> None:
         folder, self._device, self._max_tokens = open_judge(model), world.device, max_tokens
@@ -47,6 +56,9 @@ class Judge:
         self._dtype = DTYPES[choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device).name]
         self.bytes = self._dtype.itemsize * sum(each.numel() for each in self._weights.skeleton.parameters())
         self.max_length = folder.config.decoder.max_length
+        self._weights.log_skipped()
+        self._on_host: dict[str, Weight] = {}
+        self._served = ServedModel.of(self._pipeline, GrammarCompiler(), self.max_length)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -69,23 +81,40 @@ class Judge:
                     item.load()
             return pooled
 
-        runner = Runner(self._weights.load(self._dtype, self._device))
+        engine = SyncEngine(Worker(self._on_device(), EngineOptions()), self._pipeline, FeatureCache(0))
         indices, rewards = list(answered), dict[int, float]()
         for start in range(0, len(indices), _ANSWERS_AT_ONCE):
             if some := readable.read(indices[start : start + _ANSWERS_AT_ONCE], load):
-                rewards |= zip(some, self._rewards(runner, list(some.values())), strict=True)
+                rewards |= zip(some, self._rewards(engine, list(some.values())), strict=True)
         return rewards
 
-    def _rewards(self, runner: Runner, sequences: list[Pooled]) -> list[float]:
+    def _on_device(self) -> Model:
+        """The weights are read once and kept on the host, unless they would take over half of its free memory."""
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self._device)
+
+        weights, host = self._weights, torch.device("cpu")
+        has_room = self.bytes <= memory(host)[0] // (2 * ranks_on_host())
+        model = Model(weights.folder.config, weights.mesh)
+        for name, _ in weights.skeleton.named_parameters():
+            value = self._on_host[name] if name in self._on_host else weights.held(name, self._dtype, host)
+            if has_room:
+                self._on_host[name] = value
+            model.set_parameter(name, value.changed(moved) if isinstance(value, Quantised) else moved(value))
+        return model
+
+    def _rewards(self, engine: SyncEngine, sequences: list[Pooled]) -> list[float]:
+        def run(segments: list[Segment]) -> torch.Tensor:
+            return engine.run(Work(segments, wanted="scores"), engine.served)
+
         try:
-            return list(
-                map(float, pool(sequences, self._max_tokens, lambda own: runner.run(Work(own, wanted="scores"))))
-            )
+            return [float(logit) for logit in pool(sequences, self._max_tokens, run)]
         except Overflow:
             logger.warning("The reward model's scores are not finite, so eval/reward has no value.")
             return [math.nan] * len(sequences)
 
     def _pooled(self, question: Conversation, answer: str, max_length: int) -> Pooled:
-        served = ServedModel.alone(self._pipeline, self._device, max_length)
+        served = replace(self._served, max_input=max_length)
         first = replace(question[0], is_from_record=False)  # so that it gets the judge's own system prompt
         return Pooled.of([first, *question[1:], Turn("assistant", (answer,))], served, is_scored=True)

@@ -1,4 +1,4 @@
-"""The engine's thread: it steps the core, takes commands from any other thread, and leaves nobody waiting."""
+"""The engine's thread: it steps the engine, takes commands from any other thread, and leaves nobody waiting."""
 
 import logging
 import queue
@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from vltrain.engine.core.engine_core import Core
-from vltrain.engine.core.request import Request
+from vltrain.engine.frontend.output_processor import RequestState
+from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.ranks import Ranks
 from vltrain.errors import UserError
 
@@ -27,11 +27,11 @@ class EngineStopped(RuntimeError):
 
 
 class Loop:
-    def __init__(self, core: Core, ranks: Ranks) -> None:
-        self._core, self._ranks = core, ranks
+    def __init__(self, engine: SyncEngine, ranks: Ranks) -> None:
+        self._engine, self._ranks = engine, ranks
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._lock, self._stopped, self._reason = threading.Lock(), threading.Event(), ""
-        self._waiting: weakref.WeakSet[Request | Future[Any]] = weakref.WeakSet()
+        self._waiting: weakref.WeakSet[RequestState | Future[Any]] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._serve, name="vltrain-engine", daemon=True)
         self._thread.start()
         if ranks.count > 1:
@@ -41,13 +41,13 @@ class Loop:
         if self._stopped.is_set():
             raise EngineStopped(self._reason)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._send(partial(self._core.add, requests), requests)
+    def submit(self, requests: Sequence[RequestState]) -> None:
+        self._send(partial(self._engine.submit, requests), requests)
 
-    def cancel(self, requests: Sequence[Request]) -> None:
+    def abort(self, requests: Sequence[RequestState]) -> None:
         """Of submitted requests. It is harmless once they have finished."""
         if not all(request.is_over for request in requests):
-            self.post(partial(self._core.end, requests))
+            self.post(partial(self._engine.abort, requests))
 
     def post(self, command: Callable[[], Any]) -> None:
         """Without waiting, and without a lock, so that a finaliser may call it."""
@@ -59,7 +59,7 @@ class Loop:
         future: Future[T] = Future()
 
         def carry_out() -> None:
-            self._core.settle()
+            self._engine.settle()
             with suppress(InvalidStateError):  # the engine has failed meanwhile, and the caller knows
                 try:
                     future.set_result(command())
@@ -74,7 +74,7 @@ class Loop:
         self._stop("the engine is closed")
         self._thread.join(_SECONDS_TO_UNWIND if has_failed else None)  # NCCL waits long for a rank that has died
 
-    def _send(self, command: Callable[[], Any], waiting: Sequence[Request | Future[Any]]) -> None:
+    def _send(self, command: Callable[[], Any], waiting: Sequence[RequestState | Future[Any]]) -> None:
         with self._lock:
             self.check()
             self._waiting.update(waiting)
@@ -84,10 +84,10 @@ class Loop:
         try:
             while not self._stopped.is_set():
                 # Only the commands that are there by now, so that a stream of them can't hold up the steps.
-                for _ in range(self._inbox.qsize() or not self._core.busy):
+                for _ in range(self._inbox.qsize() or not self._engine.busy):
                     self._inbox.get()()
-                if self._core.busy:
-                    self._core.step()
+                if self._engine.busy:
+                    self._engine.step()
         except BaseException as error:  # a panic in an extension is no Exception
             if not self._stopped.is_set():
                 logger.exception("The engine failed.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vltrain.engine.core.engine_core import Core
-from vltrain.engine.core.loop import Loop
+from vltrain.engine.loop import Loop
 from vltrain.engine.worker.rank import Rank
 from vltrain.engine.worker.ranks import Ranks
 from vltrain.errors import UserError
@@ -36,7 +36,7 @@ class ExpertRecorder:
         if not self._config.experts:
             raise UserError("the model has no experts to record.")
         self._is_on = self._is_on if is_on is None else is_on
-        # An overlapped step may run a token past an answer's end, and a guess may be wrong. Neither must count.
+        # An overlapped step may run a token past an answer's end, and a draft may be rejected. Neither must count.
         self._core.overlaps = self._overlaps and not self._is_on
         self._core.speculates = self._speculates and not self._is_on
         stages = self._ranks.command(Rank.count_experts, self._is_on)

@@ -1,0 +1,31 @@
+import shutil
+from unittest.mock import patch
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.models.tiny import edited_copy
+from vltrain.checkpoint.loading import Weights
+from vltrain.inputs.conversation import Turn
+from vltrain.training.distributed.world import ONE_PROCESS
+from vltrain.training.evaluation.judge import Judge
+from vltrain.training.evaluation.readable import Readable
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_the_judge_reads_its_weights_once_if_the_host_has_room(tiny, tmp_path, has_room):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "judge", copy_function=shutil.copyfile)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["score.weight"] = tensors.pop("lm_head.weight")[:1].clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edited_copy(tiny("qwen3"), folder, architectures=["Qwen3ForSequenceClassification"], id2label={"0": "LABEL_0"})
+    judge = Judge(str(folder), ONE_PROCESS, 64)
+
+    def rewards():
+        return judge({0: ("here", [Turn("user", ("Why?",))], "Because.")}, Readable([0], ONE_PROCESS))
+
+    with patch("vltrain.training.evaluation.judge.memory", return_value=(judge.bytes * (2 if has_room else 1), 0)):
+        first = rewards()
+        with patch.object(Weights, "held", autospec=True, side_effect=Weights.held) as read:
+            assert rewards() == first and first[0] != 0
+    assert read.called != has_room
