@@ -105,7 +105,7 @@ def _micro_batch(setting: ExecutionPlan, records: int) -> MicroBatch:
 def _passes(setting: ExecutionPlan) -> Callable[[int], Callable[[], None]]:
     """From a count of records, to their forward and backward pass."""
     encoder = MediaEncoder(_model(setting), FeatureCache(0), frozen_stages(setting.recipe), setting.recomputed_layers)
-    objective, kernels = Objective(encoder, Supervised()), _h100_kernels()
+    objective, kernels = Objective(encoder), _h100_kernels()
     top_k = max(getattr(block.mlp, "top_k", 0) for block in setting.folder.config.decoder.blocks)
 
     def of(records: int) -> Callable[[], None]:
@@ -116,7 +116,7 @@ def _passes(setting: ExecutionPlan) -> Callable[[int], Callable[[], None]]:
 
         def run() -> None:
             with using(kernels), routing, long_passes:
-                loss, balancing = objective.sums(micro, Totals())
+                loss, balancing = objective.sums(micro, Supervised(), Totals())
                 (loss + balancing).backward()
 
         return run

@@ -15,7 +15,7 @@ from benchmarks.gpu_report.harness.cases import Context, Figures
 from benchmarks.gpu_report.models import large_model
 from benchmarks.gpu_report.workload import Workload, records, records_per_card, training_figures
 from vltrain import Recipe
-from vltrain.training.accumulation import Accumulator
+from vltrain.training.batching.accumulation import Accumulator
 from vltrain.training.job import open_job
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
@@ -47,7 +47,7 @@ def _train_unsaved(recipe: Recipe) -> tuple[ExecutionPlan, list[Figures]]:
     """It stops at the checkpoint, which could fill the disk. Gives what the trainer ran with, and its metrics."""
 
     def stop(trainer: Trainer) -> None:
-        raise _Unsaved(trainer.accumulator.setting)
+        raise _Unsaved(trainer.accumulator.loader.execution)
 
     with open_job(recipe) as job, patch.object(Trainer, "_save", stop):
         try:

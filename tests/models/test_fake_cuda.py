@@ -55,7 +55,7 @@ def test_training_and_serving_never_wait(request, name):
     later = [Segment(own.tokens[:1], own.positions[:, :1], np.arange(1), len(own.tokens)) for own in segments]
     with fake_device() as mode, torch.no_grad():
         encoder = MediaEncoder(fill(model, CUDA), FeatureCache())
-        loss, _ = Objective(encoder, Supervised()).sums(micro_batch(segments), Totals())
+        loss, _ = Objective(encoder).sums(micro_batch(segments), Supervised(), Totals())
         runner = Runner(model, FeatureCache(0))
         runner.make_pool(max(map(len, blocks)))
         chunk = Segment(np.zeros(5, np.int64), np.zeros((3, 5), np.int64), np.arange(1), 9)
@@ -90,7 +90,7 @@ def test_quantised_layers_never_wait(request, scheme):
         for name, weight in held.items():
             weight.inputs = InputQuantisation(Kind.FP8)
             model.set_parameter(name, weight.changed(lambda t: torch.empty(t.shape, dtype=t.dtype, device=CUDA)))
-        Objective(MediaEncoder(model, FeatureCache()), Supervised()).sums(micro_batch(segments), Totals())
+        Objective(MediaEncoder(model, FeatureCache())).sums(micro_batch(segments), Supervised(), Totals())
     assert {"_dequantise", "_quantised_matmul"} <= mode.launched
 
 
@@ -99,8 +99,8 @@ def test_the_backward_pass_reads_no_value(request, name):
     """On fake tensors of the meta device: autograd needs a driver for those of CUDA."""
     model, segments = inputs_of(request, name)
     with fake_device(meta := torch.device("meta")) as mode, patch(f"{torch.__name__}.Tensor.to", _without_waiting):
-        objective = Objective(MediaEncoder(fill(model, meta, True), FeatureCache(), 0, 99), Supervised())
-        sum(objective.sums(micro_batch(segments), Totals())).backward()
+        objective = Objective(MediaEncoder(fill(model, meta, True), FeatureCache(), 0, 99))
+        sum(objective.sums(micro_batch(segments), Supervised(), Totals())).backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
     assert {"_norm_backward", "_activate_backward", "_softmax_gradient"} <= mode.launched
 

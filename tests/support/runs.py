@@ -9,6 +9,7 @@ import torch
 from tests.support.models.oracle import Oracle
 from tests.support.ranks import run_ranks
 from vltrain import Recipe, UserError, train
+from vltrain.training.run.saver import Saver
 from vltrain.training.trainer import Trainer
 
 # A large epsilon keeps Adam from hiding a gradient's scale.
@@ -62,7 +63,7 @@ def train_before(step, recipe):
 
 def without_probes():
     """For counting the steps' own work: saving and exporting also run a few records."""
-    return patch.object(Trainer, "_probes", lambda _: [])
+    return patch.object(Saver, "_probes", lambda _: [])
 
 
 def _train_each(recipes):

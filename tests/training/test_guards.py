@@ -35,8 +35,8 @@ def disturbed(change):
     """In step 3, the last rank's loss passes through `change`."""
     real = Objective.forward
 
-    def forward(self, micro, step, totals):
-        loss = real(self, micro, step, totals)
+    def forward(self, micro, task, step, totals):
+        loss = real(self, micro, task, step, totals)
         return change(loss, totals) if step.number == 3 and dist.get_rank() == dist.get_world_size() - 1 else loss
 
     return patch.object(Objective, "forward", forward)
@@ -118,7 +118,7 @@ def test_one_rank_s_failure_ends_the_other_with_its_error(recipe, tmp_path, fail
 
 
 def train_with_a_record_that_one_rank_cannot_read(recipe):
-    unreadable = patch("vltrain.training.batching.loader.load_example", side_effect=UserError("a.png is unreadable."))
+    unreadable = patch("vltrain.training.batching.source.load_example", side_effect=UserError("a.png is unreadable."))
     with unreadable if dist.get_rank() == 1 else nullcontext():
         return refusal(recipe)
 

@@ -37,9 +37,9 @@ def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
     for name, _ in list(model.named_parameters()):
         value = initial_value(model, weights, name, 0, dtype, device)
         model.set_parameter(name, value + 0.01 * name.endswith("lora_b"), "lora_" in name or "norm" in name)
-    objective, log = Objective(MediaEncoder(model, FeatureCache()), Supervised()), card.log if card else []
+    objective, log = Objective(MediaEncoder(model, FeatureCache())), card.log if card else []
     log.clear()
-    loss, _ = objective.sums(MicroBatch.of(list(map(record, lengths))), Totals())
+    loss, _ = objective.sums(MicroBatch.of(list(map(record, lengths))), Supervised(), Totals())
     loss.backward()
     log = list(log)
     trained = {name: each.grad.float().cpu() for name, each in model.named_parameters() if each.requires_grad}

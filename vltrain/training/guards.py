@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.training.batching.loader import Step
+from vltrain.training.batching.source import ExampleSource
 from vltrain.training.distributed.zero import StepResult
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Progress
@@ -27,12 +27,12 @@ def must_repeat(progress: Progress, loss: float, result: StepResult) -> bool:
     return True
 
 
-def check_finite(step: Step, loss: float, result: StepResult, dataset: Dataset) -> None:
+def check_finite(step: Step, loss: float, result: StepResult, source: ExampleSource) -> None:
     if not (math.isfinite(loss) and math.isfinite(result.grad_norm)):
         raise UserError(
             f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {step.number} is not finite. The checkpoints "
             "are from before it. Start a run with a lower train.lr or a wider train.dtype, or check the step's "
-            f"records: {', '.join(dataset.record(index).where for index in step.indices)}."
+            f"records: {', '.join(map(source.where, step.indices))}."
         )
 
 

@@ -15,6 +15,7 @@ from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
 from vltrain.platform.terminal import lossy_output
+from vltrain.training.assembly import Assembly
 from vltrain.training.distributed.stopping import stop_on_signals
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
@@ -34,7 +35,6 @@ from vltrain.training.run.identity import (
 )
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.run.retention import to_export
-from vltrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ class Job:
             sources = {"model": model_weights(folder, world) | settings, "chat_template": template}
         with located(recipe.where("output")):
             # A finished run that is trained again replaces its results, so then no image may have changed.
-            begun = earlier.sources if earlier else finished.facts.get("sources") if finished and is_as_asked else None
+            begun = earlier.sources if earlier else finished.facts["sources"] if finished and is_as_asked else None
             sources |= continued_sources(self.inputs, begun, recipe, self.folder, world)
             self.origin = self._origin(sources, started)
             if earlier:
@@ -162,11 +162,7 @@ class Job:
     def _compare_with_finished(self, finished: Finished) -> None:
         """Of a run that won't resume. If its export is gone, it is trained again, to the same result."""
         recipe, facts, before = self.recipe, finished.facts, Recipe.model_validate(finished.recipe)
-        if "sources" in facts:
-            changes = source_changes(facts["sources"], self.origin.sources)
-        else:  # the oldest runs
-            changes = ["the records changed"] * (facts["data_fingerprint"] != self.inputs.fingerprint)
-            changes += [f"model was {before.model}"] * (before.model != recipe.model)
+        changes = source_changes(facts["sources"], self.origin.sources)
         refuse_changes(recipe, changes, "a finished run of this recipe on different data or another model")
         changes = [f"{facts['steps']} steps, not {self.origin.steps}"] * (facts["steps"] != self.origin.steps)
         if (before.exports_best and before.eval.best) != (recipe.exports_best and recipe.eval.best):
@@ -191,11 +187,11 @@ class Job:
 
     def fit(self) -> Checkpoint:
         """Gives the last step's checkpoint."""
-        parts = (self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.world)
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
+        parts = Assembly(self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.resumed, self.world)
         try:
-            with using(self._kernels), self._noting_faults(), closing(Trainer(*parts)) as trainer:
-                last = trainer.run(self.resumed)
+            with using(self._kernels), self._noting_faults(), parts.open_trainer() as trainer:
+                last = trainer.run()
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"{str(error).split('.')[0]}. Ask vltrain check for a layout that fits. The run then resumes from its "

@@ -32,20 +32,18 @@ class Totals:
 
 
 class Objective(nn.Module):
-    def __init__(
-        self, encoder: MediaEncoder, task: Task, balancing_weight: float = 0.0, owned: Sequence[nn.Module] = ()
-    ) -> None:
+    def __init__(self, encoder: MediaEncoder, balancing_weight: float = 0.0, owned: Sequence[nn.Module] = ()) -> None:
         super().__init__()
-        self.encoder, self.task, self.balancing_weight = encoder, task, balancing_weight
+        self.encoder, self.balancing_weight = encoder, balancing_weight
         self.owned = nn.ModuleList(owned)
 
-    def forward(self, micro: MicroBatch, step: Step, totals: Totals) -> Tensor:
+    def forward(self, micro: MicroBatch, task: Task, step: Step, totals: Totals) -> Tensor:
         """This micro-batch's part of the step's loss, scaled to undo DeepSpeed's averaging over ranks."""
-        loss, balancing = self.sums(micro, totals)
+        loss, balancing = self.sums(micro, task, totals)
         ranks = self.encoder.model.mesh.data.size
         return loss * (ranks / step.weight) + balancing * (self.balancing_weight * ranks / step.records)
 
-    def sums(self, micro: MicroBatch, totals: Totals) -> tuple[Tensor, Tensor | float]:
+    def sums(self, micro: MicroBatch, task: Task, totals: Totals) -> tuple[Tensor, Tensor | float]:
         """The task's loss and the balancing loss, summed over records."""
         micro, encoder = micro.to(self.encoder.device), self.encoder
         batch = micro.batch
@@ -54,7 +52,7 @@ class Objective(nn.Module):
             context = PackedContext(batch.lengths, batch.starts)
             return encoder.model.decoder(batch, encoder(batch.media), context, encoder.recompute)
 
-        loss, decoded, outputs = self.task(encoder.model, micro, decode)
+        loss, decoded, outputs = task(encoder.model, micro, decode)
         totals.loss += loss.detach()
         if outputs is not None and micro.records:
             labels = micro.labels.view(micro.records, len(micro.labels) // micro.records)

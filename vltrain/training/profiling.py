@@ -13,11 +13,16 @@ from vltrain.platform.device import memory
 from vltrain.training.distributed.world import ranks_on_host
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that this rank may still take. On a CPU, a host's ranks share them."""
+    return memory(device)[0] // (ranks_on_host() if device.type == "cpu" else 1)
+
+
 def capacity_of(device: torch.device) -> int:
     """The bytes that this rank may have, with those that it has now."""
     if device.type == "cpu":
-        return memory(device)[0] // ranks_on_host() + psutil.Process().memory_info().rss
-    return memory(device)[0] + torch.accelerator.memory_reserved(device)
+        return free_memory(device) + psutil.Process().memory_info().rss
+    return free_memory(device) + torch.accelerator.memory_reserved(device)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -15,6 +15,7 @@ from vltrain import UserError, train
 from vltrain.inputs.media.images import ImageSource
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.training.batching.loader import MICRO_BATCHES_AHEAD, Loader
+from vltrain.training.batching.source import DatasetSource
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preparation import open_model, prepare
@@ -36,7 +37,8 @@ def loader(tiny, tmp_path_factory):
         setting = ExecutionPlan(
             recipe(micro_batch_tokens=tokens), folder, 1, ONE_PROCESS.device, torch.bfloat16, dataset
         )
-        return Loader(dataset, dataset.plan(batch_size, 0), Supervised(), setting, FeatureCache(0), ONE_PROCESS)
+        source = DatasetSource(dataset, dataset.plan(batch_size, 0), setting.recipe, ONE_PROCESS.mesh.data)
+        return Loader(setting, FeatureCache(0), ONE_PROCESS), source
 
     return loader
 
@@ -44,19 +46,19 @@ def loader(tiny, tmp_path_factory):
 @settings(max_examples=12)
 @given(st.integers(1, 12), st.integers(1, 300), st.sets(st.integers(1, 3)))
 def test_each_step_has_its_records_once_even_when_it_is_started_again(loader, batch_size, tokens, repeated):
-    own = loader(batch_size, tokens)
-    for step in own.steps(1, 3):
+    own, source = loader(batch_size, tokens)
+    for step in own.steps(source, Supervised(), 1, 3):
         if step.number in repeated:
             next(own.micro_batches(step))
             step = own.again(step)
         micro_batches = list(own.micro_batches(step))
         assert sorted(index for micro in micro_batches for index in micro.indices) == sorted(step.indices)
-        assert step.indices == own.plan.records_of(step.number)
+        assert step.indices == source.plan.records_of(step.number)
         assert step.weight == sum(len(micro.targets) for micro in micro_batches)
 
 
 def test_pixels_are_held_in_the_training_dtype_for_a_few_micro_batches(loader):
-    own, real, alive, most = loader(12, 1), Loader._decode, weakref.WeakValueDictionary(), []
+    (own, source), real, alive, most = loader(12, 1), Loader._decode, weakref.WeakValueDictionary(), []
 
     def decode(self, item):
         real(self, item)
@@ -64,7 +66,7 @@ def test_pixels_are_held_in_the_training_dtype_for_a_few_micro_batches(loader):
         most.append(len(alive))
 
     with patch.object(Loader, "_decode", decode):
-        for step in own.steps(1, 2):
+        for step in own.steps(source, Supervised(), 1, 2):
             for micro in own.micro_batches(step):
                 assert [item.values.dtype for item in micro.batch.media] == [torch.bfloat16]
                 del micro

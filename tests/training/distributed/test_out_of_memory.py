@@ -16,7 +16,7 @@ from tests.support.runs import FULL, LORA, assert_same_update, column, outcome, 
 from tests.support.samples import chat, noise, write_records
 from vltrain import train
 from vltrain.layers.block import Block
-from vltrain.training.accumulation import Accumulator
+from vltrain.training.batching.accumulation import Accumulator
 from vltrain.training.distributed.out_of_memory import is_out_of_memory
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 
@@ -60,15 +60,16 @@ def train_with_failures(recipe, failures):
     real, safer, chance = Accumulator._passes, ExecutionPlan.safer, random.Random(0)
     operators, attempts = [], []
 
-    def passes(self, loader, step, *rest):
+    def passes(self, step, *rest):
         attempts.append(step.number)
         shares = {chance.randrange(dist.get_world_size()): chance.random() for _ in range(2)}
         fails = step.number > 1 and attempts.count(step.number) <= failures and dist.get_rank() in shares
         with FailingOperator(1 + int(shares[dist.get_rank()] * operators[0]) if fails else 0) as mode:
-            real(self, loader, step, *rest)
+            accumulated = real(self, step, *rest)
         operators.append(mode.count)
         if fails:  # this step has fewer operators than the first
             raise torch.OutOfMemoryError
+        return accumulated
 
     with (
         patch.object(Accumulator, "_passes", passes),

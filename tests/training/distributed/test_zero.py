@@ -20,7 +20,7 @@ from vltrain.ops.experts import grouped_linear
 from vltrain.ops.linear import Factors, linear
 from vltrain.parallel.collectives import sum_gradients
 from vltrain.parallel.mesh import Group
-from vltrain.training.accumulation import Accumulator
+from vltrain.training.batching.accumulation import Accumulator
 from vltrain.training.job import open_job
 
 LAYERS = 20
@@ -77,7 +77,7 @@ def fit_and_watch_gathered(recipe):
             return gather(**call)
 
         with patch.object(backend, "all_gather_into_tensor", gather), register_module_forward_hook(look):
-            real(self, *arguments)
+            return real(self, *arguments)
 
     with patch.object(Accumulator, "_passes", passes):
         return fit(recipe), max(shares)
@@ -177,11 +177,12 @@ def fit_and_count_waits(recipe):
     def stream(*_, **__):
         return MagicMock(synchronize=lambda: waits.append("stream"))
 
-    def passes(self, loader, step, *rest):
+    def passes(self, step, *rest):
         waits.clear()
         with ValuesRead(waits):
-            real(self, loader, step, *rest)
+            accumulated = real(self, step, *rest)
         counted.append((step.micro_batches, list(waits)))
+        return accumulated
 
     counted, facts = [], dict.fromkeys(["is_synchronized_device", "resolves_data_dependency"], lambda: False)
     streams = {"Stream": stream, "Event": MagicMock, "current_stream": stream, "default_stream": stream}

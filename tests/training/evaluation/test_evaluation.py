@@ -88,7 +88,7 @@ def test_zero_3_gathers_once_however_long_the_answers(tiny, data, tmp_path):
 
 
 def train_in_little_memory(recipe):
-    with patch("vltrain.training.trainer.memory", return_value=(1000, 1000)):
+    with patch("vltrain.training.assembly.free_memory", return_value=1000):
         assert "evaluation gathers" in refusal(recipe)
 
 

@@ -16,10 +16,11 @@ from tests.support.ranks import run_ranks, try_ranks
 from tests.support.runs import FULL, assert_same_update, column, outcome, recipe_for
 from tests.support.samples import chat, noise, write_records
 from vltrain import Run
+from vltrain.training.assembly import Assembly
 from vltrain.training.job import Job
 from vltrain.training.trainer import Trainer
 
-PHASES = {"_open_folder": Trainer, "_step": Trainer, "_save": Trainer, "export": Job}
+PHASES = {"_start_folder": Assembly, "_step": Trainer, "_save": Trainer, "export": Job}
 SAVE_EVERY = 2
 RECORDS = [
     chat([noise(30, 20 + n, n), f"Number {n}?"] if n % 3 == 0 else [f"Say {n}."], "x" * n + "!") for n in range(7)
@@ -89,7 +90,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tiny, tmp_path, kills, layouts):
     ]
     unbroken, order = Run(tmp_path / "unbroken0"), dict(steps_in(tmp_path / "unbroken0.log"))
     chance, last_step, torn_saves = random.Random(0), 0, 0
-    phases = [*(["_save", "_step", "_save", "_step", "_open_folder"] * kills)[: kills - 1], "export", None]
+    phases = [*(["_save", "_step", "_save", "_step", "_start_folder"] * kills)[: kills - 1], "export", None]
     for number, phase in enumerate(phases):
         ranks, layout = layouts[number % len(layouts)]
         victim, log = chance.randrange(ranks) * (phase in ("_save", "_step")), tmp_path / f"{number}.log"

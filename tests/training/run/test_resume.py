@@ -1,6 +1,5 @@
 """Checkpoints: resuming, keeping, refusing, and what survives a fault."""
 
-import json
 import logging
 import resource
 import shutil
@@ -109,12 +108,9 @@ def test_a_finished_run_may_grow_but_not_shrink(recipe, tiny):
         run(recipe(train={"steps": 5, "schedule": "constant"}))
 
 
-@pytest.mark.parametrize("absent", [(), ("finished", "sources")])  # the oldest runs have neither key
-def test_a_finished_run_needs_no_checkpoints_but_cannot_grow_without(recipe, absent):
+def test_a_finished_run_needs_no_checkpoints_but_cannot_grow_without(recipe):
     folder = run(recipe()).folder
     shutil.rmtree(folder / "checkpoints")
-    facts = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({key: value for key, value in facts.items() if key not in absent}))
     before = snapshot(folder)
     run(recipe())
     with pytest.raises(UserError, match="no checkpoint"):
@@ -127,7 +123,9 @@ def test_the_last_and_the_best_are_kept(recipe, tmp_path):
     settings = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"every": 1, "best": "loss"}}
     settings["eval"] |= {"metrics": [], "max_records": 1}
     real = Trainer._evaluate
-    with patch.object(Trainer, "_evaluate", lambda self, step, _: real(self, step, _) | {"loss": losses[step - 1]}):
+    with patch.object(
+        Trainer, "_evaluate", lambda self, data: real(self, data) | {"loss": losses[self.progress.step - 1]}
+    ):
         train_before(6, recipe(train={"keep_last": 2}, **settings))
         shutil.copytree(tmp_path / "run", tmp_path / "copy")  # which turns the link into a folder
         finished = run(recipe("copy", train={"keep_last": 2}, **settings))

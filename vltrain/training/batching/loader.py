@@ -9,29 +9,20 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
-from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.platform.device import claim_device
-from vltrain.training.batching.cost import shares_of
-from vltrain.training.batching.micro_batch import Example, MicroBatch, load_example
+from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.source import ExampleSource, Faults
 from vltrain.training.distributed.buckets import MICRO_BATCHES_AHEAD
 from vltrain.training.distributed.world import World
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
-from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tasks.base import Task
-
-Faults = dict[int, str]
-"""By record."""
-
-
-class StepPlan(Protocol):
-    def records_of(self, step: int) -> list[int]: ...
 
 
 @dataclass(frozen=True)
@@ -61,23 +52,16 @@ class _Decoding(NamedTuple):
     media: Sequence[tuple[Media, Future[None]]]
 
 
-def own_share(dataset: Dataset, indices: Sequence[int], recipe: Recipe, world: World) -> list[int]:
-    return shares_of(dataset, indices, recipe, world.mesh.data.size)[world.mesh.data.rank]
-
-
 class Loader:
     """Every rank makes the same calls: for each of `steps`, `micro_batches` and then `skip_damaged`."""
 
-    def __init__(
-        self, dataset: Dataset, plan: StepPlan, task: Task, setting: ExecutionPlan, cache: FeatureCache, world: World
-    ) -> None:
-        self.dataset, self.plan, self.task = dataset, plan, task
-        self.setting, self.cache, self.world = setting, cache, world
-        self._damaged: set[int] = set()
+    def __init__(self, execution: ExecutionPlan, cache: FeatureCache, world: World) -> None:
+        self.execution, self.cache, self.world = execution, cache, world
 
-    def steps(self, first: int, last: int) -> Iterator[Step]:
-        self._last = last
-        self._damaged |= self.dataset.lost.keys()
+    def steps(self, source: ExampleSource, task: Task, first: int, last: int) -> Iterator[Step]:
+        """Of one source at a time."""
+        self._source, self._task, self._last = source, task, last
+        self._damaged: set[int] = set()
         self._start(first)
         try:
             yield from map(self._open, range(first, last + 1))
@@ -85,7 +69,7 @@ class Loader:
             self._stop()
 
     def again(self, step: Step) -> Step:
-        """The current step from its start, as `setting` now divides it, and without records found damaged."""
+        """The current step from its start, as `execution` now divides it, and without records found damaged."""
         self._stop()
         self._start(step.number)
         return self._open(step.number)
@@ -123,16 +107,11 @@ class Loader:
     def _prepare(self, first: int, damaged: set[int]) -> Iterator[_Share | _Decoding]:
         """On the packer's thread: each step's share, and then its micro-batches."""
         for number in range(first, self._last + 1):
-            share = own_share(self.dataset, self.plan.records_of(number), self.setting.recipe, self.world)
-            share, examples, faults = [index for index in share if index not in damaged], [], {}
-            for index, future in [(at, self._workers.submit(load_example, self.dataset, at)) for at in share]:
-                try:
-                    examples.append(future.result())
-                except UserError as fault:
-                    faults[index] = str(fault)
+            examples, faults = self._source.examples(number, damaged, self._workers)
             lengths = [example.item.tokens for example in examples]
-            bins = self.setting.micro_batches(lengths, [self.dataset.patches[example.index] for example in examples])
-            weight, media = sum(self.task.weight(e.item) for e in examples), sum(e.learns_from_media for e in examples)
+            bins = self.execution.micro_batches(lengths, [example.patches for example in examples])
+            weight = sum(self._task.weight(example.item) for example in examples)
+            media = sum(example.learns_from_media for example in examples)
             yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media))
             for items in bins:
                 yield self._begin([examples[item] for item in items])
@@ -146,8 +125,8 @@ class Loader:
 
     def _decode(self, item: Media) -> None:
         values, pins = torch.as_tensor(item.load()), self.world.device.type == "cuda"
-        if pins or values.dtype != self.setting.dtype:
-            item.values = torch.empty(values.shape, dtype=self.setting.dtype, pin_memory=pins).copy_(values)
+        if pins or values.dtype != self.execution.dtype:
+            item.values = torch.empty(values.shape, dtype=self.execution.dtype, pin_memory=pins).copy_(values)
 
     def _finish(self, decoding: _Decoding) -> MicroBatch:
         for item, future in decoding.media:
@@ -157,11 +136,11 @@ class Loader:
                 self._blank_media[item.key] = str(fault)
         # One that an earlier micro-batch found damaged may have seemed cached, and so was not decoded again.
         for item in (item for item in decoding.micro.batch.media if item.key in self._blank_media):
-            tower = self.setting.folder.config.tower
+            tower = self.execution.folder.config.tower
             assert tower
             item.values = torch.zeros(sum(map(math.prod, item.grids)), math.prod(tower.patch_shape))
             for index in (each.index for each in decoding.examples if any(own.key == item.key for own in each.media)):
-                self._faults[index] = f"{self.dataset.record(index).where}: {self._blank_media[item.key]}"
+                self._faults[index] = f"{self._source.where(index)}: {self._blank_media[item.key]}"
         return decoding.micro
 
     def _open(self, number: int) -> Step:
@@ -173,7 +152,7 @@ class Loader:
         shares = ranks[:: self.world.mesh.tensor.size]
         records, tokens, weight, media = map(sum, zip(*(share.counts for share in shares), strict=True))
         most = max(share.micro_batches for share in shares)
-        return Step(number, self.plan.records_of(number), most, records, tokens, weight, media > 0)
+        return Step(number, self._source.records_of(number), most, records, tokens, weight, media > 0)
 
     def _report(self, ranks: Sequence[Faults]) -> set[int]:
         """Stop at the ranks' faults, or note that their records are skipped."""
@@ -183,5 +162,5 @@ class Loader:
                 raise UserError(f"{min(lone)} Another rank could read it, so run the same command again.")
         faults = {index: fault for own in ranks for index, fault in own.items()}
         for fault in faults.values():
-            self.dataset.report(fault)
+            self._source.report(fault)
         return set(faults)

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ import torch.distributed as dist
 from vltrain.parallel.collective_log import LOG, Entries, Entry
 from vltrain.platform.device import release_memory
 from vltrain.training.distributed.world import World
+
+T = TypeVar("T")
 
 _TICK = 0.1
 _PATIENCE = timedelta(hours=1)  # a rank that dies meanwhile is the watch's to report
@@ -42,12 +45,12 @@ class OutOfMemoryGuard:
     def close(self) -> None:
         self._closed.set()
 
-    def attempt(self, passes: Callable[[], None]) -> list[int]:
-        """Run the passes on all ranks. Gives the ranks that ran out of memory; if any did, no result is valid."""
-        ran_out, is_left = False, True
+    def attempt(self, passes: Callable[[], T]) -> tuple[T | None, list[int]]:
+        """Run the passes on all ranks. Also gives the ranks that ran out of memory; if any did, no result is valid."""
+        result, ran_out, is_left = None, False, True
         try:
             with LOG.recording(self._world.mesh.tensor.handle):
-                passes()
+                result = passes()
             is_left = False
         except Exception as error:
             # Once the log is stopped, other ranks send blanks, at which anything may fail.
@@ -59,7 +62,7 @@ class OutOfMemoryGuard:
         with self._lock:
             self._attempt += 1
             LOG.clear()
-        return ranks
+        return result, ranks
 
     def _catch_up(self) -> None:
         world, mesh = self._world, self._world.mesh

@@ -11,7 +11,7 @@ import torch
 from vltrain.data.dataset import Dataset
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
-from vltrain.training.batching.loader import own_share
+from vltrain.training.batching.source import own_share
 from vltrain.training.distributed.world import World
 from vltrain.training.evaluation.answer_scores import AnswerScores, Row
 from vltrain.training.evaluation.judge import Judge
@@ -41,7 +41,7 @@ class Evaluator:
         self.dataset, self.recipe, self.world, self.frozen_cache = dataset, recipe, world, frozen_cache
         tokens = recipe.train.micro_batch_tokens
         self.pass_tokens = _PASS_TOKENS if tokens == "auto" else tokens
-        self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world))
+        self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world.mesh.data))
         self._groups, self._measured = groups_of(dataset, recipe), ""
         self._answers: AnswerScores | None = None
         if recipe.answer_metrics():

@@ -58,11 +58,11 @@ def measure_loss(
         return example
 
     head = dataset.pipeline.folder.config.decoder.score
-    objective, totals, findings = Objective(encoder, task), Totals(), Findings()
+    objective, totals, findings = Objective(encoder), Totals(), Findings()
     scored: dict[int, Item] = {}
     for group in fill_in_order([dataset.lengths[index] for index in share], pass_tokens):
         if examples := readable.read(share[group], load):
-            objective.sums(MicroBatch.of(list(examples.values())), totals)
+            objective.sums(MicroBatch.of(list(examples.values())), task, totals)
         for index, example in examples.items():
             findings.weight += task.weight(example.item)
             findings.digests[index] = _record_digest(dataset, example)

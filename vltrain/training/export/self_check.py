@@ -174,7 +174,7 @@ class Trial:
         overrides, totals = self._kernels if dtype == DTYPES[self._trained_in] else "auto", Totals()
         with using(choose_kernels(self._device, dtype, overrides)):
             _stream(model, lambda name: read(name).to(self._device, dtype))
-            Objective(MediaEncoder(model, FeatureCache(0)), task).sums(batch, totals)
+            Objective(MediaEncoder(model, FeatureCache(0))).sums(batch, task, totals)
         for name, _ in list(model.named_parameters()):  # its hooks make a cycle, which would hold the embeddings
             model.set_parameter(name, torch.empty(0))
         return totals.outputs[0][1].cpu().double()

@@ -9,12 +9,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from vltrain.training.callbacks import Callback, evaluation_object
+from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.monitors.base import Monitor, Watched
 from vltrain.training.monitors.loggers import TensorBoard, WeightsAndBiases
 from vltrain.training.monitors.report import Report
 from vltrain.training.preparation import RunInputs
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.checkpoints import Origin
+from vltrain.training.run.checkpoints import Origin, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +65,10 @@ class _Worker:
                 logger.warning("log.%s failed (%s). Training goes on%s.", self.key, error, without)
 
 
-class Monitors:
-    def __init__(self, workers: Sequence[_Worker] = ()) -> None:
+class Monitors(Callback):
+    """The one callback that feeds them all."""
+
+    def __init__(self, workers: Sequence[_Worker]) -> None:
         self._workers = workers
 
     @staticmethod
@@ -72,13 +76,15 @@ class Monitors:
         watched = Watched(recipe, origin, inputs.validation, folder, step)
         return Monitors([_Worker(key, partial(_KINDS[key], watched)) for key in usable_monitors(recipe)])
 
-    def metrics(self, metrics: Mapping[str, Any]) -> None:
+    def on_step(self, metrics: Mapping[str, Any], progress: Progress) -> None:
         self._send("metrics", dict(metrics))
 
-    def answers(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._send("answers", step, rows)
+    def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self._send("metrics", evaluation_object(step, evaluation))
+        if evaluation.rows:
+            self._send("answers", step, evaluation.rows)
 
-    def close(self) -> None:
+    def on_end(self) -> None:
         self._send("close")
         for worker in self._workers:
             worker.thread.join(SECONDS_TO_FINISH)

@@ -3,50 +3,63 @@
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from vltrain.training.callbacks import Callback
 from vltrain.training.evaluation.coverage import COUNTS, coverage
+from vltrain.training.evaluation.evaluator import Evaluation
+from vltrain.training.run.checkpoints import Checkpoint, Progress
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_AVERAGED = 3600  # for the time left; it must span several of the longest steps
 
 
-class ProgressDisplay:
-    def __init__(self, done: int, steps: int, visible: bool) -> None:
-        self._done_before = done
-        self._steps, self._step_seconds, self._last_line = steps, 0.0, -float("inf")
-        self._console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
-        columns = (TextColumn("Training"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=self._console, disable=not (visible and self._console.is_terminal))
+class ProgressDisplay(Callback):
+    def __init__(self, done: int, steps: int) -> None:
+        self._steps, self._last_line = steps, -float("inf")
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._bar = bars.Progress(
+            bars.TextColumn("Training"),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TextColumn("{task.description}"),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            speed_estimate_period=_SECONDS_AVERAGED,
+        )
         self._task = self._bar.add_task("", total=steps, completed=done)
-
-    def __enter__(self) -> Self:
+        self._bar.advance(self._task, 0)  # so that the first step has a speed
         self._bar.start()
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-    def step(self, metrics: Mapping[str, Any]) -> None:
-        step, seconds = metrics["step"], metrics["seconds"]
-        # Recent steps count most, since steps get faster as the feature cache fills.
-        self._step_seconds += (seconds - self._step_seconds) / min(step - self._done_before, 10)
-        left = timedelta(seconds=round(self._step_seconds * (self._steps - step)))
-        speed = f"{metrics['tokens_per_s']:,.0f} tokens/s" + (f"  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else "")
-        status = f"loss {metrics['loss']:.4f}  {speed}  {metrics['memory_gb']:.1f} GB  {left} left"
-        self._bar.update(self._task, completed=step, description=status)
+    def on_step(self, metrics: Mapping[str, Any], progress: Progress) -> None:
+        step = metrics["step"]
+        self._bar.update(self._task, completed=step)
+        parts = [f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_s']:,.0f} tokens/s"]
+        if "mfu" in metrics:
+            parts.append(f"MFU {metrics['mfu']:.0%}")
+        parts.append(f"{metrics['memory_gb']:.1f} GB")
+        if (seconds := self._bar.tasks[0].time_remaining) is not None:
+            parts.append(f"{timedelta(seconds=seconds)} left")
+        status = "  ".join(parts)
+        self._bar.update(self._task, description="saving" if progress.is_saved else status)
         if self._bar.disable and (step == self._steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
             self._console.print(f"step {step}/{self._steps}  {status}")
 
-    def status(self, activity: str) -> None:
-        self._bar.update(self._task, description=activity)
+    def on_save(self, checkpoint: Checkpoint) -> None:
+        is_evaluated = checkpoint.manifest.progress.awaits_evaluation
+        self._bar.update(self._task, description="evaluating" if is_evaluated else "")
 
-    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+    def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._bar.update(self._task, description="")
+        metrics = {name: value for name, value in evaluation.metrics.items() if isinstance(value, int | float)}
         scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name not in COUNTS)
         notes = ", ".join(coverage(metrics))
-        self._console.print(f"evaluation at step {step}:  {scores}" + f"  ({notes})" * bool(notes))
+        self._console.print(f"evaluation at step {step}:  {scores}" + (f"  ({notes})" if notes else ""))
+
+    def on_end(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -83,7 +83,7 @@ def _check_output(recipe: Recipe) -> Sources | None:
     with located(recipe.where("output")):
         if finished := RunFolder(path).inspect():
             refuse_other_recipe(recipe, finished.recipe, "a finished run")
-            begun = finished.facts.get("sources")
+            begun = finished.facts["sources"]
         for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
             with suppress(DamagedError):  # the run passes over it
                 refuse_other_recipe(recipe, (origin := Checkpoint.open(newest).manifest.origin).recipe, "checkpoints")

@@ -57,6 +57,11 @@ class Progress(BaseModel):
     is_provisional: bool = False  # saved only in case the evaluation fails, and removed once there is a newer one
     probes: list[Probe] = []
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether this step gets a checkpoint."""
+        return self.awaits_evaluation or not self.is_provisional
+
 
 class Manifest(BaseModel, ser_json_inf_nan="constants"):
     origin: Origin

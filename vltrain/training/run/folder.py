@@ -1,6 +1,5 @@
 """The folder that a run writes, and the guard that keeps one run from overwriting another."""
 
-import fcntl
 import json
 import logging
 import math
@@ -13,9 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import yaml
+from filelock import BaseFileLock, FileLock, Timeout
 
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure, sync, write_whole
@@ -68,7 +68,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: TextIO | None = None
+        self._lock: BaseFileLock | None = None
         self._facts: dict[str, Any] = {}
         self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
         self._failed: set[str] = set()
@@ -87,7 +87,6 @@ class RunFolder:
         try:
             facts = json.loads((self.path / "run.json").read_text("utf-8"))
             version = facts["format"]
-            facts.setdefault("finished", Run(self.path).export.exists())  # the oldest runs have no such key
             is_finished = facts["finished"] or any((self.path / name).exists() for name in _MODELS)
             recipe = yaml.safe_load((self.path / "recipe.yaml").read_text("utf-8")) if is_finished else None
         except PermissionError as error:
@@ -108,10 +107,9 @@ class RunFolder:
     def _claim(self) -> None:
         with self._writing():
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("a")
             try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                self._lock = FileLock(self.path / ".lock", blocking=False, thread_local=False).acquire().lock
+            except Timeout:
                 raise UserError(
                     f"another run is writing to {self.path}. Wait for it, or choose another output."
                 ) from None
@@ -238,7 +236,7 @@ class RunFolder:
         for name in (name for name, lines in self._unwritten.items() if lines):
             self._flush(name)
         if self._lock:
-            self._lock.close()
+            self._lock.release()
 
 
 def _private(path: str, flags: int) -> int:

@@ -1,7 +1,7 @@
 """What a task tells the rest of training. It overrides only what differs from these defaults."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,9 @@ from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
 from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from vltrain.training.batching.passes import StartingModel
 
 Decode = Callable[[], Decoded]
 
@@ -86,6 +89,9 @@ class Task:
     def metric_names(cls, head: ScoreConfig | None) -> list[str]:
         """What `metrics` gives under that head. With none, all that it can ever give."""
         return []
+
+    def start(self, model: "StartingModel") -> None:
+        """Before the first step, and before a checkpoint is restored. The validation data has a task of its own."""
 
     def weight(self, item: Item) -> float:
         """A step's loss is the sum of its micro-batches' losses, over the sum of its records' weights."""

@@ -1,7 +1,7 @@
 """Direct preference optimisation: a pair's rewards are how much likelier its answers are than under the reference."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -18,8 +18,12 @@ from vltrain.models.model import Model
 from vltrain.platform.transfer import send
 from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.folder import REFERENCES
 from vltrain.training.tasks.base import Decode, LearningRates, Outcome, Task
 from vltrain.training.tasks.preference import Pairs, Preference
+
+if TYPE_CHECKING:
+    from vltrain.training.batching.passes import StartingModel
 
 
 def dpo_loss(logprobs: Tensor, reference_logprobs: Tensor, beta: float) -> tuple[Tensor, Tensor]:
@@ -60,15 +64,20 @@ class Dpo(Preference):
     has_reference = True
 
     beta: float
+    changes_base_weights: bool
     references: np.ndarray | None = None  # [records, 2]. Without them, the reference is the model without its adapters
 
     @classmethod
     def of(cls, recipe: Recipe, train: Dataset) -> Self:
-        return cls(recipe.dpo.beta)
+        return cls(recipe.dpo.beta, "full" in recipe.tune.trained().values())
 
     @classmethod
     def suits(cls, record: Record) -> bool:
         return record.is_pair and not record.margin()
+
+    def start(self, model: "StartingModel") -> None:
+        if self.changes_base_weights:
+            self.references = model.outputs(AnswerLogprobs(), REFERENCES)
 
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
         if self.references is None:

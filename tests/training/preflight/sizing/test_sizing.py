@@ -104,9 +104,9 @@ def dry_run(recipe, ranks, recomputed):
         for name, parameter in skeleton.named_parameters():
             if model.set_parameter(name, blank(name), parameter.requires_grad).requires_grad:  # as ZeRO takes it away
                 model.get_parameter(name).register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-        objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recomputed), Supervised())
+        objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recomputed))
         with PeakBytes() as passes:
-            sum(objective.sums(micro_batch(bool(model.config.tower)), Totals())).backward()
+            sum(objective.sums(micro_batch(bool(model.config.tower)), Supervised(), Totals())).backward()
     return start_up.peak, passes.peak, sent
 
 

@@ -1,0 +1,184 @@
+"""Putting a trainer together: its model, its examples, its callbacks and its place in the run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+import vltrain
+from vltrain.errors import UserError, located
+from vltrain.models.media_encoder import FeatureCache
+from vltrain.parallel.mesh import SINGLE
+from vltrain.platform.device import DTYPES
+from vltrain.platform.gpus import gpu_of
+from vltrain.training import guards
+from vltrain.training.batching.accumulation import Accumulator
+from vltrain.training.batching.loader import Loader
+from vltrain.training.batching.passes import StartingModel
+from vltrain.training.batching.source import DatasetSource
+from vltrain.training.callbacks import Callback
+from vltrain.training.distributed.world import World, ranks_on_host
+from vltrain.training.evaluation.evaluator import Evaluator
+from vltrain.training.model import TrainingModel
+from vltrain.training.monitors import Monitors
+from vltrain.training.monitors.terminal import ProgressDisplay
+from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
+from vltrain.training.preflight.sizing.memory import gathered_bytes
+from vltrain.training.preparation import RunInputs
+from vltrain.training.profiling import capacity_of, free_memory, traced
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin, Progress
+from vltrain.training.run.folder import RECORD_LIST, RunFolder
+from vltrain.training.run.log import RunLog
+from vltrain.training.run.record_list import is_list_of, list_lines
+from vltrain.training.run.saver import Saver
+from vltrain.training.tasks import make_task
+from vltrain.training.trainer import Trainer, Validation
+from vltrain.training.tuning import frozen_stages, trainable_skeleton
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assembly:
+    recipe: Recipe
+    origin: Origin
+    inputs: RunInputs
+    folder: RunFolder
+    checkpoints: Checkpoints
+    resumed: Checkpoint | None
+    world: World
+
+    @contextmanager
+    def open_trainer(self) -> Iterator[Trainer]:
+        """What can be refused comes first, before the weights are loaded and the run folder is changed."""
+        recipe, inputs, world = self.recipe, self.inputs, self.world
+        execution, cache = self._execution(), FeatureCache(recipe.media.feature_cache_mb)
+        task, validation = make_task(recipe, inputs.train), self._validation(cache)
+        with ExitStack() as stack:
+            model = TrainingModel(recipe, inputs.pipeline.folder, execution.dtype, cache, world)
+            stack.callback(model.close)
+            accumulator = stack.enter_context(closing(Accumulator(model, Loader(execution, cache, world))))
+            if validation:
+                world.together(lambda: self._check_room(validation.evaluator, model))
+
+            progress = self._progress()
+            saver = Saver(recipe, self.origin, model, inputs.train, self.folder, self.checkpoints, self.resumed)
+            with located(recipe.where("output")):
+                world.on_first(lambda: self._start_folder(model, progress))
+            saver.prune()
+            self._describe(execution)
+
+            plan = inputs.train.plan(recipe.train.batch_size, recipe.train.seed)
+            task.start(StartingModel(inputs.train, accumulator, self.origin, self.folder, plan, progress.step))
+            if validation and inputs.validation:
+                validation.task.start(StartingModel(inputs.validation, accumulator, self.origin, self.folder))
+            if self.resumed:
+                model.restore(self.resumed)
+                logger.info("Resuming from %s.", self.resumed.path)
+
+            yield Trainer(
+                recipe=recipe,
+                steps=self.origin.steps,
+                progress=progress,
+                model=model,
+                source=DatasetSource(inputs.train, plan, recipe, world.mesh.data),
+                task=task,
+                accumulator=accumulator,
+                validation=validation,
+                saver=saver,
+                callbacks=self._callbacks(progress.step) if world.rank == 0 else [],
+                profiled=self._profiled,
+                world=world,
+            )
+
+    def _execution(self) -> ExecutionPlan:
+        world, folder, dtype = self.world, self.inputs.pipeline.folder, DTYPES[self.origin.dtype]
+        capacity = min(world.gather(capacity_of(world.device)))
+        gpu, nodes = world.on_first(lambda: (gpu_of(world.device), max(1, world.size // ranks_on_host())))
+        return ExecutionPlan(
+            self.recipe, folder, world.size, world.device, dtype, self.inputs.train, capacity, gpu, nodes
+        )
+
+    def _validation(self, cache: FeatureCache) -> Validation | None:
+        if not (data := self.inputs.validation):
+            return None
+        shared_cache = cache if frozen_stages(self.recipe) == 2 else None
+        evaluator = self.world.together(lambda: Evaluator(data, self.recipe, self.world, shared_cache))
+        return Validation(evaluator, make_task(self.recipe, self.inputs.train))
+
+    def _check_room(self, evaluator: Evaluator, model: TrainingModel) -> None:
+        needed = int(gathered_bytes(model.skeleton, self.recipe, model.folder, model.dtype))
+        needed += evaluator.judge.bytes if evaluator.judge else 0
+        if needed > (free := free_memory(self.world.device)):
+            raise UserError(
+                f"{self.recipe.where('data.validation')}: evaluation gathers {needed >> 20} MB of weights on each "
+                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or start a run without data.validation."
+            )
+
+    def _progress(self) -> Progress:
+        recipe, resumed = self.recipe, self.resumed
+        progress = Progress(awaiting_gradient=list(recipe.tune.trained()))
+        if resumed:
+            progress = resumed.manifest.progress.model_copy()
+            self.inputs.train.skipped.update(dict.fromkeys(progress.skipped))
+            if progress.step == self.origin.steps and recipe.eval.best and recipe.eval.best not in progress.evaluation:
+                progress.awaits_evaluation = True
+        if DTYPES[self.origin.dtype] != torch.float16:
+            progress.loss_scale = 1.0
+        elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
+            progress.loss_scale = guards.FIRST_LOSS_SCALE
+        return progress
+
+    def _start_folder(self, model: TrainingModel, progress: Progress) -> None:
+        train, sources = self.inputs.train, self.origin.sources
+        self.folder.start(self.origin.recipe, self._facts(model), progress.step, not progress.awaits_evaluation)
+        if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
+            self.folder.write_record_list(list_lines(train, sources))
+        self.checkpoints.tidy()
+
+    def _facts(self, model: TrainingModel) -> dict[str, Any]:
+        versions = {package: version(package) for package in ("torch", "deepspeed", "transformers")}
+        return {
+            "versions": {"vltrain": vltrain.__version__, **versions},
+            "ranks": self.world.size,
+            "device": self.world.device.type,
+            "dtype": self.origin.dtype,
+            "weight_bytes": model.weight_bytes(),
+            "records": len(self.inputs.train),
+            "steps": self.origin.steps,
+            "data_fingerprint": self.inputs.fingerprint,
+            "sources": self.origin.sources,
+        }
+
+    def _describe(self, execution: ExecutionPlan) -> None:
+        recipe, world, steps, layout = self.recipe, self.world, self.origin.steps, self.recipe.parallel
+        whole = trainable_skeleton(self.inputs.pipeline.folder, recipe, SINGLE)
+        trained = sum(each.numel() for each in whole.parameters() if each.requires_grad)
+        logger.info(
+            "Training %s parameters on %d records for %d steps: %d %s rank(s), %s, tensor %d, expert %d, ZeRO %d.",
+            *(f"{trained:,}", len(self.inputs.train), steps, world.size, world.device.type.upper()),
+            *(self.origin.dtype, layout.tensor, layout.expert, layout.zero),
+        )
+        logger.info("%s", execution)
+        if late := [number for number in recipe.train.profile if number > steps]:
+            logger.warning("%s: the run has no step %d to profile.", recipe.where("train.profile"), late[0])
+        if warning := execution.small_batch_warning():
+            logger.warning("%s", warning)
+
+    def _callbacks(self, steps_done: int) -> list[Callback]:
+        """The log comes first, since the report is drawn from its files."""
+        return [
+            RunLog(self.folder, self.inputs.datasets),
+            ProgressDisplay(steps_done, self.origin.steps),
+            Monitors.of(self.recipe, self.origin, self.inputs, self.folder.path, steps_done),
+        ]
+
+    def _profiled(self, step: int) -> AbstractContextManager[None]:
+        if step in self.recipe.train.profile and self.world.rank == 0:
+            return traced(self.folder.trace_path(step), self.world.device)
+        return nullcontext()

@@ -1,0 +1,86 @@
+"""Where a step's examples come from."""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Protocol
+
+from vltrain.data.dataset import Dataset
+from vltrain.errors import UserError
+from vltrain.parallel.mesh import Group
+from vltrain.training.batching.cost import shares_of
+from vltrain.training.batching.micro_batch import Example, load_example
+from vltrain.training.recipe.schema import Recipe
+
+Faults = dict[int, str]
+"""By record."""
+
+
+class ExampleSource(Protocol):
+    """An example holds all that packing and the loss need, so nothing after the source reads a record again."""
+
+    def records_of(self, step: int) -> list[int]:
+        """Over all ranks."""
+
+    def examples(self, step: int, without: Collection[int], workers: Executor) -> tuple[list[Example], Faults]:
+        """This rank's share of a step. It is called ahead of that step, on another thread."""
+
+    def where(self, index: int) -> str:
+        """A record's file and line, for a message."""
+
+    def report(self, fault: str) -> None:
+        """Stop at a bad record, or note that it is skipped."""
+
+
+class StepPlan(Protocol):
+    def records_of(self, step: int) -> list[int]: ...
+
+
+@dataclass(frozen=True)
+class InOrder:
+    """A plan that takes the given records once."""
+
+    indices: Sequence[int]
+    batch_size: int
+
+    @property
+    def steps(self) -> int:
+        return -(-len(self.indices) // self.batch_size)
+
+    def records_of(self, step: int) -> list[int]:
+        return list(self.indices[(step - 1) * self.batch_size : step * self.batch_size])
+
+
+@dataclass(frozen=True)
+class DatasetSource:
+    """A dataset's records as a plan draws them, shared out so that the data-parallel `ranks` get equal work."""
+
+    dataset: Dataset
+    plan: StepPlan
+    recipe: Recipe
+    ranks: Group
+
+    def records_of(self, step: int) -> list[int]:
+        return self.plan.records_of(step)
+
+    def examples(self, step: int, without: Collection[int], workers: Executor) -> tuple[list[Example], Faults]:
+        share = own_share(self.dataset, self.records_of(step), self.recipe, self.ranks)
+        wanted = [index for index in share if index not in without and index not in self.dataset.lost]
+        loading = [(index, workers.submit(load_example, self.dataset, index)) for index in wanted]
+        examples, faults = [], {}
+        for index, future in loading:
+            try:
+                examples.append(future.result())
+            except UserError as fault:
+                faults[index] = str(fault)
+        return examples, faults
+
+    def where(self, index: int) -> str:
+        return self.dataset.record(index).where
+
+    def report(self, fault: str) -> None:
+        self.dataset.report(fault)
+
+
+def own_share(dataset: Dataset, indices: Sequence[int], recipe: Recipe, ranks: Group) -> list[int]:
+    return shares_of(dataset, indices, recipe, ranks.size)[ranks.rank]

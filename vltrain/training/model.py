@@ -1,0 +1,77 @@
+"""The model that is being trained: this rank's part of it, under DeepSpeed."""
+
+from pathlib import Path
+
+import torch
+
+from vltrain.checkpoint.adapters.lora import initial_value
+from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.loading import Weights
+from vltrain.errors import located
+from vltrain.models.media_encoder import FeatureCache, MediaEncoder
+from vltrain.models.model import Model
+from vltrain.ops.linear import Weight
+from vltrain.ops.quantised import Quantised
+from vltrain.training.distributed.world import World
+from vltrain.training.distributed.zero import Zero
+from vltrain.training.objective import Objective
+from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.checkpoints import Checkpoint
+from vltrain.training.run.state import write_state
+from vltrain.training.tuning import frozen_stages, parameter_groups, trainable_skeleton, under_zero
+
+
+class TrainingModel:
+    def __init__(
+        self, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype, cache: FeatureCache, world: World
+    ) -> None:
+        self.folder, self.dtype, self._world, self._seed = folder, dtype, world, recipe.train.seed
+        self.skeleton = trainable_skeleton(folder, recipe, world.mesh)
+        with located(recipe.where("model")):
+            self._weights = world.together(lambda: Weights(folder, world.mesh, recipe.tune.quantize))
+        self._weights.log_skipped()
+        self.zero = world.together(lambda: Zero(self.skeleton, recipe, dtype, self._initial_value))
+        self.encoder = MediaEncoder(self.zero.model, cache, frozen_stages(recipe))
+        balancing = recipe.train.router_aux_loss
+        if balancing == "auto":
+            balancing = folder.config.decoder.balancing_weight
+        objective = Objective(self.encoder, balancing, under_zero(self.zero.model, recipe))
+        self.zero.start(objective, parameter_groups(self.skeleton, recipe))
+
+    def _initial_value(self, name: str) -> Weight:
+        device = self._world.device
+        if not self.skeleton.get_parameter(name).requires_grad:
+            return self._weights.held(name, self.dtype, device)
+        return initial_value(self.skeleton, self._weights, name, self._seed, self.dtype, device)
+
+    def close(self) -> None:
+        self.zero.close()
+
+    def inference_view(self) -> Model:
+        return self.zero.model.inference_view(self.zero.read)
+
+    def weight_bytes(self) -> int:
+        """This rank's share of the base model, before ZeRO divides it."""
+        total = 0
+        for name, blank in self._weights.skeleton.named_parameters():
+            held = self.zero.model.value_of(name)
+            total += held.nbytes if isinstance(held, Quantised) else blank.numel() * self.dtype.itemsize
+        return total
+
+    def is_finite(self) -> bool:
+        """Of this rank's trained weights."""
+        weights = [fragment.values[0] for fragment in self.zero.fragments()]
+        extremes = [torch.stack(each.aminmax()) for each in weights if len(each)]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+    def write_state(self, path: Path) -> str:
+        return write_state(path, self.skeleton, self.zero.fragments())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        def fill() -> None:
+            state = checkpoint.state()
+            for fragment in self.zero.fragments():
+                state.fill(self.skeleton, fragment)
+
+        self._world.together(fill)
+        self.zero.resume(checkpoint.manifest.progress.updates)
