@@ -103,7 +103,7 @@ def play(service, questions, plan, seen):
     )
     core.scheduler = Scheduler(blocks, plan["at_once"], plan["chunk"], service.options.pipeline_parallel_size)
     core.overlaps = plan["overlaps"] and service.options.pipeline_parallel_size == 1
-    service.ranks.first.runner.pool.fill_(torch.nan)
+    service.ranks.first.runner.kv_cache.storage.fill_(torch.nan)
     if not plan["keeps_features"]:
         core.reset_caches()
     requests = set()

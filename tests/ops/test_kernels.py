@@ -16,6 +16,7 @@ from tests.support.kernels import BACKENDS, Trial
 from vltrain.checkpoint.quantisation.matrix import Placed, assemble
 from vltrain.checkpoint.quantisation.schemes import SCHEMES
 from vltrain.layers.contexts import PackedContext, PagedContext
+from vltrain.layers.kv_cache import KVCache, KVSpec
 from vltrain.ops import cross_entropy
 from vltrain.ops.experts import ByExpert, grouped_linear, route
 from vltrain.ops.kernels import using
@@ -207,15 +208,17 @@ def test_paged_attention(backend, sequences, heads, window):
     trial, (kv_heads, group, size), (starts, lengths) = Trial(*backend), heads, zip(*sequences, strict=True)
     ends = np.cumsum([(start + length) // 16 + 1 for start, length in sequences])
     pages = [own.tolist() for own in np.split(np.random.default_rng(0).permutation(ends[-1]), ends[:-1])]
-    pool = torch.full((1, 2, 16 * ends[-1], kv_heads, size), torch.nan, dtype=trial.dtype, device=trial.device)
+    cache = KVCache({0: KVSpec(kv_heads, size)}, 16 * ends[-1], trial.dtype, trial.device)
+    cache.storage.fill_(torch.nan)
     new, expected = [], []
     for own, (start, length) in zip(pages, sequences, strict=True):
         q, kv = trial.draw(length, kv_heads * group, size), trial.draw(2, start + length, kv_heads, size)
-        pool[0][:, slots_of(own, 16, 0, start)] = kv[:, :start]
+        for stored, earlier in zip(cache.keys_and_values(0), kv[:, :start], strict=True):
+            stored[slots_of(own, 16, 0, start)] = earlier
         new.append((q, *kv[:, start:]))
         expected.append(plain_attention(q.cpu().double(), *kv.cpu().double(), True, window))
     with using(trial.kernels), torch.no_grad():
-        context = PagedContext.of(pool, pages, 16, starts, lengths)
+        context = PagedContext.of(cache, pages, 16, starts, lengths)
         output = context.attend(*map(torch.cat, zip(*new, strict=True)), layer=0, scale=0.1, window=window)
     trial.assert_close(output, torch.cat(expected))
 
@@ -225,12 +228,14 @@ def test_padding_writes_nothing_and_reads_nothing(backend, padding):
     trial = Trial(*backend)
     if trial.kernels.picks["write_kv"].backend == "reference":
         pytest.skip("the reference is never given padding")
-    pool, (q, k, v) = trial.draw(1, 2, 32, 2, 16).fill_(torch.nan), trial.draw(3, 1 + padding, 2, 16)
+    cache = KVCache({0: KVSpec(2, 16)}, 32, trial.dtype, trial.device)
+    cache.storage.fill_(torch.nan)
+    q, k, v = trial.draw(3, 1 + padding, 2, 16)
     pages = Pages.of([[1], *[[0]] * padding], [1, *[0] * padding], 16, trial.device)
-    context = PagedContext(pool, torch.tensor([16, *[-1] * padding], device=trial.device), [(slice(None), pages)])
+    context = PagedContext(cache, torch.tensor([16, *[-1] * padding], device=trial.device), [(slice(None), pages)])
     with using(trial.kernels):
         output = context.attend(q, k, v, layer=0, scale=0.1, window=None)
-    assert pool.isfinite().sum() == 2 * 2 * 16
+    assert cache.storage.isfinite().sum() == 2 * 2 * 16
     assert output[0].equal(v[0]) and not output[1:].any()
 
 

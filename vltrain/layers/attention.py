@@ -1,12 +1,15 @@
 """Self-attention for text and vision, divided by head."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from vltrain.layers.contexts import AttentionContext
+from vltrain.layers.contexts import MixerContext
+from vltrain.layers.kv_cache import KVSpec
 from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.mixer import Activations, Mixer, MixerConfig
 from vltrain.layers.norm import NormConfig
 from vltrain.layers.rotary import Rotation
 from vltrain.ops.rowwise import rotate_qkv
@@ -16,7 +19,9 @@ from vltrain.parallel.shards import Shard, Split
 
 
 @dataclass(frozen=True)
-class AttentionConfig:
+class AttentionConfig(MixerConfig):
+    name = "attention"
+
     heads: int
     kv_heads: int
     head_size: int
@@ -26,12 +31,52 @@ class AttentionConfig:
     scale: float | None = None
     window: int | None = None
 
-    def splits_over(self, ranks: int) -> bool:
+    def build(self, width: int, layer: int, mesh: Mesh) -> "Attention":
+        return Attention(self, width, layer, mesh)
+
+    def tensor_parallel_sizes(self) -> set[int]:
         """Each rank needs whole query heads, and either whole KV heads or a copy of a single one."""
-        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+        divisors = [ranks for ranks in range(1, self.heads + 1) if self.heads % ranks == 0]
+        return {ranks for ranks in divisors if self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0}
+
+    def describe_heads(self) -> str:
+        return f"{self.heads} attention heads with {self.kv_heads} KV heads"
 
     def local_kv_heads(self, ranks: int) -> int:
         return max(1, self.kv_heads // ranks)
+
+    def cache(self, ranks: int) -> KVSpec:
+        return KVSpec(self.local_kv_heads(ranks), self.head_size)
+
+    def activations(self, ranks: int) -> Activations:
+        q = self.heads // ranks * self.head_size
+        kv = self.local_kv_heads(ranks) * self.head_size
+        projected, rotated, attended = q + 2 * kv, q + kv, q
+        return Activations(
+            kept=projected + rotated + attended,
+            moved_forward=2 * rotated,
+            moved_backward=(3 if self.qk_norm else 2) * projected,
+        )
+
+    def projection_weights(self, width: int) -> int:
+        return 2 * width * (self.heads + self.kv_heads) * self.head_size
+
+    def token_flops(self, context: float) -> float:
+        return self._flops_per_key * min(context, self.window or context)
+
+    def sequence_flops(self, lengths: Sequence[int]) -> float:
+        pairs = sum(length**2 for length in lengths) / 2  # of a query and a key
+        if self.window:
+            pairs -= sum(max(0, length - self.window) ** 2 for length in lengths) / 2
+        return self._flops_per_key * pairs
+
+    @property
+    def _flops_per_key(self) -> int:
+        """A multiplication and an addition for each channel, in the score and again in the sum of values."""
+        return 4 * self.heads * self.head_size
+
+    def with_head_size(self, head_size: int) -> "AttentionConfig":
+        return replace(self, head_size=head_size)
 
 
 class QKNorm(nn.Module):
@@ -51,7 +96,7 @@ class QKNorm(nn.Module):
         return rotate_qkv(qkv, heads, *rotation, sum_gradients(self.weight, self.group), self.eps)
 
 
-class Attention(nn.Module):
+class Attention(Mixer):
     def __init__(self, config: AttentionConfig, width: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         group = mesh.tensor
@@ -70,7 +115,11 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.qk_norm = QKNorm(config.qk_norm, config.head_size, group)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, context: AttentionContext, adapters: Adapters) -> Tensor:
+    @property
+    def input_projection(self) -> Linear:
+        return self.qkv if self.fused else self.q
+
+    def forward(self, x: Tensor, rotation: Rotation | None, context: MixerContext, adapters: Adapters) -> Tensor:
         config = self.config
         qkv = self.qkv(x, adapters) if self.fused else torch.cat([self.q(x, adapters), self.kv(x, adapters)], 1)
         qkv = qkv.view(qkv.shape[0], self.heads + 2 * self.kv_heads, config.head_size)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vltrain.layers.attention import Attention, AttentionConfig
-from vltrain.layers.contexts import AttentionContext
+from vltrain.layers.contexts import MixerContext
 from vltrain.layers.linear import Adapters
+from vltrain.layers.mixer import Mixer, MixerConfig
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.layers.moe import MoE, MoEConfig, Routing
 from vltrain.layers.norm import Norm, NormConfig
-from vltrain.layers.rotary import Rotation
+from vltrain.layers.rotary import Rotary, Rotation
 from vltrain.ops.kernels import kernels_for, using
 from vltrain.ops.rowwise import add
 from vltrain.parallel.mesh import Mesh
@@ -23,27 +23,37 @@ from vltrain.parallel.sequence import TensorParallel
 
 @dataclass(frozen=True)
 class BlockConfig:
-    attention: AttentionConfig
+    mixer: MixerConfig
     mlp: MLPConfig | MoEConfig
     norm: NormConfig
+    rotary: Rotary | None = None  # the stack computes it once for all blocks that share it
     residual_scale: float = 1.0
 
 
 class Block(nn.Module):
     def __init__(self, config: BlockConfig, width: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.residual_scale = config.residual_scale
-        self.attention_norm = Norm(config.norm, width)
-        self.attention = Attention(config.attention, width, layer, mesh)
+        self.config, self.width, self.group = config, width, mesh.tensor
+        # Checkpoints name these two after the kind of mixer, as in `layers.0.attention.q.weight`.
+        self.add_module(f"{config.mixer.name}_norm", Norm(config.norm, width))
+        self.add_module(config.mixer.name, config.mixer.build(width, layer, mesh))
         self.mlp_norm = Norm(config.norm, width)
         self.mlp = MoE(config.mlp, width, mesh) if isinstance(config.mlp, MoEConfig) else MLP(config.mlp, width, mesh)
+
+    @property
+    def mixer(self) -> Mixer:
+        return getattr(self, self.config.mixer.name)
+
+    @property
+    def mixer_norm(self) -> Norm:
+        return getattr(self, f"{self.config.mixer.name}_norm")
 
     def forward(
         self,
         x: Tensor,
         parallelism: TensorParallel,
         rotation: Rotation | None,
-        context: AttentionContext,
+        context: MixerContext,
         adapters: Adapters = (),
         recompute: bool = False,
     ) -> tuple[Tensor, Routing | None]:
@@ -70,16 +80,17 @@ class Block(nn.Module):
         x: Tensor,
         parallelism: TensorParallel,
         rotation: Rotation | None,
-        context: AttentionContext,
+        context: MixerContext,
         adapters: Adapters,
         is_used: bool = True,
     ) -> tuple[Tensor, Routing | None]:
-        x, normed = self.attention_norm(x, parallelism.divided_over)
-        update = self.attention(parallelism.enter(normed), rotation, context, adapters)
-        x, normed = self.mlp_norm(x, parallelism.divided_over, parallelism.leave(update), self.residual_scale)
+        scale = self.config.residual_scale
+        x, normed = self.mixer_norm(x, parallelism.divided_over)
+        update = self.mixer(parallelism.enter(normed), rotation, context, adapters)
+        x, normed = self.mlp_norm(x, parallelism.divided_over, parallelism.leave(update), scale)
         update = self.mlp(parallelism.enter(normed), adapters, is_used)
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
-        return add(x, parallelism.leave(update), self.residual_scale), routing
+        return add(x, parallelism.leave(update), scale), routing
 
 
 class _RecomputeFirst(torch.autograd.Function):

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltrain.layers.kv_cache import KVCache
 from vltrain.ops.kernels import kernels_for
 from vltrain.ops.layouts import CuSeqlens, Pages, slots_of
 from vltrain.platform.chunks import fill_in_order
 from vltrain.platform.transfer import send
 
 
-class AttentionContext(Protocol):
+class MixerContext(Protocol):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
         """q: [T, H, D]; k, v: [T, KV, D]. Returns [T, H, D]."""
 
@@ -32,8 +33,8 @@ class PackedContext:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
         if not self._on_device:
             key_lengths = list(map(sum, zip_longest(self.lengths, self.starts, fillvalue=0)))
-            bounds = CuSeqlens.of(self.lengths, q.device), CuSeqlens.of(key_lengths, q.device)
-            self._on_device = send(self._key_rows(), q.device) if any(self.starts) else None, *bounds
+            cu_seqlens = CuSeqlens.of(self.lengths, q.device), CuSeqlens.of(key_lengths, q.device)
+            self._on_device = send(self._key_rows(), q.device) if any(self.starts) else None, *cu_seqlens
         key_rows, queries, keys = self._on_device
         if key_rows is not None:
             k, v = k.index_select(0, key_rows), v.index_select(0, key_rows)
@@ -48,7 +49,7 @@ class PackedContext:
 
 
 class Chunks(NamedTuple):
-    """Sequences with several new tokens each. They copy their keys out of the pool, which their work dwarfs."""
+    """Sequences with several new tokens each. They copy their keys out of the cache, which their work dwarfs."""
 
     queries: CuSeqlens
     keys: CuSeqlens
@@ -57,24 +58,22 @@ class Chunks(NamedTuple):
 
 @dataclass
 class PagedContext:
-    """The next tokens of sequences whose earlier keys and values are in `pool` [layers, 2, slots, KV, D]."""
+    """The next tokens of sequences whose earlier keys and values are in `cache`."""
 
-    pool: Tensor
+    cache: KVCache
     new_slots: Tensor  # [T]
     calls: Sequence[tuple[slice, Pages | Chunks]]  # runs of the batch's rows; `Pages` for a token of each sequence
-    first_layer: int = 0
 
     @staticmethod
     def of(
-        pool: Tensor,
+        cache: KVCache,
         pages: Sequence[Sequence[int]],
         page_size: int,
         starts: Sequence[int],
         lengths: Sequence[int],
-        first_layer: int = 0,
     ) -> "PagedContext":
-        """Sequence i has `lengths[i]` tokens in the batch, after `starts[i]` in the pool."""
-        device, stops = pool.device, [start + length for start, length in zip(starts, lengths, strict=True)]
+        """Sequence i has `lengths[i]` tokens in the batch, after `starts[i]` in the cache."""
+        device, stops = cache.device, [start + length for start, length in zip(starts, lengths, strict=True)]
 
         def slots(run: slice, firsts: Sequence[int]) -> Tensor:
             own = zip(pages[run], firsts, stops[run], strict=True)
@@ -89,25 +88,25 @@ class PagedContext:
         rows, calls, first = list(accumulate(lengths, initial=0)), [], 0
         for is_single, alike in groupby(length == 1 for length in lengths):
             sizes = stops[first : first + len(list(alike))]
-            # Shared prefixes can add up to many pools, so a call copies at most one.
-            for run in [slice(0, len(sizes))] if is_single else fill_in_order(sizes, pool.shape[2]):
+            # Shared prefixes can add up to many times the cache, so a call copies no more tokens than it holds.
+            for run in [slice(0, len(sizes))] if is_single else fill_in_order(sizes, cache.slots):
                 run = slice(first + run.start, first + run.stop)
                 calls.append((slice(rows[run.start], rows[run.stop]), call(run, is_single)))
             first += len(sizes)
-        return PagedContext(pool, slots(slice(None), starts), calls, first_layer)
+        return PagedContext(cache, slots(slice(None), starts), calls)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, layer: int, scale: float, window: int | None) -> Tensor:
-        kernels, (keys, values) = kernels_for(q), self.pool[layer - self.first_layer]
+        kernels = kernels_for(q)
+        keys, values = self.cache.keys_and_values(layer)
         kernels.write_kv(keys, values, k, v, self.new_slots)
         outputs = []
         for rows, call in self.calls:
             if isinstance(call, Pages):
                 outputs.append(kernels.decode_attention(q[rows], keys, values, call, scale, window))
                 continue
-            held = (
-                (k[rows], v[rows])
-                if call.slots is None
-                else (each.index_select(0, call.slots) for each in (keys, values))
-            )
+            if call.slots is None:
+                held = k[rows], v[rows]
+            else:
+                held = keys.index_select(0, call.slots), values.index_select(0, call.slots)
             outputs.append(kernels.attention(q[rows], *held, call.queries, call.keys, True, scale, window))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

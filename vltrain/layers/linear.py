@@ -27,7 +27,7 @@ Adapters = Sequence[tuple[slice, Mapping["Linear", "Linear"]]]
 class Linear(nn.Module):
     """One matmul for one or several named projections of the same input, with optional LoRA factors.
 
-    A row-parallel one gives this rank's part of a sum. The caller does the collectives, with `parallel.rows`.
+    A row-parallel one gives this rank's part of a sum. The caller does the collectives, with `parallel.sequence`.
     """
 
     bias: nn.Parameter | None

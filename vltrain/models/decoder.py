@@ -1,5 +1,6 @@
 """The language model of every family."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,12 +8,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from vltrain.layers.block import Block, BlockConfig
-from vltrain.layers.contexts import AttentionContext
+from vltrain.layers.contexts import MixerContext
 from vltrain.layers.embedding import Embedding
+from vltrain.layers.kv_cache import KVSpec
 from vltrain.layers.linear import Adapters
+from vltrain.layers.mixer import MixerConfig
 from vltrain.layers.moe import MoEConfig, Routing
 from vltrain.layers.norm import Norm
-from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Batch
 from vltrain.models.heads import LanguageHead, ScoreConfig, ScoreHead
 from vltrain.parallel.mesh import Mesh
@@ -25,7 +27,6 @@ class DecoderConfig:
     vocabulary: int
     width: int
     blocks: tuple[BlockConfig, ...]
-    rotary: Rotary
     max_length: int
     tied: bool
     embedding_scale: float = 1.0
@@ -36,6 +37,18 @@ class DecoderConfig:
     @property
     def sparse_layers(self) -> list[int]:
         return [index for index, block in enumerate(self.blocks) if isinstance(block.mlp, MoEConfig)]
+
+    @property
+    def mixers(self) -> Counter[MixerConfig]:
+        """Each distinct mixer, with the number of layers that have it."""
+        return Counter(block.mixer for block in self.blocks)
+
+    def tensor_parallel_sizes(self) -> set[int]:
+        """Those that suit every layer."""
+        return set.intersection(*(mixer.tensor_parallel_sizes() for mixer in self.mixers))
+
+    def splits_over(self, ranks: int) -> bool:
+        return ranks in self.tensor_parallel_sizes()
 
 
 class Decoded(NamedTuple):
@@ -55,6 +68,9 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(
             Block(block, config.width, index, mesh) for index, block in enumerate(config.blocks)
         )
+        # Layers that share a rotary table share its rotation, which a pass finds by place rather than by hashing.
+        self._rotaries = list(dict.fromkeys(block.rotary for block in config.blocks))
+        self._rotary_of = [self._rotaries.index(block.rotary) for block in config.blocks]
         self.norm = Norm(config.blocks[-1].norm, config.width)
         if config.score:
             self.score = ScoreHead(config.score, config.width)
@@ -63,11 +79,15 @@ class Decoder(nn.Module):
         if config.tied:
             self.head.weight = self.embedding.weight
 
+    def cache_specs(self) -> dict[int, KVSpec]:
+        """What this rank stores for each layer of its pipeline stage."""
+        return {index: self.config.blocks[index].mixer.cache(self.group.size) for index in self.stage}
+
     def forward(
         self,
         batch: Batch,
         features: Tensor | None,
-        context: AttentionContext,
+        context: MixerContext,
         recompute: int = 0,
         adapters: Adapters = (),
         entering: Tensor | None = None,
@@ -79,19 +99,20 @@ class Decoder(nn.Module):
         # With no rows to fill this still joins the tower to the graph, as ZeRO needs on a rank without images.
         slabs = () if features is None else features.index_select(0, batch.feature_rows).split(self.config.width, 1)
         x = self._embed(batch, slabs) if entering is None else entering
-        rotation = self.config.rotary.at(batch.positions)
+        rotations = [rotary.at(batch.positions) if rotary else None for rotary in self._rotaries]
         parallelism, routings = parallelism_for(x, self.group), {}
         x = parallelism.divide(x)
         for index in self.stage:
+            rotation = rotations[self._rotary_of[index]]
             x, routing = self.layers[index](x, parallelism, rotation, context, adapters, index < recompute)
             if routing is not None:
                 routings[index] = routing
             if index + 1 < len(slabs):
                 blank = x.new_zeros(len(batch.tokens), self.config.width)
                 x = x + parallelism.divide(blank.index_copy(0, batch.media_rows, slabs[index + 1]))
-        return Decoded(
-            self.norm.of(parallelism.join(x).index_select(0, batch.rows)) if self.is_last_stage else x, routings
-        )
+        if self.is_last_stage:
+            x = self.norm.of(parallelism.join(x).index_select(0, batch.rows))
+        return Decoded(x, routings)
 
     def _embed(self, batch: Batch, slabs: Sequence[Tensor]) -> Tensor:
         x = self.embedding(batch.tokens)

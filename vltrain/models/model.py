@@ -29,13 +29,12 @@ class ModelConfig:
     connector: MergerConfig | ResamplerConfig = MergerConfig()  # noqa: RUF009 (frozen)
 
     def check_tensor_parallel(self, ranks: int) -> None:
-        attention = self.decoder.blocks[0].attention
-        if not attention.splits_over(ranks):
-            possible = ", ".join(str(size) for size in range(1, attention.heads + 1) if attention.splits_over(size))
-            raise UserError(
-                f"a tensor-parallel size of {ranks} can't divide {attention.heads} attention heads with "
-                f"{attention.kv_heads} KV heads. Use one of: {possible}."
-            )
+        for mixer in self.decoder.mixers:
+            if ranks not in mixer.tensor_parallel_sizes():
+                possible = ", ".join(map(str, sorted(self.decoder.tensor_parallel_sizes())))
+                raise UserError(
+                    f"a tensor-parallel size of {ranks} can't divide {mixer.describe_heads()}. Use one of: {possible}."
+                )
 
     def check_pipeline_parallel(self, stages: int) -> None:
         if stages > (layers := len(self.decoder.blocks)):

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +44,15 @@ def activation(config: Any) -> str:
     return require("hidden_act", config.hidden_act, *ACTIVATIONS)
 
 
-def read_decoder(config: Any, *, tied: bool, qkv_bias: bool, output_bias: bool, qk_norm: bool = False) -> DecoderConfig:
+def read_decoder(
+    config: Any,
+    *,
+    tied: bool,
+    qkv_bias: bool,
+    output_bias: bool,
+    qk_norm: bool = False,
+    attention_scale: float | None = None,
+) -> DecoderConfig:
     """A dense decoder with one position axis. Families adjust the result."""
     require_off(config, "rope_interleaved", "qk_layer_norms")
     require("is_causal", getattr(config, "is_causal", True), True)
@@ -51,26 +61,32 @@ def read_decoder(config: Any, *, tied: bool, qkv_bias: bool, output_bias: bool, 
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     norm = NormConfig("rms", config.rms_norm_eps)
     mlp = MLPConfig(config.intermediate_size, activation(config), gated=True, bias=getattr(config, "mlp_bias", False))
-    blocks = tuple(
-        BlockConfig(
-            AttentionConfig(
-                config.num_attention_heads,
-                config.num_key_value_heads,
-                head_size,
-                qkv_bias,
-                output_bias,
-                qk_norm=norm if qk_norm else None,
-                window=window,
-            ),
-            mlp,
-            norm,
-        )
-        for window in _windows(config)
+    attention = AttentionConfig(
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        head_size,
+        qkv_bias,
+        output_bias,
+        qk_norm=norm if qk_norm else None,
+        scale=attention_scale,
     )
+    windows, rotary = _windows(config), _rotary(config, head_size)
+    blocks = tuple(BlockConfig(replace(attention, window=window), mlp, norm, rotary) for window in windows)
     rope, max_length = config.rope_parameters, config.max_position_embeddings
     if rope["rope_type"] == "yarn" and rope.get("factor"):
         max_length = max(max_length, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    return DecoderConfig(config.vocab_size, config.hidden_size, blocks, _rotary(config, head_size), max_length, tied)
+    return DecoderConfig(config.vocab_size, config.hidden_size, blocks, max_length, tied)
+
+
+def with_position_axes(decoder: DecoderConfig, axes_for: Callable[[int], tuple[int, ...]]) -> DecoderConfig:
+    """M-RoPE. Given the number of a head's frequencies, `axes_for` says which position axis turns each."""
+
+    def with_axes(block: BlockConfig) -> BlockConfig:
+        if not block.rotary:
+            return block
+        return replace(block, rotary=replace(block.rotary, axes=axes_for(len(block.rotary.frequencies))))
+
+    return replace(decoder, blocks=tuple(map(with_axes, decoder.blocks)))
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -13,7 +13,6 @@ from vltrain.layers.contexts import PackedContext
 from vltrain.layers.embedding import Embedding
 from vltrain.layers.linear import Linear
 from vltrain.layers.norm import Norm
-from vltrain.layers.rotary import Rotary
 from vltrain.models.batch import Grid
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.parallel.sequence import parallelism_for
@@ -39,7 +38,6 @@ class TowerConfig:
     patch_bias: bool
     merge: int  # patches arrive in squares of this side, so that a connector joins them by reshaping
     table: PositionTable | None = None
-    rotary: Rotary | None = None
     final_norm: bool = False
     window: int | None = None  # in patches
     unwindowed_layers: tuple[int, ...] = ()
@@ -56,7 +54,7 @@ class Tower(nn.Module):
     def __init__(self, config: TowerConfig, mesh: Mesh) -> None:
         super().__init__()
         self.config = config
-        if not config.block.attention.splits_over(mesh.tensor.size):
+        if mesh.tensor.size not in config.block.mixer.tensor_parallel_sizes():
             mesh = SINGLE  # every rank then holds the whole tower
         self.group = mesh.tensor
         self.patch = Linear(Split(math.prod(config.patch_shape)), Split(config.width), config.patch_bias)
@@ -83,7 +81,8 @@ class Tower(nn.Module):
                 positions[:, order],
                 PackedContext(lengths, causal=False),
             )
-        rotation = config.rotary.at(send(positions, device)) if config.rotary else None
+        rotary = config.block.rotary
+        rotation = rotary.at(send(positions, device)) if rotary else None
         parallelism, tapped = parallelism_for(x, self.group), []
         x = parallelism.divide(x)
         for index, block in enumerate(self.layers):

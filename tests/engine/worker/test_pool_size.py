@@ -56,7 +56,7 @@ def test_the_pool_leaves_that_room(tiny):
 
     with engine_with(64 << 20) as engine:
         rank = engine._service.ranks.first
-        assert 0 < rank.runner.pool.nbytes <= (64 << 20) - rank.worker.working_bytes
+        assert 0 < rank.runner.kv_cache.nbytes <= (64 << 20) - rank.worker.working_bytes
         assert engine.encode_image(noise(1, 1).resize((4000, 3000)))["image_embeds"].shape[0] <= 64
     with pytest.raises(UserError, match="largest pass needs"):
         engine_with(rank.worker.working_bytes)

@@ -21,7 +21,7 @@ def test_the_pool_takes_what_the_largest_pass_leaves_of_its_share(tiny):
     working, share = server.rank.working_bytes, 0.6 * card.capacity
     assert 0.9 * working < card.peak - idle <= working
     # Attention may copy one layer out of the pool, of the two that it holds.
-    assert idle + working + server.runner.pool.nbytes / 2 == pytest.approx(share, rel=0.01)
+    assert idle + working + server.runner.kv_cache.nbytes / 2 == pytest.approx(share, rel=0.01)
 
 
 def test_all_ranks_take_the_pool_of_the_fullest_card(tiny):

@@ -120,7 +120,7 @@ def test_an_overflow_is_heard_of_a_step_late_and_fails_only_its_cause(tiny):
         failing, spoiled = server.add(chat("Two"), logit_bias={7: 100}), server.add(chat("One"), **seeded)
         for _ in range(3):
             server.engine.step()
-        server.runner.pool.fill_(torch.nan)
+        server.runner.kv_cache.storage.fill_(torch.nan)
         server.answers([])
     assert [token for piece in spoiled for token in piece.token_ids] == expected.token_ids
     assert failing[0].token_ids == [7] and "not finite" in str(failing[1]) and len(failing) == 2

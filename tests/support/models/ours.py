@@ -63,7 +63,7 @@ class Ours:
         ends = np.cumsum([blocks_for(len(s)) for s in sequences])
         runner = Runner(self.model, self.cache)
         runner.make_pool(ends[-1])
-        runner.pool.fill_(torch.nan)
+        runner.kv_cache.storage.fill_(torch.nan)
         blocks = np.split(np.random.default_rng(0).permutation(ends[-1]), ends[:-1])
         cuts = [[*range(0, len(s) - decoded, chunk), *range(len(s) - decoded, len(s) + 1)] for s in sequences]
         logits = [[] for _ in sequences]

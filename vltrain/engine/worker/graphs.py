@@ -10,6 +10,7 @@ from torch import Tensor
 from vltrain.data.packing import Segment
 from vltrain.engine.core.block_pool import BLOCK_TOKENS, blocks_for
 from vltrain.layers.contexts import PagedContext
+from vltrain.layers.kv_cache import KVCache
 from vltrain.models.batch import Batch
 from vltrain.models.decoder import Decoder
 from vltrain.ops.kernels import Kernels
@@ -54,12 +55,13 @@ class Carried(NamedTuple):
 class DecodeGraphs:
     """A bucket is recorded when it first occurs. All of them read the same buffers, which each step refills."""
 
-    def __init__(self, pool: Tensor, max_length: int) -> None:
-        self._pool, self._recorder, self.replays = pool, Recorder(pool.device), 0
-        self._inputs = pool.new_zeros(_LENGTH + 1, LARGEST_BATCH, dtype=torch.int64)
-        pages = min(blocks_for(max_length), pool.shape[2] // BLOCK_TOKENS)
-        self._table = pool.new_zeros(LARGEST_BATCH, pages, dtype=torch.int32)
-        self._rows = torch.arange(LARGEST_BATCH, device=pool.device)
+    def __init__(self, cache: KVCache, max_length: int) -> None:
+        device = cache.device
+        self._cache, self._recorder, self.replays = cache, Recorder(device), 0
+        self._inputs = torch.zeros(_LENGTH + 1, LARGEST_BATCH, dtype=torch.int64, device=device)
+        pages = min(blocks_for(max_length), cache.slots // BLOCK_TOKENS)
+        self._table = torch.zeros(LARGEST_BATCH, pages, dtype=torch.int32, device=device)
+        self._rows = torch.arange(LARGEST_BATCH, device=device)
         self._recorded: dict[Decoder, dict[int, Recorded]] = {}
 
     @staticmethod
@@ -74,7 +76,7 @@ class DecodeGraphs:
         self, decoder: Decoder, segments: Sequence[Segment], blocks: Sequence[Sequence[int]], carried: Carried | None
     ) -> Tensor:
         """The final states [sequences, width], valid until the next call."""
-        count, bucket, device = len(segments), bucket_of(len(segments)), self._pool.device
+        count, bucket, device = len(segments), bucket_of(len(segments)), self._cache.device
         inputs = np.zeros((_LENGTH + 1, bucket), np.int64)
         inputs[_SLOT] = -1  # padding writes nothing, and has a length of 0
         for column, (segment, own) in enumerate(zip(segments, blocks, strict=True)):
@@ -98,5 +100,5 @@ class DecodeGraphs:
         inputs, rows = self._inputs[:, :bucket], self._rows[:bucket]
         batch = Batch(inputs[_TOKEN], inputs[_POSITIONS], (), (), rows, (), rows[:0], rows[:0])
         pages = Pages(self._table[:bucket], inputs[_LENGTH], BLOCK_TOKENS, ())
-        context = PagedContext(self._pool, inputs[_SLOT], [(slice(None), pages)])
+        context = PagedContext(self._cache, inputs[_SLOT], [(slice(None), pages)])
         return showing_overflow(decoder(batch, None, context).hidden)

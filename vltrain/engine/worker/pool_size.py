@@ -30,7 +30,8 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
             free - working_bytes - (0 if options.kv_cache_tokens else (1 - options.gpu_memory_utilization) * total)
         )
     # Attention copies one layer's keys and values out of the pool.
-    fitting = least_of_ranks(runner, allowance // (_token_bytes(runner, 1) * BLOCK_TOKENS))
+    token_bytes = runner.kv_cache.token_bytes + runner.kv_cache.largest_layer_token_bytes
+    fitting = least_of_ranks(runner, allowance // (token_bytes * BLOCK_TOKENS))
     if fitting < 1:
         raise UserError(
             f"no memory is left for the KV cache: {free >> 20} MB are free, and the largest pass needs "
@@ -46,23 +47,16 @@ def pool_blocks(runner: Runner, options: EngineOptions, working_bytes: int) -> i
     longest, config = blocks_for(options.max_length(runner.model.config)), runner.model.config.decoder
     useful = options.max_num_seqs * longest
     if runner.device.type == "cpu":  # the prefix cache would in time fill all that it is given
-        attention = config.blocks[0].attention
-        block_bytes = (
-            BLOCK_TOKENS * len(config.blocks) * 2 * attention.kv_heads * attention.head_size * runner.dtype.itemsize
-        )
+        on_all_ranks = sum(block.mixer.cache(ranks=1).elements for block in config.blocks)
+        block_bytes = BLOCK_TOKENS * on_all_ranks * runner.dtype.itemsize
         useful = min(useful, max(longest, _HOST_POOL_BYTES // block_bytes))
     return min(fitting, useful)
-
-
-def _token_bytes(runner: Runner, more_layers: int = 0) -> int:
-    layers, two, _, heads, size = runner.pool.shape
-    return (layers + more_layers) * two * heads * size * runner.dtype.itemsize
 
 
 def working_bytes(runner: Runner, options: EngineOptions, image: Arrangement | None) -> int:
     """What the largest image and the largest step need, beyond the weights and the pool."""
     config, stages = runner.model.config, options.pipeline_parallel_size
-    longest = max(1, least_of_ranks(runner, memory(runner.device)[0] // _token_bytes(runner)))
+    longest = max(1, least_of_ranks(runner, memory(runner.device)[0] // runner.kv_cache.token_bytes))
     context = min(options.max_length(config), options.kv_cache_tokens or longest, longest)
     rows = min(options.max_num_batched_tokens, MAX_SCORED_TOKENS + options.max_num_seqs)
     in_transit = (
@@ -95,7 +89,7 @@ def packed_capacity(runner: Runner, options: EngineOptions, wanted: int) -> int:
     free, tokens = memory(runner.device)[0], wanted
     # A host gives a pool its pages only as they are used.
     room = least_of_ranks(
-        runner, 0.9 * (free / options.ranks - runner.pool.nbytes if runner.device.type == "cpu" else free)
+        runner, 0.9 * (free / options.ranks - runner.kv_cache.nbytes if runner.device.type == "cpu" else free)
     )
     features = runner.model.config.feature_width * runner.dtype.itemsize * 2
     while tokens > 1 and (needed := dry_run(runner, run) + tokens * features) > room:

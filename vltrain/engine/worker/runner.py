@@ -1,4 +1,4 @@
-"""One rank's share of the model, its adapters and its KV pool."""
+"""One rank's share of the model, its adapters and its KV cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,8 @@ from vltrain.checkpoint.folder import Files
 from vltrain.data.packing import Segment, pack
 from vltrain.engine.core.block_pool import BLOCK_TOKENS
 from vltrain.engine.worker.graphs import Carried, DecodeGraphs, showing_overflow
-from vltrain.layers.contexts import AttentionContext, PackedContext, PagedContext
+from vltrain.layers.contexts import MixerContext, PackedContext, PagedContext
+from vltrain.layers.kv_cache import KVCache
 from vltrain.layers.linear import Adapters, Linear
 from vltrain.layers.moe import Routing
 from vltrain.models.batch import Batch, Media
@@ -24,7 +25,6 @@ from vltrain.models.model import Model
 from vltrain.ops.kernels import Kernels, kernels_for, using
 from vltrain.parallel.collectives import broadcast
 from vltrain.parallel.relay import Relay
-from vltrain.platform.host import on_huge_pages
 from vltrain.platform.transfer import send
 
 
@@ -88,15 +88,13 @@ class Runner:
         self.make_pool(0)
 
     def make_pool(self, blocks: int) -> None:
-        attention = self.model.config.decoder.blocks[0].attention
-        token_shape = (attention.local_kv_heads(self.model.mesh.tensor.size), attention.head_size)
-        shape = (len(self.model.decoder.stage), 2, blocks * BLOCK_TOKENS, *token_shape)
-        self.blocks, self.pool = blocks, on_huge_pages(self._empty(*shape))
+        self.blocks = blocks
+        self.kv_cache = KVCache(self.model.decoder.cache_specs(), blocks * BLOCK_TOKENS, self.dtype, self.device)
         self.graphs: DecodeGraphs | None = None
 
     def replay_decoding(self, max_length: int) -> None:
         """From now on, in this pool. The ranks must all do so, or none."""
-        self.graphs = DecodeGraphs(self.pool, max_length)
+        self.graphs = DecodeGraphs(self.kv_cache, max_length)
 
     def add_adapter(self, number: int, view: Model) -> None:
         self._encoders[number] = MediaEncoder(view, FeatureCache(0))
@@ -179,11 +177,10 @@ class Runner:
             self._relay.send_on(features)
         return features
 
-    def _context(self, work: Work, batch: Batch) -> AttentionContext:
+    def _context(self, work: Work, batch: Batch) -> MixerContext:
         if work.wanted != "logits":
             return PackedContext(batch.lengths, batch.starts)
-        first_layer = self.model.decoder.stage.start
-        return PagedContext.of(self.pool, work.blocks, BLOCK_TOKENS, batch.starts, batch.lengths, first_layer)
+        return PagedContext.of(self.kv_cache, work.blocks, BLOCK_TOKENS, batch.starts, batch.lengths)
 
     def _adapters(self, numbers: Sequence[int], batch: Batch) -> Adapters:
         runs, start = [], 0

@@ -4,25 +4,27 @@ from dataclasses import replace
 from typing import Any
 
 from vltrain.layers.moe import MoEConfig
-from vltrain.models.families.llama import decoder_names, read_llama
+from vltrain.models.families.llama import decoder_names
 from vltrain.models.family import Family, Names, nest
 from vltrain.models.model import ModelConfig
-from vltrain.models.reading import activation, with_defaults
+from vltrain.models.reading import activation, read_decoder, with_defaults
 
 
 def _read(raw: dict[str, Any]) -> ModelConfig:
     config = with_defaults(raw)
-    dense = read_llama(config, config.tie_word_embeddings)
+    tied, bias = config.tie_word_embeddings, config.attention_bias
+    dense = read_decoder(
+        config, tied=tied, qkv_bias=bias, output_bias=bias, attention_scale=config.attention_multiplier
+    )
     # Its softmax over the top k equals a softmax over all experts, renormalised.
     experts = MoEConfig(
         config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, activation(config), True
     )
-    attention = replace(dense.blocks[0].attention, scale=config.attention_multiplier)
-    block = replace(dense.blocks[0], attention=attention, mlp=experts, residual_scale=config.residual_multiplier)
+    blocks = tuple(replace(block, mlp=experts, residual_scale=config.residual_multiplier) for block in dense.blocks)
     return ModelConfig(
         replace(
             dense,
-            blocks=(block,) * len(dense.blocks),
+            blocks=blocks,
             embedding_scale=config.embedding_multiplier,
             logit_scale=1 / config.logits_scaling,
             balancing_weight=config.router_aux_loss_coef,

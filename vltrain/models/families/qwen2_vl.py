@@ -1,6 +1,5 @@
 """Qwen2-VL: a rotary tower at native resolution, a patch merger, and a Qwen2 decoder with three position axes."""
 
-from dataclasses import replace
 from typing import Any
 
 from vltrain.errors import UserError
@@ -15,7 +14,7 @@ from vltrain.models.families.llama import decoder_names
 from vltrain.models.families.qwen2 import read_qwen2
 from vltrain.models.family import Family, Names, nest
 from vltrain.models.model import ModelConfig
-from vltrain.models.reading import activation, require, with_defaults
+from vltrain.models.reading import activation, require, with_defaults, with_position_axes
 from vltrain.models.tower import TowerConfig
 
 LAYER_NORM = NormConfig("layer", 1e-6)
@@ -48,14 +47,14 @@ def read_tower(vision: Any, width: int, mlp: MLPConfig, norm: NormConfig) -> Tow
     require("in_channels", vision.in_channels, 3)
     heads, head_size = vision.num_heads, width // vision.num_heads
     frequencies = tuple(base_frequencies(rope.get("rope_theta", 10000.0), head_size // 2).tolist())
+    rotary = Rotary(frequencies * 2, (0,) * len(frequencies) + (1,) * len(frequencies))
     return TowerConfig(
         width=width,
         depth=vision.depth,
-        block=BlockConfig(AttentionConfig(heads, heads, head_size, qkv_bias=True, output_bias=True), mlp, norm),
+        block=BlockConfig(AttentionConfig(heads, heads, head_size, qkv_bias=True, output_bias=True), mlp, norm, rotary),
         patch_shape=(3, vision.temporal_patch_size, vision.patch_size, vision.patch_size),
         patch_bias=False,
         merge=vision.spatial_merge_size,
-        rotary=Rotary(frequencies * 2, (0,) * len(frequencies) + (1,) * len(frequencies)),
     )
 
 
@@ -63,11 +62,14 @@ def read_text(config: Any) -> DecoderConfig:
     """Time, row and column each turn one section of the frequencies."""
     decoder, rope = read_qwen2(config.text_config, config.tie_word_embeddings), config.text_config.rope_parameters
     require("mrope_interleaved", rope.get("mrope_interleaved"), False, None)
-    sections, pairs = rope.get("mrope_section", [16, 24, 24]), len(decoder.rotary.frequencies)
-    if len(sections) != 3 or sum(sections) != pairs:
-        raise UserError(f"mrope_section = {sections} must be three numbers that add up to half a head, {pairs}.")
-    axes = tuple(axis for axis, size in enumerate(sections) for _ in range(size))
-    return replace(decoder, rotary=replace(decoder.rotary, axes=axes))
+    sections = rope.get("mrope_section", [16, 24, 24])
+
+    def axes_for(pairs: int) -> tuple[int, ...]:
+        if len(sections) != 3 or sum(sections) != pairs:
+            raise UserError(f"mrope_section = {sections} must be three numbers that add up to half a head, {pairs}.")
+        return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+
+    return with_position_axes(decoder, axes_for)
 
 
 def _read(raw: dict[str, Any]) -> ModelConfig:

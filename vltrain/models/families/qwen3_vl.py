@@ -14,7 +14,7 @@ from vltrain.models.families.qwen2_vl import LAYER_NORM, read_tower, tower_names
 from vltrain.models.families.qwen3 import read_qwen3
 from vltrain.models.family import Family, Names, nest
 from vltrain.models.model import ModelConfig
-from vltrain.models.reading import activation, require, with_defaults
+from vltrain.models.reading import activation, require, with_defaults, with_position_axes
 from vltrain.models.tower import PositionTable
 
 
@@ -48,10 +48,13 @@ def read_qwen3_vl(config: Any) -> ModelConfig:
     )
     decoder = read_qwen3(config.text_config, config.tie_word_embeddings)
     require("mrope_interleaved", rope.get("mrope_interleaved"), True, None)
-    # The axes take turns until row and column have had their sections; time takes the rest.
     sections = rope.get("mrope_section", [24, 20, 20])
-    axes = tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(len(decoder.rotary.axes)))
-    return ModelConfig(replace(decoder, rotary=replace(decoder.rotary, axes=axes)), tower, MergerConfig(LAYER_NORM))
+
+    def axes_for(pairs: int) -> tuple[int, ...]:
+        """The axes take turns until row and column have had their sections; time takes the rest."""
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
+
+    return ModelConfig(with_position_axes(decoder, axes_for), tower, MergerConfig(LAYER_NORM))
 
 
 QWEN3_VL = Family(lambda raw: read_qwen3_vl(with_defaults(raw)), (names(),), "qwen3_vl")

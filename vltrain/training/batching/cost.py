@@ -39,11 +39,9 @@ def model_flops(config: ModelConfig, recipe: Recipe, lengths: Sequence[int], tar
     passes = max(1 + has_backward, _PASSES[tune.language]) + has_reference
     weights = sum(lengths) * sum(_weights_passed(block, decoder.width) for block in decoder.blocks)
     weights += 0 if recipe.scores else targets * decoder.vocabulary * decoder.width
-    attentions = [block.attention for block in decoder.blocks]
-    pairs = {window: _attended_pairs(lengths, window) for window in {each.window for each in attentions}}
-    scores = sum(2 * each.heads * each.head_size * pairs[each.window] for each in attentions)
+    mixing = sum(layers * mixer.sequence_flops(lengths) for mixer, layers in decoder.mixers.items())
     seen = patches * tower.depth * _weights_passed(tower.block, tower.width) if tower else 0
-    return 2 * (weights * passes + scores * (1 + 2 * has_backward + has_reference) + seen * _PASSES[tune.vision])
+    return 2 * (weights * passes + seen * _PASSES[tune.vision]) + mixing * (1 + 2 * has_backward + has_reference)
 
 
 def runs_reference(recipe: Recipe) -> bool:
@@ -51,15 +49,10 @@ def runs_reference(recipe: Recipe) -> bool:
     return recipe.task_class.has_reference and "full" not in recipe.tune.trained().values()
 
 
-def _attended_pairs(lengths: Sequence[int], window: int | None = None) -> float:
-    """Of a query and a key, under a causal mask."""
-    return sum(length**2 - max(0, length - (window or length)) ** 2 for length in lengths) / 2
-
-
 def _weights_passed(block: BlockConfig, width: int) -> int:
     def columns(mlp: MLPConfig | None) -> int:
         return mlp.inner * (2 + mlp.gated) if mlp else 0
 
-    attention, mlp = block.attention, block.mlp
+    mlp = block.mlp
     inner = columns(mlp) if isinstance(mlp, MLPConfig) else 3 * mlp.top_k * mlp.inner + columns(mlp.shared)
-    return width * (2 * (attention.heads + attention.kv_heads) * attention.head_size + inner)
+    return block.mixer.projection_weights(width) + width * inner

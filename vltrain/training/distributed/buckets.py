@@ -26,5 +26,5 @@ class Buckets:
     @staticmethod
     def of(skeleton: Model) -> "Buckets":
         trained = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.requires_grad)
-        layer = sum(parameter.numel() for parameter in skeleton.decoder.layers[0].parameters())
+        layer = max(sum(parameter.numel() for parameter in block.parameters()) for block in skeleton.decoder.layers)
         return Buckets(min(trained, 2 * layer, 50_000_000), layer, 32 * skeleton.config.decoder.width, 100_000_000)

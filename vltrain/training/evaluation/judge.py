@@ -51,7 +51,7 @@ class Judge:
     def __init__(self, model: str, world: World, max_tokens: int) -> None:
         folder, self._device, self._max_tokens = open_judge(model), world.device, max_tokens
         peers = world.mesh.tensor
-        is_divided = folder.config.decoder.blocks[0].attention.splits_over(peers.size)
+        is_divided = folder.config.decoder.splits_over(peers.size)
         self._weights, self._pipeline = Weights(folder, Mesh(peers) if is_divided else Mesh()), Pipeline(folder)
         self._dtype = DTYPES[choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device).name]
         self.bytes = self._dtype.itemsize * sum(each.numel() for each in self._weights.skeleton.parameters())

@@ -39,7 +39,7 @@ class TinyModelFolder(ModelFolder):
 def _shrink(config: ModelConfig) -> ModelConfig:
     kinds = list(dict.fromkeys(config.decoder.blocks))  # dense or sparse, with a window or without
     blocks = tuple(map(_shrink_block, kinds * 2 if len(kinds) == 1 else kinds))
-    decoder = replace(config.decoder, width=_WIDTH, blocks=blocks, rotary=_shrink_rotary(config.decoder.rotary))
+    decoder = replace(config.decoder, width=_WIDTH, blocks=blocks)
     if not (tower := config.tower):
         return ModelConfig(decoder)
     tower = replace(
@@ -47,7 +47,6 @@ def _shrink(config: ModelConfig) -> ModelConfig:
         width=_TOWER_WIDTH,
         depth=2,
         block=_shrink_block(tower.block),
-        rotary=tower.rotary and _shrink_rotary(tower.rotary),
         unwindowed_layers=(1,) if tower.unwindowed_layers else (),
         taps=(0,) if tower.taps else (),
     )
@@ -63,7 +62,8 @@ def _shrink_block(block: BlockConfig) -> BlockConfig:
     mlp = replace(block.mlp, inner=_INNER)
     if not isinstance(mlp, MLPConfig) and mlp.shared:
         mlp = replace(mlp, shared=replace(mlp.shared, inner=_INNER))
-    return replace(block, attention=replace(block.attention, head_size=_HEAD_SIZE), mlp=mlp)
+    rotary = _shrink_rotary(block.rotary) if block.rotary else None
+    return replace(block, mixer=block.mixer.with_head_size(_HEAD_SIZE), mlp=mlp, rotary=rotary)
 
 
 def _shrink_rotary(rotary: Rotary) -> Rotary:

@@ -52,5 +52,5 @@ def _divisions(execution: ExecutionPlan) -> Iterator[ExecutionPlan]:
     spread = 0 if execution.folder.quantisation else config.experts
     for tensor, expert in product(range(1, _MOST_RANKS_ON_A_HOST + 1), range(1, max(1, spread) + 1)):
         is_even = execution.ranks % (tensor * expert) == 0 and config.experts % expert == 0
-        if is_even and config.decoder.blocks[0].attention.splits_over(tensor) and not spans_hosts(execution, tensor):
+        if is_even and config.decoder.splits_over(tensor) and not spans_hosts(execution, tensor):
             yield execution.changed(parallel={"tensor": tensor, "expert": expert})

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from torch import nn
 
-from vltrain.layers.block import Block
+from vltrain.layers.block import Block, BlockConfig
 from vltrain.layers.linear import Linear
 from vltrain.layers.mlp import MLP
 from vltrain.layers.moe import MoE
@@ -38,12 +38,9 @@ def _mlp_columns(mlp: MLP) -> tuple[int, int]:
 
 
 def _layer(block: Block, size: int, is_gpu: bool) -> Layer:
-    attention, mlp = block.attention, block.mlp
-    width, head = len(block.attention_norm.weight), attention.config.head_size
-    q, kv = attention.heads * head, attention.kv_heads * head
-    inputs = width / attention.group.size
-    kept = 2 * inputs + _kept_input(attention.qkv if attention.fused else attention.q)
-    kept += (q + 2 * kv) + (q + kv) + q  # the projections, q and k once turned, and the output
+    mlp, width, ranks = block.mlp, block.width, block.group.size
+    inputs = width / ranks  # of each norm, whose rows sequence parallelism divides
+    kept = 2 * inputs + _kept_input(block.mixer.input_projection) + block.config.mixer.activations(ranks).kept
     if isinstance(mlp, MoE):
         rows, inner = mlp.config.top_k, mlp.expert_down.inputs.local
         shared, shared_inner = _mlp_columns(mlp.shared) if mlp.config.shared else (0, 0)
@@ -64,12 +61,13 @@ def _layer(block: Block, size: int, is_gpu: bool) -> Layer:
 
 def layers_of(blocks: nn.ModuleList, size: int, is_gpu: bool) -> list[Layer]:
     """`size` is the bytes of an element. Layers that are alike are one object."""
-    distinct: dict[object, Layer] = {}
-    kinds = [(block.attention.config, block.mlp.config) for block in cast(Sequence[Block], blocks)]
-    for kind, block in zip(kinds, blocks, strict=True):
-        if kind not in distinct:
-            distinct[kind] = _layer(cast(Block, block), size, is_gpu)
-    return [distinct[kind] for kind in kinds]
+    distinct: dict[BlockConfig, Layer] = {}
+    layers = []
+    for block in cast(Sequence[Block], blocks):
+        if block.config not in distinct:
+            distinct[block.config] = _layer(block, size, is_gpu)
+        layers.append(distinct[block.config])
+    return layers
 
 
 def stack_bytes(layers: Sequence[Layer], tokens: float, recomputed: int, has_backward: bool = True) -> Stack:

@@ -121,12 +121,11 @@ class _Stack(NamedTuple):
         return totals
 
     def _device(self, block: Block, linears: Sequence[Linear]) -> Passes:
-        attention, mlp, rates = block.attention, block.mlp, self.rates
-        config, width = attention.config, len(block.attention_norm.weight)
-        q, kv = attention.heads * config.head_size, attention.kv_heads * config.head_size
+        mixer, mlp, rates = block.config.mixer, block.mlp, self.rates
+        width, ranks = block.width, block.group.size
         # The elements that the kernels between the matmuls read and write, for each token.
-        residual, qkv = width / attention.group.size, q + 2 * kv
-        forward, backward = 9 * residual + 2 * (q + kv), 8 * residual + (2 + bool(config.qk_norm)) * qkv
+        residual, in_mixer = width / ranks, mixer.activations(ranks)
+        forward, backward = 9 * residual + in_mixer.moved_forward, 8 * residual + in_mixer.moved_backward
         top_k, dense = (mlp.config.top_k, getattr(mlp, "shared", None)) if isinstance(mlp, MoE) else (0, mlp)
         last, summed = mlp.expert_down if isinstance(mlp, MoE) else mlp.down, (1 + top_k) * width * bool(top_k)
         if isinstance(mlp, MoE):
@@ -139,12 +138,12 @@ class _Stack(NamedTuple):
             inner, gated = dense.down.inputs.local, dense.config.gated
             forward, backward = forward + (2 + gated) * inner, backward + (3 + 2 * gated) * inner
         per_element = self.tokens * self.execution.dtype.itemsize / rates.memory
-        attending = 4 * self.tokens * min(self.keys, config.window or self.keys) * q / rates.attention
+        mixing = self.tokens * mixer.token_flops(self.keys) / ranks / rates.attention
         products = {each: self._linear(each, top_k, each is last) for each in linears}
         starting = (6 + 4 * bool(top_k)) * PER_KERNEL
         return Passes(
-            starting + forward * per_element + attending + sum(each.forward for each in products.values()),
-            starting + backward * per_element + 2.5 * attending + sum(each.backward for each in products.values()),
+            starting + forward * per_element + mixing + sum(each.forward for each in products.values()),
+            starting + backward * per_element + 2.5 * mixing + sum(each.backward for each in products.values()),
             products[last].skipped + summed * per_element,
         )
 
@@ -176,8 +175,8 @@ class _Stack(NamedTuple):
 
     def _collectives(self, block: Block, linears: Sequence[Linear]) -> Passes:
         forward = backward = 0
-        if block.attention.group.size > 1:  # a parameter that every rank holds whole also sums its gradient
-            whole = sum(bool(each.lora) for each in linears) + 2 * block.attention_norm.weight.requires_grad
+        if block.group.size > 1:  # a parameter that every rank holds whole also sums its gradient
+            whole = sum(bool(each.lora) for each in linears) + 2 * block.mixer_norm.weight.requires_grad
             forward, backward = 4, 4 + whole
         if isinstance(block.mlp, MoE) and block.mlp.experts.group.size > 1:
             forward, backward = forward + 4, backward + 3
