@@ -18,7 +18,7 @@ def test_the_pool_takes_what_the_largest_pass_leaves_of_its_share(tiny):
         idle = card.peak = card.allocated
         largest = [(chat([noise(64, 64, seed)]), {"max_tokens": 2, "prompt_logprobs": 1}) for seed in range(2)]
         server.answers(largest)
-    working, share = server.rank.working_bytes, 0.6 * card.capacity
+    working, share = server.rank.worker.working_bytes, 0.6 * card.capacity
     assert 0.9 * working < card.peak - idle <= working
     # Attention may copy one layer out of the pool, of the two that it holds.
     assert idle + working + server.runner.kv_cache.nbytes / 2 == pytest.approx(share, rel=0.01)
