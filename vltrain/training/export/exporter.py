@@ -24,7 +24,7 @@ from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.export.model_card import write_adapter_card, write_export_card
 from vltrain.training.export.replacing import writing_folder
-from vltrain.training.export.self_check import Comparison, Trial, failure
+from vltrain.training.export.self_check import Comparison, SelfCheck, failure
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.run.identity import model_sources, source_changes
@@ -86,26 +86,28 @@ class Exporter:
 
         def compare(folder: Path) -> Comparison | None:
             probes, models = self.manifest.progress.probes, (self._read_base, partial(self._read, dtype=chosen))
-            trial = Trial(probes, self.recipe, self.origin.dtype, self.skeleton, *models, device, kernels)
-            return trial.compare(folder) if check and probes else None
+            self_check = SelfCheck(probes, self.recipe, self.origin.dtype, self.skeleton, *models, device, kernels)
+            return self_check.compare(folder) if check and probes else None
 
         with writing_folder(target, replace, self._is_stray_copy) as new:
             self._write_plain(plain := new.with_name("plain") if quantize else new, chosen)
-            proof = compare(plain)
-            if not asked and chosen != torch.float32 and proof and proof.is_close and proof.loses_update:
-                logger.warning("%s. It is written in float32 instead.", _loss(proof, self.origin.dtype).capitalize())
+            comparison = compare(plain)
+            may_widen = not asked and chosen != torch.float32
+            if may_widen and comparison and comparison.is_close and comparison.loses_update:
+                fault = _lost_update(comparison, self.origin.dtype)
+                logger.warning("%s. It is written in float32 instead.", fault.capitalize())
                 shutil.rmtree(plain)
                 self._write_plain(plain, chosen := torch.float32)
-                proof = compare(plain)
-            if proof:
-                _require(proof, chosen)
-                logger.info("%s", proof)
+                comparison = compare(plain)
+            if comparison:
+                _require(comparison, chosen)
+                logger.info("%s", comparison)
             elif check:
                 logger.warning("The export is not compared with the trainer: the checkpoint has no record to try.")
-            findings = [str(proof or "The export was not compared with the trainer.")]
+            findings = [str(comparison or "The export was not compared with the trainer.")]
             if quantize:
                 write_quantised(new, ModelFolder(plain), quantize, chosen)
-                findings.append(_quantisation_finding(quantize, compare(new) if proof else None))
+                findings.append(_quantisation_finding(quantize, compare(new) if comparison else None))
             write_export_card(new, self.manifest, self.base, findings)
 
     def _write_plain(self, folder: Path, dtype: torch.dtype) -> None:
@@ -125,29 +127,34 @@ class Exporter:
         return filecmp.cmp(path, original, shallow=False)
 
 
-def _loss(proof: Comparison, stored: str) -> str:
-    assert proof.update
-    return f"in {stored} the export keeps {proof.update.kept:.0%} of what training changed"
+def _lost_update(comparison: Comparison, stored: str) -> str:
+    assert comparison.update
+    return f"in {stored} the export keeps {comparison.update.kept:.0%} of what training changed"
 
 
-def _require(proof: Comparison, dtype: torch.dtype) -> None:
-    if not proof.is_close:
-        fault = f"its outputs differ from the trainer's by {proof.error:.2g}, and the limit is {proof.tolerance:g}"
+def _require(comparison: Comparison, dtype: torch.dtype) -> None:
+    if not comparison.is_close:
+        error, tolerance = comparison.error, comparison.tolerance
+        fault = f"its outputs differ from the trainer's by {error:.2g}, and the limit is {tolerance:g}"
         raise failure(fault, "Try vltrain export with --dtype float32")
-    if proof.loses_update:
-        raise failure(_loss(proof, dtype_name(dtype)), "Serve the adapter, or try vltrain export with --dtype float32")
+    if comparison.loses_update:
+        raise failure(
+            _lost_update(comparison, dtype_name(dtype)), "Serve the adapter, or try vltrain export with --dtype float32"
+        )
 
 
-def _quantisation_finding(scheme: str, proof: Comparison | None) -> str:
-    if not proof:
+def _quantisation_finding(scheme: str, comparison: Comparison | None) -> str:
+    if not comparison:
         return f"It was then rounded to {scheme}."
-    if proof.loses_update:
-        raise failure(_loss(proof, scheme), "Use another scheme, or serve the adapter on the quantised base")
+    if comparison.loses_update:
+        raise failure(
+            _lost_update(comparison, scheme), "Use another scheme, or serve the adapter on the quantised base"
+        )
     finding = (
-        f"It was then rounded to {scheme}, after which its outputs differ from the trainer's by {proof.error:.1e}."
+        f"It was then rounded to {scheme}, after which its outputs differ from the trainer's by {comparison.error:.1e}."
     )
-    finding += f" {proof.update}" if proof.update else ""
-    if proof.update and proof.update.is_drowned:
+    finding += f" {comparison.update}" if comparison.update else ""
+    if comparison.update and comparison.update.is_drowned:
         finding += " So its answers may differ from the trainer's by more than the base model's do."
     logger.info("%s", finding)
     return finding

@@ -96,7 +96,7 @@ class Comparison(NamedTuple):
         )
 
 
-class Trial:
+class SelfCheck:
     """A checkpoint's probes, and the models that an export is held to."""
 
     def __init__(
