@@ -19,6 +19,7 @@ from vltrain.cli.options import (
     reading_of,
 )
 from vltrain.errors import UserError, command_line
+from vltrain.training.tasks import TaskName
 
 
 def evaluate(
@@ -46,6 +47,10 @@ def evaluate(
     kernels: Kernels = "auto",
     max_image_tokens: MaxImageTokens = None,
     system: System = None,
+    task: Annotated[
+        TaskName | None,
+        typer.Option(help="Whose loss. Default: as the model's head or the records suggest."),
+    ] = None,
 ) -> None:
     """Measure any model as the trainer does. Prints one JSON object."""
     with command_line():
@@ -65,8 +70,5 @@ def evaluate(
         names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
         reading, run = reading_of(columns, question, boxes, system), RunSettings.of(ModelFolder(model))
         files = find_files(records, "validation", reading, split, run=run)
-        print(
-            json.dumps(
-                evaluate_model(model, files, options, {**settings, "metrics": names}, max_records, output), indent=1
-            )
-        )
+        results = evaluate_model(model, files, options, {**settings, "metrics": names}, max_records, output, task)
+        print(json.dumps(results, indent=1))

@@ -55,7 +55,7 @@ class Pipeline:
         text = self.format.render(conversation, [layout.text for layout in layouts], framing)
         if framing.tools or framing.variables or any(turn.fields for turn in conversation):
             self._check_characters(limit, len(self.format.tokenizer.alias_pattern.sub("", text)))
-        if not len(encoded := self._encode(text, [], layouts)):
+        if not len(encoded := self.encode_sealed(text, [], layouts)):
             raise UserError("the conversation is rendered as no text at all. Give it some.")
         return encoded
 
@@ -66,7 +66,7 @@ class Pipeline:
         """The whole conversation, with its answers marked for training. Reads only the media's headers."""
         layouts = self.processor.layouts(sources(conversation))
         text, answers = self.format.render_with_answers(conversation, [layout.text for layout in layouts])
-        return self._encode(text, answers, layouts)
+        return self.encode_sealed(text, answers, layouts)
 
     def encode_whole(self, conversation: Conversation, limit: int | None = None) -> Encoded:
         """As it is rendered, with no generation prompt: what a score or an embedding is taken from."""
@@ -125,7 +125,8 @@ class Pipeline:
         config = {key: value for key, value in self.folder.generation_config.items() if key != "_from_model_config"}
         return {**config, "eos_token_id": self.format.stop_ids}
 
-    def _encode(self, text: str, answers: Sequence[tuple[int, int]], layouts: Sequence[MediaLayout]) -> Encoded:
+    def encode_sealed(self, text: str, answers: Sequence[tuple[int, int]], layouts: Sequence[MediaLayout]) -> Encoded:
+        """Sealed text (see `MarkedTokenizer`) with its media written out. `answers` are the characters to train."""
         tokenized = self.format.tokenizer.encode(text)
         if (largest := tokenized.ids.max(initial=0)) >= self.folder.config.decoder.vocabulary:
             raise UserError(

@@ -74,7 +74,7 @@ class Record:
                 f'the record has no "messages" and no question; its fields are {names[:200] or "none"}'
                 f". Name its columns under data.columns, or write it as {shapes.PLAIN}."
             )
-        return self._turns(messages, processor)
+        return self.turns(messages, processor)
 
     @property
     def has_boxes(self) -> bool:
@@ -93,7 +93,7 @@ class Record:
             )
         )
         alike = len(list(takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False))))
-        first, second = self._turns(chosen, processor), self._turns(rejected, processor, "rejected_")
+        first, second = self.turns(chosen, processor), self.turns(rejected, processor, "rejected_")
         first, second = (
             [*(replace(each, trained=False) for each in own[:alike]), *own[alike:]] for own in (first, second)
         )
@@ -120,7 +120,8 @@ class Record:
             raise UserError(f"the label {label} may be one number or two classes. Write it with a point, or as a list.")
         return label
 
-    def _turns(self, messages: list[shapes.Message], processor: Processor | None, side: str = "") -> list[Turn]:
+    def turns(self, messages: list[shapes.Message], processor: Processor | None, side: str = "") -> list[Turn]:
+        """These messages with the record's media, system prompt, tools and boxes."""
         fields, attached = self.fields, {}
         if fields.get("audio") or fields.get("audios"):
             raise UserError("the record has audio, which no supported model takes. Give its transcript.")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from vltrain.engine.worker.rank import serving_dtype
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
+from vltrain.models.heads import ScoreConfig
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, claim_device, dtype_name
@@ -31,9 +33,12 @@ from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.evaluation.settings import check_metrics
 from vltrain.training.recipe.file import Origins
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tasks import DEFAULT_TASK, make_task, task_for_head
+from vltrain.training.tasks import DEFAULT_TASK, make_task, task_for_head, task_for_records, task_named
+from vltrain.training.tasks.base import Task
 
 logger = logging.getLogger(__name__)
+
+_LOOKED_AT = 20
 
 
 def evaluate_model(
@@ -43,12 +48,15 @@ def evaluate_model(
     settings: dict[str, Any],
     max_records: int | None = None,
     output: Path | None = None,
+    task: str | None = None,
 ) -> dict[str, Any]:
     """`settings` are keys of a recipe's `eval`. The result has the keys of metrics.jsonl."""
     folder, device = ModelFolder(model), claim_device()
     options.check_quantisation(folder, device)
     head = folder.config.decoder.score
-    task = task_for_head(head) if head else DEFAULT_TASK
+    task = task or _likely_task(head, files)
+    if fault := _why_not(task_named(task), head):
+        raise UserError(f"{folder.name} can't be measured as {task}: {fault}. Leave out --task.")
     values = {"model": model, "task": task, "output": ".", "data": {"train": "."}, "eval": settings}
     recipe = Recipe.from_values(
         values, Origins("the command", {f"eval.{key}": f"--{key.replace('_', '-')}" for key in settings})
@@ -79,6 +87,23 @@ def evaluate_model(
         if file:
             file.write(evaluation.rows, "Writing", len(evaluation.rows))
     return {"records": len(data), **{f"eval/{name}": value for name, value in evaluation.metrics.items()}}
+
+
+def _likely_task(head: ScoreConfig | None, files: Sequence[DataFile]) -> str:
+    if head:
+        return task_for_head(head)
+    suggested = task_for_records(islice((record for file in files for record in file.records()), _LOOKED_AT))
+    return DEFAULT_TASK if _why_not(task_named(suggested), head) else suggested
+
+
+def _why_not(task: type[Task], head: ScoreConfig | None) -> str | None:
+    if task.has_reference:
+        return "that loss needs the model that the run started from"
+    if head and not task.trains(head):
+        return "its score head is of another task"
+    if not head and task.records.is_scored:
+        return "it has no score head"
+    return None
 
 
 def _refuse(fault: str) -> None:

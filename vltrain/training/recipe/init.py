@@ -1,7 +1,6 @@
 """`vltrain init`: a recipe that suits a model and the first records of a dataset."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import islice
@@ -15,6 +14,7 @@ from vltrain.data.formats.sources import find_files
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 from vltrain.data.records.reading import Reading
+from vltrain.data.records.record import Record
 from vltrain.data.records.spec import RecordSpec
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
@@ -23,7 +23,7 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import json_field_accuracy
-from vltrain.training.tasks import TASKS, task_for_head, task_for_record, task_named
+from vltrain.training.tasks import TASKS, task_for_head, task_for_records, task_named
 
 _LOOKED_AT, _IMAGE_TOKENS, _WORDS_OF_A_SHORT_ANSWER = 500, 256, 12
 
@@ -35,10 +35,11 @@ def starter_recipe(
     folder = ModelFolder(model)
     run, head = RunSettings.of(folder), folder.config.decoder.score
     files = find_files(data, "train", reading, run=run)
-    validation, (suggested, answers) = validation or _held_out(data, files), _look_at(files)
+    records = list(islice((record for file in files for record in file.records()), _LOOKED_AT))
+    validation, answers = validation or _held_out(data, files), _answers_in(records, files[0])
     if validation:
         find_files(validation, "validation")
-    task_name = task_name or (task_for_head(head) if head else suggested)
+    task_name = task_name or (task_for_head(head) if head else task_for_records(records))
     task = task_named(task_name)
     task_settings = task.settings_to_continue(head) if head and task.trains(head) else {}
     image_tokens = run.max_image_tokens if folder.settings else _IMAGE_TOKENS if folder.config.tower else None
@@ -92,20 +93,16 @@ def _held_out(data: str, files: Sequence[DataFile]) -> str | None:
     return None
 
 
-def _look_at(files: Sequence[DataFile]) -> tuple[str, list[str]]:
-    """The task that most records suggest, and their answers."""
-    tasks: Counter[str] = Counter()
-    answers, fault = [], "it has no records."
-    for record in islice((record for file in files for record in file.records()), _LOOKED_AT):
+def _answers_in(records: Sequence[Record], file: DataFile) -> list[str]:
+    last_turns, fault = [], "it has no records."
+    for record in records:
         try:
-            if (last := record.conversation()[-1]).role == "assistant":
-                answers.append(last.text)
-            tasks[task_for_record(record)] += 1
+            last_turns.append(record.conversation()[-1])
         except UserError as error:
             fault = f"{record.where}: {error}"
-    if not tasks:
-        raise UserError(f"nothing in {files[0].path} can be read: {fault}")
-    return tasks.most_common(1)[0][0], answers
+    if not last_turns:
+        raise UserError(f"nothing in {file.path} can be read: {fault}")
+    return [turn.text for turn in last_turns if turn.role == "assistant"]
 
 
 def _room(pipeline: Pipeline, files: Sequence[DataFile], spec: RecordSpec) -> int:
@@ -116,13 +113,8 @@ def _room(pipeline: Pipeline, files: Sequence[DataFile], spec: RecordSpec) -> in
 
 
 def _metrics(answers: Sequence[str]) -> str:
-    if (
-        sum(
-            answer.lstrip().startswith(("{", "[", "```")) and bool(json_field_accuracy(answer, answer))
-            for answer in answers
-        )
-        > len(answers) / 2
-    ):
+    bracketed = [answer for answer in answers if answer.lstrip().startswith(("{", "[", "```"))]
+    if sum(bool(json_field_accuracy(answer, answer)) for answer in bracketed) > len(answers) / 2:
         return "exact_match, json_field_accuracy"
     is_long = answers and median(len(answer.split()) for answer in answers) > _WORDS_OF_A_SHORT_ANSWER
     return "rouge_l" if is_long else "exact_match, anls"

@@ -3,10 +3,14 @@
 The names alone cost no import, so that `--help` and reading a recipe stay quick.
 """
 
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal
+
+from vltrain.errors import UserError
 
 if TYPE_CHECKING:
     from vltrain.data.dataset import Dataset
@@ -45,9 +49,14 @@ def task_for_head(head: "ScoreConfig") -> str:
     return next(name for name in TASKS if task_named(name).trains(head))
 
 
-def task_for_record(record: "Record") -> str:
-    """The task that a record looks made for."""
-    return next((name for name in TASKS if task_named(name).suits(record)), DEFAULT_TASK)
+def task_for_records(records: Iterable["Record"]) -> str:
+    """The task that most of those that can be read look made for."""
+    votes: Counter[str] = Counter()
+    for record in records:
+        with suppress(UserError):
+            record.conversation()
+            votes[next((name for name in TASKS if task_named(name).suits(record)), DEFAULT_TASK)] += 1
+    return max(votes, key=votes.__getitem__, default=DEFAULT_TASK)
 
 
 def metrics_of_tasks() -> Iterable[str]:
