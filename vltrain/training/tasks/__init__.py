@@ -24,6 +24,7 @@ TASKS = {
     "reward": "reward:Reward",
     "classify": "classify:Classify",
     "dpo": "dpo:Dpo",
+    "pretrain": "pretrain:Pretrain",
 }
 """Each task's file and class. A recipe's section of the same name holds its settings."""
 DEFAULT_TASK = "sft"
