@@ -27,7 +27,10 @@ def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
                 "" if field.is_required() else yaml.safe_dump([field.default], default_flow_style=True).strip()[1:-1]
             )
             default = "required" if field.is_required() else "" if field.default in (None, {}) else f"`{value}`"
-            yield f"| `{key}` | {default} | {' '.join(field.description.split())}{f'. Or {others}' if others else ''} |"
+            meaning = " ".join(field.description.split())
+            if others:
+                meaning += f" It may also be {others}."
+            yield f"| `{key}` | {default} | {meaning} |"
         elif not inner:
             raise ValueError(f"{key} has no docstring")
         if inner and key != "data.validation":  # its keys are those of data.train
