@@ -98,7 +98,7 @@ def train(recipe: Recipe, accumulation: int, weights: str) -> float:
         "per_device_train_batch_size": recipe.train.batch_size // accumulation,
         "gradient_accumulation_steps": accumulation,
         "num_train_epochs": recipe.train.epochs,
-        "learning_rate": recipe.rates()["language"],
+        "learning_rate": recipe.learning_rates()["language"],
         "warmup_steps": recipe.train.warmup_steps,
         "bf16": recipe.train.dtype == "bfloat16",
         "use_cpu": not torch.cuda.is_available(),

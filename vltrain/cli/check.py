@@ -23,7 +23,7 @@ def check(
         int | None, typer.Option(min=1, help="Hosts that share the GPUs. Default: one for every 8 GPUs.")
     ] = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Also train a shrunken model in this layout, and compare with one process.")
+        bool, typer.Option("--verify", help="Also train a tiny model in this layout, and compare with one process.")
     ] = False,
     decode: Annotated[bool, typer.Option("--decode", help="Open all media fully, and tokenise every record.")] = False,
 ) -> None:

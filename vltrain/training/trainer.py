@@ -75,7 +75,7 @@ class Trainer:
         """Gives its metrics, or none if all its records turned out damaged, and were skipped."""
         recipe, progress, scales_loss = self.recipe, self.progress, self.model.dtype == torch.float16
         factor = rate_factor(recipe.train, step.number, self.steps)
-        rates = {component: rate * factor for component, rate in recipe.rates().items()}
+        rates = {component: rate * factor for component, rate in recipe.learning_rates().items()}
         while True:
             loss_scale = progress.loss_scale
             accumulated = self.accumulator.run(step, self.task, loss_scale)

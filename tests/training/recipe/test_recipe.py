@@ -35,11 +35,11 @@ def test_values_mean_what_was_typed(read, encoding):
 
 def test_overrides(read):
     recipe = read(LEAST, "train.lr={language: 3e-4}", "tune.lora.targets=[mlp]", "output=a=b")
-    assert (recipe.rates(), recipe.tune.lora.targets, recipe.output) == ({"language": 3e-4}, ["mlp"], "a=b")
+    assert (recipe.learning_rates(), recipe.tune.lora.targets, recipe.output) == ({"language": 3e-4}, ["mlp"], "a=b")
 
 
 def test_the_default_rate_follows_the_mode(read):
-    assert read(LEAST, "tune.connector=full").rates() == {"connector": 2e-5, "language": 2e-4}
+    assert read(LEAST, "tune.connector=full").learning_rates() == {"connector": 2e-5, "language": 2e-4}
 
 
 @pytest.mark.parametrize(

@@ -145,14 +145,13 @@ def _require(comparison: Comparison, dtype: torch.dtype) -> None:
 
 def _quantisation_finding(scheme: str, comparison: Comparison | None) -> str:
     if not comparison:
-        return f"It was then rounded to {scheme}."
+        return f"It was then quantised to {scheme}."
     if comparison.loses_update:
         raise failure(
             _lost_update(comparison, scheme), "Use another scheme, or serve the adapter on the quantised base"
         )
-    finding = (
-        f"It was then rounded to {scheme}, after which its outputs differ from the trainer's by {comparison.error:.1e}."
-    )
+    error = comparison.error
+    finding = f"It was then quantised to {scheme}, after which its outputs differ from the trainer's by {error:.1e}."
     finding += f" {comparison.update}" if comparison.update else ""
     if comparison.update and comparison.update.is_drowned:
         finding += " So its answers may differ from the trainer's by more than the base model's do."

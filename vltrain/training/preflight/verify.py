@@ -1,4 +1,4 @@
-"""`vltrain check --verify`: a shrunken model in the recipe's layout, as real ranks, beside one process."""
+"""`vltrain check --verify`: a tiny model in the recipe's layout, as real ranks, beside one process."""
 
 import json
 import sys
@@ -38,12 +38,12 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
         folder.write_weights()
         if head := data.pipeline.folder.config.decoder.score:
             folder = folder.with_head(head)
-        print(f"\nVerifying: {_STEPS} float32 steps of a shrunken copy, on {ranks} rank(s) and on one.", flush=True)
+        print(f"\nVerifying: {_STEPS} float32 steps of a tiny copy, on {ranks} rank(s) and on one.", flush=True)
         runs = []
         for side, count in (("layout", ranks), ("alone", 1)):
-            trial = _trial(recipe, scratch / side, len(records) - 1, keeps_layout=side == "layout")
-            (task := scratch / f"{side}.json").write_text(json.dumps({"recipe": trial, "records": records}))
-            _launch(count, task)
+            values = _short_recipe(recipe, scratch / side, len(records) - 1, keeps_layout=side == "layout")
+            (job_file := scratch / f"{side}.json").write_text(json.dumps({"recipe": values, "records": records}))
+            _launch(count, job_file)
             runs.append(Run(scratch / side))
         errors = {key: _metric_error(runs, key) for key in ("loss", "grad_norm")}
         errors["weights"] = _weight_error(runs, folder, recipe)
@@ -65,7 +65,7 @@ def _short_records(data: Dataset, count: int) -> list[str]:
     return [data.record(index).where for index in list(dict.fromkeys([*kinds[0], *kinds[1], *by_length]))[:count]]
 
 
-def _trial(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
+def _short_recipe(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True, exclude={"eval", "log"})
     values["data"]["validation"] = None
     # A large epsilon keeps Adam from hiding a gradient's scale, and a low limit keeps clipping active.
@@ -75,10 +75,10 @@ def _trial(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) ->
     return {**values, "output": str(output), "train": train, **({} if keeps_layout else {"parallel": {}})}
 
 
-def _launch(ranks: int, task: Path) -> None:
-    with task.with_suffix(".log").open("w+", errors="replace") as log:
+def _launch(ranks: int, job_file: Path) -> None:
+    with job_file.with_suffix(".log").open("w+", errors="replace") as log:
         # A job of its own, even if this process is a task of another.
-        if run_ranks(Placement(), ranks, ["-P", "-m", __name__, str(task)], log):
+        if run_ranks(Placement(), ranks, ["-P", "-m", __name__, str(job_file)], log):
             log.seek(0)
             ending = log.read()[-4000:]
             raise UserError(f"training on {ranks} rank(s) failed on this installation. It ended with:\n{ending}")
@@ -101,12 +101,12 @@ def _weight_error(runs: list[Run], folder: TinyModelFolder, recipe: Recipe) -> f
     return float(torch.stack(errors).max())
 
 
-def _be_a_rank(task: Path) -> None:
+def _be_a_rank(job_file: Path) -> None:
     from vltrain.training.job import open_job
 
-    content = json.loads(task.read_text())
+    content = json.loads(job_file.read_text())
     recipe = Recipe.model_validate(content["recipe"])
-    folder = TinyModelFolder(recipe.model, task.with_name("model.safetensors"))
+    folder = TinyModelFolder(recipe.model, job_file.with_name("model.safetensors"))
     with command_line(verbose=False), open_job(recipe, folder, content["records"]) as job:
         job.fit()
 

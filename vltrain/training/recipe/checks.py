@@ -85,7 +85,10 @@ def why_no_answers(recipe: Recipe) -> str:
 def warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
     trained, rates = recipe.tune.trained(), recipe.train.lr
     idle = {
-        "train.lr": (isinstance(rates, dict) and rates.keys() - recipe.rates().keys(), "it names a frozen component"),
+        "train.lr": (
+            isinstance(rates, dict) and rates.keys() - recipe.learning_rates().keys(),
+            "it names a frozen component",
+        ),
         "train.router_aux_loss": (
             recipe.train.router_aux_loss not in ("auto", 0) and not folder.config.decoder.sparse_layers,
             "the model has no experts",

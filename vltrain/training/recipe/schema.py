@@ -42,7 +42,7 @@ class Recipe(Section):
     model: Place
     """The model to start from: a folder or a hub id of a [supported family](families.md)."""
     task: TaskName = DEFAULT_TASK
-    """What to train. `sft` is supervised fine-tuning, `pretrain` takes [plain text](data.md#plain-text), and `reward`,
+    """What to train. `sft` is supervised fine-tuning, `pretrain` takes [plain text](data.md), and `reward`,
     `classify` and `dpo` have [a page of their own](scoring.md)."""
     output: Place
     """The [run folder](#the-run-folder)."""
@@ -84,7 +84,7 @@ class Recipe(Section):
     def task_class(self) -> type["Task"]:
         return task_named(self.task)
 
-    def rates(self) -> dict[str, float]:
+    def learning_rates(self) -> dict[str, float]:
         """The peak learning rate of each trained component."""
         lr = self.train.lr
         given: dict[Any, float] = (
@@ -117,7 +117,7 @@ class Recipe(Section):
         return settings.steps or settings.epochs * Plan(records, settings.batch_size, settings.seed).steps_per_epoch
 
     def filled_in(self) -> dict[str, Any]:
-        values, rates = self.model_dump(mode="json"), self.rates()
+        values, rates = self.model_dump(mode="json"), self.learning_rates()
         values["train"]["lr"] = rates if len(set(rates.values())) != 1 else next(iter(rates.values()))
         if self.eval.metrics is None and self.task_class.answer_metrics:
             values["eval"]["metrics"] = list(self.task_class.answer_metrics)
