@@ -13,7 +13,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def parse_json(content: bytes | bytearray | str, what: str) -> Any:
-    """The parser holds the interpreter for as long as it runs, so the shape is measured first."""
+    """A parser holds the interpreter for as long as it runs, and none limits the values, so they're counted first."""
     try:
         _check_shape(content := content.encode() if isinstance(content, str) else content, what)
         return json.loads(content.decode("utf-8-sig"), parse_constant=_refuse_constant)

@@ -71,9 +71,10 @@ def _cells(path: Path, header: _Header) -> Iterator[tuple[int, dict[str, str] | 
             except csv.Error as error:
                 yield line, f'its quotes are unbalanced ({error}). Put the cell in quotes, and double each " in it.'
                 continue
-            if "".join(cells[len(names) :]).strip() or (
-                len(cells) > max(width := width or len(cells), len(names)) and any(cells)
-            ):
+            has_unnamed_text = bool("".join(cells[len(names) :]).strip())
+            if not has_unnamed_text:
+                width = width or len(cells)
+            if has_unnamed_text or (len(cells) > max(width, len(names)) and any(cells)):
                 counts = f"it has {len(cells)} cells, and the header {len(names)}"
                 yield line, f"{counts}. Put a cell that holds {delimiter!r} in quotes."
             elif "".join(cells).strip() and [cell.strip("\ufeff ") for cell in cells] != names:
@@ -116,4 +117,6 @@ def csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
         if isinstance(cells, str):
             yield Row(line, "", fault=cells)
         else:
-            yield Row(line, f"{{{', '.join(f'{json.dumps(key)}: {value(key, cell)}' for key, cell in cells.items())}}}")
+            # Not one json.dumps, which would write the label 0.50 as 0.5: answer files hold a digest of this text.
+            members = ", ".join(f"{json.dumps(name)}: {value(name, cell)}" for name, cell in cells.items())
+            yield Row(line, "{" + members + "}")

@@ -1,6 +1,6 @@
 """JSON Lines and JSON arrays, told apart by their content, and read a record at a time."""
 
-import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -12,12 +12,7 @@ from vltrain.data.records.reading import Row
 from vltrain.errors import UserError
 
 CHUNK = 1 << 20  # characters
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_DECODER = json.JSONDecoder()
 _GAP = re.compile(r"[\s,\ufeff]*")
 _LONGEST_TOKEN = 64  # a fault this near a chunk's end may be only the cut
 
@@ -25,8 +20,7 @@ _LONGEST_TOKEN = 64  # a fault this near a chunk's end may be only the cut
 def open_text(path: Path) -> TextIO:
     """A byte that doesn't decode becomes a lone surrogate, so that only its record fails."""
     with path.open("rb") as file:
-        start = file.read(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+        encoding = json.detect_encoding(file.read(4))
     return path.open(encoding=encoding, errors="surrogateescape")
 
 
@@ -50,7 +44,7 @@ def json_rows(path: Path) -> Iterator[Row]:
     by_line = has_a_record_per_line(path)
     with open_text(path) as file:
         for row in _lines(file) if by_line else _Values(file, path).rows():
-            yield from _unpacked(row) if row.text.startswith("[") else [row]
+            yield from _unpacked(row, path) if row.text.startswith("[") else [row]
 
 
 def _lines(file: TextIO) -> Iterator[Row]:
@@ -60,7 +54,7 @@ def _lines(file: TextIO) -> Iterator[Row]:
             yield Row(number, text)
 
 
-def _unpacked(row: Row) -> Iterator[Row]:
+def _unpacked(row: Row, path: Path) -> Iterator[Row]:
     """A list is a conversation's messages, or records that were packed beforehand."""
     members = _parsed(row.text)
     if not members or not all(isinstance(each, dict) for each in members):
@@ -68,19 +62,16 @@ def _unpacked(row: Row) -> Iterator[Row]:
     elif {"role", "from"} & set(map(str.lower, members[0])):
         yield row._replace(text=f'{{"messages": {row.text}}}')
     else:
-        at = 1
-        for number in range(1, len(members) + 1):
-            start = _after_gap(row.text, at)
-            at = json.JSONDecoder().raw_decode(row.text, start)[1]
-            yield Row(row.line, row.text[start:at], row.entry or number)
-
-
-def _after_gap(text: str, at: int) -> int:
-    return gap.end() if (gap := _GAP.match(text, at)) else at
+        for member in _Values(io.StringIO(row.text), path).rows():
+            yield Row(row.line, member.text, row.entry or member.entry)
 
 
 class _Values:
-    """The members of an array, or objects that follow each other over several lines."""
+    """The members of an array, or objects that follow each other over several lines.
+
+    The standard library parses each, and this only feeds it. Streaming parsers such as ijson give neither a value's
+    text nor its line, and stop at the first NaN or undecodable byte.
+    """
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path, self._text, self._at, self._line = file, path, "", 0, 1
@@ -88,10 +79,12 @@ class _Values:
     def rows(self) -> Iterator[Row]:
         is_in_array, count = False, 0
         while sign := self._next_sign():
-            if sign == "[]"[is_in_array]:
-                is_in_array, self._at = not is_in_array, self._at + 1
+            if sign == ("]" if is_in_array else "["):
+                is_in_array = not is_in_array
+                self._at += 1
                 continue
-            end, count = self._end_of_value(), count + 1
+            end = self._end_of_value()
+            count += 1
             yield Row(self._line, self._text[self._at : end], count)
             self._move_to(end)
         if is_in_array:
@@ -99,14 +92,15 @@ class _Values:
 
     def _next_sign(self) -> str:
         while True:
-            self._move_to(_after_gap(self._text, self._at))
+            if gap := _GAP.match(self._text, self._at):
+                self._move_to(gap.end())
             if self._at < len(self._text) or not self._read_on():
                 return self._text[self._at : self._at + 1]
 
     def _end_of_value(self) -> int:
         while True:
             try:
-                end = json.JSONDecoder().raw_decode(self._text, self._at)[1]
+                end = _DECODER.raw_decode(self._text, self._at)[1]
                 if end < len(self._text) or not self._read_on():
                     return end
             except json.JSONDecodeError as error:
