@@ -1,6 +1,7 @@
-"""A hub mirror that serves files, but no list of them."""
+"""Downloading a model from a stand-in for the hub."""
 
 import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,20 +17,28 @@ with command_line():
 """
 
 
-def test_files_are_fetched_by_name_and_a_fault_is_not_taken_for_absence(tiny, tmp_path):
+def test_files_are_fetched_and_a_fault_is_not_taken_for_absence(tiny, tmp_path):
     folder, denied = shutil.copytree(tiny("llama"), tmp_path / "model"), {"generation_config.json"}
     (folder / "tokenizer_config.json").unlink()
 
-    class Mirror(BaseHTTPRequestHandler):
+    listing = [
+        {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": REVISION} for path in folder.iterdir()
+    ]
+
+    class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             path = folder / self.path.rpartition("/")[2]
-            content = path.read_bytes() if "/resolve/" in self.path and path.is_file() else b""
-            self.send_response(400 if path.name in denied else 200 if content else 404)
+            if "/resolve/" in self.path:
+                content = path.read_bytes()
+            else:
+                content = json.dumps(
+                    listing if "/tree/" in self.path else {"id": "some/model", "sha": REVISION}
+                ).encode()
+            self.send_response(400 if path.name in denied else 200)
             for header in {
                 "Content-Length": len(content),
                 "ETag": hashlib.sha256(content).hexdigest(),
                 "X-Repo-Commit": REVISION,
-                **({"X-Error-Code": "EntryNotFound"} if "/resolve/" in self.path and not content else {}),
             }.items():
                 self.send_header(*header)
             self.end_headers()
@@ -37,7 +46,7 @@ def test_files_are_fetched_by_name_and_a_fault_is_not_taken_for_absence(tiny, tm
 
         do_HEAD = do_GET
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "NO_PROXY": "*"}
         failed = call("python", "-c", PROGRAM, **variables)

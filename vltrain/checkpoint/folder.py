@@ -28,10 +28,9 @@ INPUT_FILES = (
 )
 MODEL_FILES = ("config.json", SETTINGS_FILE, *INPUT_FILES)
 _INDEX_FILE = "model.safetensors.index.json"
-_USUAL_FILES = ("config.json", "tokenizer_config.json")
-_OTHER_FILES = (
-    *(name for name in MODEL_FILES if name not in _USUAL_FILES),
-    *(_INDEX_FILE, "quantize_config*.json", "LICENSE", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+_DOWNLOADED = (
+    *MODEL_FILES,
+    *(_INDEX_FILE, "quantize_config*.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
     "*.py",  # copied into an export if the config names them, and never run
 )
 
@@ -51,7 +50,7 @@ class ModelFolder:
             local = earlier
         self._on_hub = not is_folder(local)
         revision = earlier.name if earlier.parent.name == "snapshots" else None
-        self.path = download(self.name, _USUAL_FILES, _OTHER_FILES, revision) if self._on_hub else local
+        self.path = download(self.name, _DOWNLOADED, revision) if self._on_hub else local
         require_readable(self.path, MODEL_FILES)
         self.raw_config = self.read_json("config.json")
         if not self.raw_config:

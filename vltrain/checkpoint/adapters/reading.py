@@ -46,7 +46,7 @@ class _Update:
 
 
 def find_adapter(name: str) -> Path:
-    return find_folder(name, (CONFIG_FILE, _TENSORS), (SETTINGS_FILE,))
+    return find_folder(name, (CONFIG_FILE, _TENSORS, SETTINGS_FILE))
 
 
 @contextmanager
