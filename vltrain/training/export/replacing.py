@@ -1,15 +1,16 @@
 """Writing an export's or an adapter's folder: one writer at a time, whole, and without losing a user's files."""
 
-import fcntl
 import hashlib
 import logging
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from vltrain.checkpoint.folder import SETTINGS_FILE, read_json
 from vltrain.checkpoint.hub import reading
@@ -65,30 +66,27 @@ def _work_folder(target: Path) -> Path:
 def _claimed(target: Path) -> Iterator[Path]:
     """A hidden folder, emptied of what a killed writer left."""
     (work := _work_folder(target)).mkdir(parents=True, exist_ok=True)
-    lock = work / ".lock"
-    busy = UserError(f"another export is being written to {target}. Wait for it, or name another folder.")
+    lock_file = work / ".lock"
 
     def clear() -> None:
-        for path in set(work.iterdir()) - {lock}:
+        for path in set(work.iterdir()) - {lock_file}:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    with ExitStack() as stack:
-        try:
-            held = stack.enter_context(lock.open("a"))
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(held.fileno()), lock.stat()):
-                raise busy
-        except (BlockingIOError, FileNotFoundError):  # its holder is at work, or has just removed it
-            raise busy from None
-        try:
+    lock = FileLock(lock_file, timeout=0)
+    try:
+        lock.acquire()
+    except (Timeout, FileNotFoundError):  # its holder is at work, or has just removed it
+        raise UserError(f"another export is being written to {target}. Wait for it, or name another folder.") from None
+    try:
+        clear()
+        yield work
+    finally:
+        with suppress(OSError):
             clear()
-            yield work
-        finally:
-            with suppress(OSError):
-                clear()
-                lock.unlink()
-                held.close()  # NFS keeps an open file in its folder
-                work.rmdir()
+            lock_file.unlink()
+        lock.release()  # first, since NFS keeps an open file in its folder
+        with suppress(OSError):
+            work.rmdir()
 
 
 def _digest(path: Path) -> str:
@@ -104,7 +102,7 @@ def _note_digests(folder: Path) -> None:
 
 
 def _move_in(new: Path, target: Path, old: Path, is_stale: Callable[[Path], bool]) -> None:
-    """File by file, so that a user's own are never touched. A crash leaves no mixture that would open."""
+    """File by file, so that a user's own are never touched. A crash leaves no mix of old and new that would open."""
     if (target / CARD_FILE).is_file() and (new / CARD_FILE).exists() and not is_card(target / CARD_FILE):
         (new / CARD_FILE).rename(new / _SECOND_CARD)
         logger.info("%s is not ours, so the model card is %s.", target / CARD_FILE, _SECOND_CARD)
