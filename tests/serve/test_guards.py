@@ -28,7 +28,7 @@ IMAGE = png(noise(40, 30))
 
 def test_every_route_but_two_needs_the_key(tiny):
     with running(tiny("llama"), api_key="secret", allows_updates=True) as client:
-        table = [(method, route.path) for route in create_app(client.site).routes for method in route.methods]
+        table = [(method, route.path) for route in create_app(client.state).routes for method in route.methods]
         assert len(table) > 15
         for method, path in table:
             for key in (None, "Bearer wrong", "Bearer secre", "secret", "Bearer secret"):

@@ -43,7 +43,7 @@ def test_a_disconnect_frees_the_request(tiny, stream):
             assert not client.is_idle()
         eventually(client.is_idle)
         assert 0 < client.metric("vllm:generation_tokens_total") < 32 * 2000
-        assert client.site.gate.taken == {"answers": 0, "bytes": 0}
+        assert client.state.admission.taken == {"answers": 0, "bytes": 0}
 
 
 def test_a_disconnect_ends_the_scoring(server):
@@ -51,8 +51,8 @@ def test_a_disconnect_ends_the_scoring(server):
     with patch.object(runner, "start", wraps=runner.start) as start:
         with stalled(server):
             with unread(server, "/v1/embeddings", input=["word " * 9] * 100):
-                eventually(lambda: server.site.gate.taken["answers"])
-            eventually(lambda: not server.site.gate.taken["answers"])
+                eventually(lambda: server.state.admission.taken["answers"])
+            eventually(lambda: not server.state.admission.taken["answers"])
         assert server.post("/v1/embeddings", input=["word " * 9] * 5).status_code == 200
     assert start.call_count <= 1 + 5
 
@@ -61,7 +61,7 @@ def test_a_full_queue_says_when_to_come_back(tiny):
     with running(tiny("llama"), max_num_seqs=1, max_queued_requests=2) as client, ThreadPoolExecutor(3) as pool:
         with stalled(client):
             accepted = [pool.submit(client.chat, HELLO) for _ in range(3)]
-            eventually(lambda: client.site.gate.taken["answers"] == 3)
+            eventually(lambda: client.state.admission.taken["answers"] == 3)
             assert (
                 "queue is full" in refusal(reply := client.chat(HELLO), 503) and int(reply.headers["Retry-After"]) > 0
             )
@@ -83,7 +83,7 @@ def test_decoding_media_blocks_no_other_stream(server):
     with patch.object(ImageSource, "load", stuck), ThreadPoolExecutor(40) as pool:
         try:
             slow = [pool.submit(server.chat, chat([noise(30, 30, 300 + seed)]), max_tokens=1) for seed in range(40)]
-            eventually(lambda: begun.is_set() and server.site.gate.taken["answers"] == 40)
+            eventually(lambda: begun.is_set() and server.state.admission.taken["answers"] == 40)
             assert len(list(server.openai.chat.completions.create(**{**LONG, "max_tokens": 9}, stream=True))) == 9
             assert server.http.get("/health").status_code == 200 and not any(each.done() for each in slow)
         finally:
@@ -98,7 +98,7 @@ def test_when_the_engine_dies_nobody_is_left_waiting(tiny):
             with stalled(client):
                 waiting = [pool.submit(client.chat, HELLO), pool.submit(client.post, "/v1/embeddings", input="a")]
                 client.service.engine.core.step = client.service.engine.core.run = lambda *_: 1 / 0
-                eventually(lambda: client.site.gate.taken["answers"] == 3)
+                eventually(lambda: client.state.admission.taken["answers"] == 3)
             with pytest.raises(openai.APIError, match="the engine failed"):
                 list(chunks)
         for reply in (*(each.result() for each in waiting), client.http.get("/health"), client.chat(HELLO)):

@@ -51,8 +51,8 @@ def serving(script, *arguments):
 class Client:
     """For a model that is served as `tiny`."""
 
-    def __init__(self, url, site=None):
-        self.url, self.site, self.service = url.removesuffix("/v1"), site, site and site.service
+    def __init__(self, url, state=None):
+        self.url, self.state, self.service = url.removesuffix("/v1"), state, state and state.service
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
@@ -88,8 +88,8 @@ def running(model, **given):
     settings = {field.name: given.pop(field.name) for field in fields(Settings) if field.name in given}
     with closing(Service(model, EngineOptions(**given))) as service, socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = http_server(site := ServerState(service, Settings(["tiny"], **settings)), seconds_to_drain=1)
-        client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", site)
+        server = http_server(state := ServerState(service, Settings(["tiny"], **settings)), seconds_to_drain=1)
+        client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", state)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield client

@@ -37,12 +37,14 @@ def generate(
     system: System = None,
     records: Annotated[Path | None, typer.Option("--input", help="A dataset, in place of a prompt.")] = None,
     output: Annotated[
-        Path | None, typer.Option(help="Their answers, a line each, in order. An unfinished file is resumed.")
+        Path | None,
+        typer.Option(help="A file for the answers, one line per record, in order. An unfinished file is resumed."),
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(help="The longest answer. Default: by the references, and at least 512.")
+        int | None,
+        typer.Option(help="The most tokens in an answer. Default: enough for the reference answers, and at least 512."),
     ] = None,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
+    temperature: Annotated[float, typer.Option(help="The sampling temperature. 0 is greedy decoding.")] = 0.0,
     seed: Annotated[int | None, typer.Option(help="For repeatable sampling.")] = None,
     dtype: Dtype = "auto",
     quantization: Quantization = None,

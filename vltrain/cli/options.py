@@ -22,24 +22,41 @@ Dtype = Annotated[
 ]
 Quantization = Annotated[
     str | None,
-    typer.Option("--quantization", "-q", help="Round the decoder's weights as they load: int8, int4, fp8 or nf4."),
+    typer.Option("--quantization", "-q", help="Quantise the decoder's weights as they load: int8, int4, fp8 or nf4."),
 ]
 Speculative = Annotated[
-    Literal["ngram"] | None, typer.Option(help="Try tokens from the prompt ahead. Quicker for answers that copy it.")
+    Literal["ngram"] | None,
+    typer.Option(
+        help="Speculative decoding with n-gram draft tokens. It speeds up answers that copy from their prompt."
+    ),
 ]
 TensorParallelSize = Annotated[
-    int, typer.Option("--tensor-parallel-size", "-tp", help="Ranks to divide the model over; they are started for you.")
+    int,
+    typer.Option(
+        "--tensor-parallel-size",
+        "-tp",
+        help="The number of GPUs (ranks) to split each layer over. Their processes are started for you.",
+    ),
 ]
 Kernels = Annotated[
     str, typer.Option(help="auto, reference, or a list such as attention=torch,norm=reference. See vltrain doctor.")
 ]
 Collectives = Annotated[Literal["auto", "nccl", "gloo"], typer.Option(help="The library that connects the ranks.")]
-MaxImageTokens = Annotated[int | None, typer.Option(help="Feature tokens per image. Default: as trained.")]
+MaxImageTokens = Annotated[int | None, typer.Option(help="The most tokens for one image. Default: as trained.")]
 MaxModelLen = Annotated[
-    int | None, typer.Option(parser=_tokens, metavar="<int>", help="Tokens of prompt and answer. Default: the model's.")
+    int | None,
+    typer.Option(
+        parser=_tokens,
+        metavar="<int>",
+        help="The most tokens in a prompt and its answer together. Default: the model's context length.",
+    ),
 ]
-MaxNumBatchedTokens = Annotated[int | None, typer.Option(help="Tokens per step. Default: 2048.")]
-GpuMemoryUtilization = Annotated[float | None, typer.Option(help="The share of each GPU to use. Default: 0.9.")]
+MaxNumBatchedTokens = Annotated[
+    int | None, typer.Option(help="The most tokens in one step. Longer prompts are prefilled in chunks. Default: 2048.")
+]
+GpuMemoryUtilization = Annotated[
+    float | None, typer.Option(help="The share of each GPU's memory to use. Default: 0.9.")
+]
 Columns = Annotated[
     list[str] | None,
     typer.Option("--column", help="Names a column, as in question=ask; may be repeated. Default: as trained."),

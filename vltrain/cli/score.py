@@ -28,7 +28,7 @@ from vltrain.errors import UserError, command_line
 def score(
     model: Model,
     records: Annotated[Path, typer.Option("--input", help="A dataset of conversations or pairs.")],
-    output: Annotated[Path, typer.Option(help="A new file for their scores, a line each, in order.")],
+    output: Annotated[Path, typer.Option(help="A new file for the scores, one line per record, in order.")],
     dtype: Dtype = "auto",
     quantization: Quantization = None,
     kernels: Kernels = "auto",

@@ -24,6 +24,7 @@ from vltrain.cli.options import (
 )
 from vltrain.errors import UserError, command_line
 
+_NO_EFFECT = "Accepted for compatibility. It has no effect."
 _TAKES_SEVERAL: dict[str, Callable[[str], bool]] = {
     "--lora-modules": lambda word: "=" in word or word.startswith("{"),
     "--allowed-media-domains": lambda word: "/" not in word and not Path(word).is_dir(),
@@ -50,10 +51,10 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[
-        list[str] | None, Option(help="What requests call it; may be repeated. Default: MODEL.")
+        list[str] | None, Option(help="The model's name in requests; may be repeated. Default: MODEL.")
     ] = None,
     lora_modules: Annotated[
-        list[str] | None, Option(help="NAME=PATH for each adapter; requests choose by model.")
+        list[str] | None, Option(help="NAME=PATH for each LoRA adapter. A request chooses one with its model field.")
     ] = None,
     allow_other_base: Annotated[
         bool, Option("--allow-other-base", help="Serve adapters on weights that they were not trained on.")
@@ -65,23 +66,30 @@ def serve(
     speculative: Speculative = None,
     kernels: Kernels = "auto",
     collectives: Collectives = "auto",
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Don't record and replay decoding steps.")] = False,
+    enforce_eager: Annotated[
+        bool, Option("--enforce-eager", help="Don't use CUDA graphs (on a CPU, recorded steps) for decoding.")
+    ] = False,
     async_scheduling: Annotated[
-        bool | None, Option(help="Prepare a step while the last one runs. Default: on a GPU, with one stage.")
+        bool | None,
+        Option(
+            help="Schedule a step while the last one runs. Default: on a GPU, without pipeline stages or --speculative."
+        ),
     ] = None,
     tensor_parallel_size: TensorParallelSize = 1,
     pipeline_parallel_size: Annotated[
-        int, Option("--pipeline-parallel-size", "-pp", help="Stages to divide the layers over.")
+        int, Option("--pipeline-parallel-size", "-pp", help="The number of pipeline stages to divide the layers over.")
     ] = 1,
     enable_expert_parallel: Annotated[
-        bool, Option("--enable-expert-parallel", help="The tensor-parallel ranks each hold whole experts.")
+        bool, Option("--enable-expert-parallel", help="Give each tensor-parallel rank whole experts of a MoE model.")
     ] = False,
     max_model_len: MaxModelLen = None,
-    max_num_seqs: Annotated[int | None, Option(help="Requests that run at once. Default: 64.")] = None,
+    max_num_seqs: Annotated[int | None, Option(help="The most sequences that run at once. Default: 64.")] = None,
     max_num_batched_tokens: MaxNumBatchedTokens = None,
-    kv_cache_tokens: Annotated[int | None, Option(help="The KV pool's size. Default: from free memory.")] = None,
+    kv_cache_tokens: Annotated[
+        int | None, Option(help="The size of the KV cache, in tokens. Default: from free memory.")
+    ] = None,
     gpu_memory_utilization: GpuMemoryUtilization = None,
-    enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on a prompt's known beginning.")] = True,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV cache of prompts that begin alike.")] = True,
     encoder_cache_mb: Annotated[int | None, Option(help="Host memory for image features. Default: 1024.")] = None,
     api_key: Annotated[
         str | None,
@@ -98,19 +106,28 @@ def serve(
     ] = None,
     allowed_media_domains: Annotated[list[str] | None, Option(help="Hosts that media may be fetched from.")] = None,
     limit_mm_per_prompt: Annotated[
-        str, Option(help='Default: {"image": 256, "video": 16}.', show_default=False)
+        str,
+        Option(
+            help='The most images and videos in a prompt. Default: {"image": 256, "video": 16}.', show_default=False
+        ),
     ] = "{}",
-    max_image_pixels: Annotated[int | None, Option(min=1, help="Before resizing. Default: 80 million.")] = None,
-    max_body_mb: Annotated[int, Option(min=1, help="Of a request, and again of the media that it names.")] = 128,
-    max_queued_requests: Annotated[int, Option(min=0, help="Answers that may wait; more get a 503.")] = 1024,
+    max_image_pixels: Annotated[
+        int | None, Option(min=1, help="The most pixels in an image, before resizing. Default: 80 million.")
+    ] = None,
+    max_body_mb: Annotated[
+        int, Option(min=1, help="The largest request body, and separately the most media that a request may name.")
+    ] = 128,
+    max_queued_requests: Annotated[
+        int, Option(min=0, help="The most sequences that may wait. Further requests get a 503.")
+    ] = 1024,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds for requests to finish after SIGTERM.")] = 120,
     # Other servers need these. They ask for what this one always does.
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="No model's code is ever run.")] = False,
-    enable_lora: Annotated[bool, Option("--enable-lora", help="Always so.")] = False,
-    enable_mm_embeds: Annotated[bool, Option("--enable-mm-embeds", help="Always so.")] = False,
-    enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", help="Always so.")] = False,
-    tool_call_parser: Annotated[Literal["hermes", "qwen", "qwen25"], Option(help="Always so.")] = "hermes",
-    expert_distribution_recorder_mode: Annotated[Literal["stat"], Option(help="Always so.")] = "stat",
+    enable_lora: Annotated[bool, Option("--enable-lora", help=_NO_EFFECT)] = False,
+    enable_mm_embeds: Annotated[bool, Option("--enable-mm-embeds", help=_NO_EFFECT)] = False,
+    enable_auto_tool_choice: Annotated[bool, Option("--enable-auto-tool-choice", help=_NO_EFFECT)] = False,
+    tool_call_parser: Annotated[Literal["hermes", "qwen", "qwen25"], Option(help=_NO_EFFECT)] = "hermes",
+    expert_distribution_recorder_mode: Annotated[Literal["stat"], Option(help=_NO_EFFECT)] = "stat",
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     flags = dict(locals())

@@ -13,11 +13,11 @@ from vltrain import __version__
 from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError
 from vltrain.serve import bodies
-from vltrain.serve.exchange import Exchange, Handler, KeyCheck
+from vltrain.serve.json_io import Json, error_response
 from vltrain.serve.origins import OriginCheck
+from vltrain.serve.request_scope import Handler, KeyCheck, RequestScope
 from vltrain.serve.routes import generating, operating, page, pooling, tokens
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import Json, error_response
 
 _WITHOUT_BODY: dict[str, tuple[str, Callable[[ServerState], Awaitable[Response]]]] = {
     "/": ("GET", page.chat_page),
@@ -58,9 +58,9 @@ def create_app(state: ServerState) -> FastAPI:
             if path in _UPDATES:
                 operating.check_updates_are_on(state)
             else:
-                state.gate.check("answers")  # before the body is read
+                state.admission.check("answers")  # before the body is read
             state.service.loop.check()
-            return Exchange(state, request, kind, handler)
+            return RequestScope(state, request, kind, handler)
 
         return endpoint
 

@@ -9,15 +9,22 @@ from functools import partial
 
 from vltrain.engine.frontend.output_processor import Listener, RequestState
 from vltrain.engine.frontend.outputs import Answer
-from vltrain.serve.gate import Ticket
+from vltrain.serve.admission import Reservation
 from vltrain.serve.state import ServerState
 
 _SECONDS_UNHEARD = 0.5
 
 
 class Generation:
-    def __init__(self, state: ServerState, ticket: Ticket, count: int, per_prompt: int, streams: bool) -> None:
-        self._site, self._ticket, self._per_prompt, self._loop = state, ticket, per_prompt, asyncio.get_running_loop()
+    def __init__(
+        self, state: ServerState, reservation: Reservation, count: int, per_prompt: int, streams: bool
+    ) -> None:
+        self._state, self._reservation, self._per_prompt, self._loop = (
+            state,
+            reservation,
+            per_prompt,
+            asyncio.get_running_loop(),
+        )
         self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
         self._arrived, self._count = time.monotonic(), count
         self._last_token: dict[int, float] = {}
@@ -29,12 +36,12 @@ class Generation:
         return [partial(self._deliver, prompt * self._per_prompt + choice) for choice in range(self._per_prompt)]
 
     def submit(self, requests: Sequence[RequestState]) -> None:
-        self._site.service.loop.submit(requests)
+        self._state.service.loop.submit(requests)
         self._requests = requests
-        self._ticket.weights.callback(self._end)
+        self._reservation.weights.callback(self._end)
 
     def _end(self) -> None:
-        self._site.service.loop.abort(self._requests)
+        self._state.service.loop.abort(self._requests)
         self._requests = ()  # they refer back to this, and a cycle would keep their media until the collector runs
 
     def _deliver(self, index: int, event: Answer | BaseException) -> None:
@@ -51,15 +58,15 @@ class Generation:
 
     def _receive(self, index: int, event: Answer | BaseException, now: float) -> None:
         self._events.put_nowait((index, event))
-        self._ticket.pixels.close()
+        self._reservation.pixels.close()
         if isinstance(event, Answer):
             self._measure(index, event, now)
-            self._ticket.count_unfinished(-1 if event.finish_reason else 0)
-        if not self._ticket.unfinished or not isinstance(event, Answer):
-            self._ticket.weights.close()  # a client that reads slowly then holds up no update
+            self._reservation.count_unfinished(-1 if event.finish_reason else 0)
+        if not self._reservation.unfinished or not isinstance(event, Answer):
+            self._reservation.weights.close()  # a client that reads slowly then holds up no update
 
     def _measure(self, index: int, piece: Answer, now: float) -> None:
-        metrics = self._site.metrics
+        metrics = self._state.metrics
         if index in self._last_token:
             metrics.between_tokens.observe(now - self._last_token[index])
         else:

@@ -7,14 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from vltrain.engine.core.block_pool import BLOCK_TOKENS
 from vltrain.engine.service import Service
-from vltrain.serve.gate import Gate
+from vltrain.serve.admission import Admission
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
 
 
 class Metrics:
-    def __init__(self, service: Service, gate: Gate, name: str) -> None:
-        self._service, self._gate, self._name = service, gate, name
+    def __init__(self, service: Service, admission: Admission, name: str) -> None:
+        self._service, self._admission, self._name = service, admission, name
         self._registry = registry = CollectorRegistry()
 
         def histogram(metric: str, meaning: str) -> Histogram:
@@ -44,7 +44,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """Read from the engine only when asked for, so that they cost its steps nothing."""
         stats, worker = self._service.engine.stats(), self._service.engine.worker
-        waiting = max(stats.waiting, self._gate.unfinished - stats.running)
+        waiting = max(stats.waiting, self._admission.unfinished - stats.running)
         gauges = {
             "vllm:num_requests_running": ("Answers that hold blocks of the pool.", stats.running),
             "vllm:num_requests_waiting": ("Answers that are being prepared, or wait for room.", waiting),

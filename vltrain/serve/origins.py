@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vltrain.errors import UserError
-from vltrain.serve.wire import error_response
+from vltrain.serve.json_io import error_response
 
 ANY = "*"
 _HOST = r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?"

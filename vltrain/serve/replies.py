@@ -11,7 +11,7 @@ from vltrain.engine.frontend.outputs import Answer, Logprob
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.tokenizer import Vocabulary
 from vltrain.serve.bodies import CompletionBody, Generating
-from vltrain.serve.wire import finite
+from vltrain.serve.json_io import finite
 
 Object = dict[str, Any]
 _VERY_UNLIKELY = -9999.0

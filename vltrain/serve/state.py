@@ -13,7 +13,7 @@ from vltrain.engine.service import Service
 from vltrain.errors import UnknownModel, UserError, located
 from vltrain.inputs.conversation import Conversation, has_media, parse_conversation
 from vltrain.inputs.media.access import MediaAccess, MustFetch
-from vltrain.serve.gate import Gate, Ticket
+from vltrain.serve.admission import Admission, Reservation
 from vltrain.serve.metrics import Metrics
 
 T = TypeVar("T")
@@ -44,8 +44,8 @@ class ServerState:
         self.service, self.settings = service, settings
         if settings.allows_updates:
             service.catalog.expect_updates()
-        self.gate = Gate(service.options.max_num_seqs + settings.max_queued_requests, settings.max_body_bytes)
-        self.metrics = Metrics(service, self.gate, settings.names[0])
+        self.admission = Admission(service.options.max_num_seqs + settings.max_queued_requests, settings.max_body_bytes)
+        self.metrics = Metrics(service, self.admission, settings.names[0])
         # Each kind of slow work has threads of its own, so that it holds up neither the loop nor another kind.
         cores = min(8, max(2, os.cpu_count() or 1))
         sizes = {
@@ -73,7 +73,7 @@ class ServerState:
         raise UnknownModel(f"the model '{name[:200]}' is not served here. Ask for '{known}'.", "model")
 
     async def with_conversations(
-        self, ticket: Ticket, messages: Sequence[Any], prepare: Callable[[list[Conversation]], T]
+        self, reservation: Reservation, messages: Sequence[Any], prepare: Callable[[list[Conversation]], T]
     ) -> T:
         """Read each list of messages, and then prepare them. Text never waits behind media, nor media behind URLs."""
         access = replace(self.settings.access, max_bytes=self.settings.max_body_bytes)
@@ -90,8 +90,8 @@ class ServerState:
         try:
             conversations = await self.off_loop("parsing", read)
         except MustFetch:
-            access.taken, access.abandoned = 0, ticket.is_over
+            access.taken, access.abandoned = 0, reservation.is_over
             conversations = await self.off_loop("fetching", read)
-        ticket.take("bytes", access.taken)
-        await ticket.make_room_for_pixels()
+        reservation.take("bytes", access.taken)
+        await reservation.make_room_for_pixels()
         return await self.off_loop("decoding", prepare, conversations)

@@ -3,14 +3,14 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltrain.engine.frontend.tool_call_parser import CallReader
+from vltrain.engine.frontend.tool_call_parser import ToolCallParser
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool_", "\n", " ", "a", '"', "\\", "{", '{"name": "f"}', '{"name": "g"}']
 TEXT = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
 def read(pieces):
-    reader = CallReader({"f"}, several=True)
+    reader = ToolCallParser({"f"}, several=True)
     results = [reader.add(piece, last=index == len(pieces)) for index, piece in enumerate(pieces, 1)]
     return "".join(text for text, _ in results), [json.loads(call.arguments) for _, calls in results for call in calls]
 

@@ -101,7 +101,7 @@ def test_a_file_that_fails_midway_or_is_spoiled_during_the_wait(tiny, made, tmp_
             pool.submit(client.logprobs, ASK, ignore_eos=True)
             eventually(lambda: client.metric("vllm:num_requests_running"))
             reply = pool.submit(update, client, shutil.copytree(made.merged, tmp_path / "new"))
-            eventually(client.site.gate._turn.locked)
+            eventually(client.state.admission._turn.locked)
             spoiled(made.merged, tmp_path / "new", LAST, NAN)
         refusal(reply.result())
         assert state(client) == before

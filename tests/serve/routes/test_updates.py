@@ -99,7 +99,7 @@ def test_new_weights_answer_as_a_fresh_server(tiny, made, tmp_path, layout):
             under_way = pool.submit(client.logprobs, ASK, **long)
             eventually(lambda: client.metric("vllm:num_requests_running"))
             update = pool.submit(client.post, "/update_weights_from_disk", model_path=str(new))
-            eventually(client.site.gate._turn.locked)
+            eventually(client.state.admission._turn.locked)
         assert update.result().json()["success"]
         assert under_way.result() == pytest.approx(old, abs=1e-5)
         assert {name: client.logprobs(ASK, model=name) for name in expected} == expected

@@ -10,7 +10,7 @@ from vltrain.engine.frontend.catalog import largest_input, open_pipeline
 from vltrain.engine.frontend.outputs import Answer
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
-from vltrain.engine.worker.rank import Plan, Rank
+from vltrain.engine.worker.rank import Rank, RankConfig
 from vltrain.models.media_encoder import FeatureCache
 
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 8}
@@ -20,8 +20,8 @@ class Server:
     def __init__(self, model, options, number=0, followers=()):
         self.options, folder, self._followers = EngineOptions(**SMALL | options), ModelFolder(model), followers
         pipeline = open_pipeline(folder, self.options)
-        plan = Plan(str(model), self.options, (), largest_input(pipeline, (), self.options), "")
-        self.rank = Rank(folder, plan, number)
+        config = RankConfig(str(model), self.options, (), largest_input(pipeline, (), self.options), "")
+        self.rank = Rank(folder, config, number)
         self.runner = self.rank.runner
         self.engine = SyncEngine(self.rank.worker, pipeline, FeatureCache(), self._start)
         self.served = self.engine.served

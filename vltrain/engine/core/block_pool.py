@@ -10,7 +10,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-class Blocks:
+class BlockPool:
     """A full block has a key, which covers all that comes before it too. Let go, it stays until its room is needed."""
 
     def __init__(self, count: int) -> None:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vltrain.engine.core.block_pool import BLOCK_TOKENS, Blocks, blocks_for
+from vltrain.engine.core.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
 from vltrain.engine.core.request import Request
 
 MAX_SCORED_TOKENS = 512  # in a step: each token of a prompt that wants its logprobs has a whole row of logits
@@ -28,7 +28,12 @@ class Scheduler:
     """
 
     def __init__(self, blocks: int, max_requests: int, max_tokens: int, stages: int = 1) -> None:
-        self.blocks, self.max_requests, self.max_tokens, self.stages = Blocks(blocks), max_requests, max_tokens, stages
+        self.blocks, self.max_requests, self.max_tokens, self.stages = (
+            BlockPool(blocks),
+            max_requests,
+            max_tokens,
+            stages,
+        )
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.running: list[Request] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0

@@ -7,7 +7,7 @@ import numpy as np
 from vltrain.inputs.tokenizer import Vocabulary
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and text that may yet become a stop string."""
 
     def __init__(

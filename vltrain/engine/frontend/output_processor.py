@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from vltrain.engine.core.messages import CoreOutput, CoreRequest, TokenLogprobs
-from vltrain.engine.frontend.detokenizer import StopStrings, TextStream
+from vltrain.engine.frontend.detokenizer import Detokenizer, StopStrings
 from vltrain.engine.frontend.outputs import Answer, Logprob, ToolCall
-from vltrain.engine.frontend.tool_call_parser import CallReader
+from vltrain.engine.frontend.tool_call_parser import ToolCallParser
 from vltrain.engine.worker.runner import Adapter
 from vltrain.inputs.tokenizer import Vocabulary
 
@@ -20,10 +20,10 @@ class RequestState:
     message: CoreRequest
     adapter: Adapter  # whose weights stay loaded as long as a request holds it
     vocabulary: Vocabulary
-    text: TextStream
+    text: Detokenizer
     shows_stop_token: bool
     stop_strings: StopStrings | None
-    calls: CallReader | None
+    calls: ToolCallParser | None
     listener: Listener
     generated: int = 0  # tokens
     started: float | None = None  # when it first left the queue

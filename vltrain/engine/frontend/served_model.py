@@ -10,12 +10,12 @@ from typing import Any
 from vltrain.engine.core.block_keys import hash_blocks
 from vltrain.engine.core.grammar import GrammarCompiler
 from vltrain.engine.core.messages import CoreRequest, Grammar, LoraRequest
-from vltrain.engine.frontend.detokenizer import StopStrings, TextStream
+from vltrain.engine.frontend.detokenizer import Detokenizer, StopStrings
 from vltrain.engine.frontend.generation_config import GenerationConfig
 from vltrain.engine.frontend.grammars import Grammars
 from vltrain.engine.frontend.output_processor import Listener, RequestState
 from vltrain.engine.frontend.sampling_params import Sampling
-from vltrain.engine.frontend.tool_call_parser import CallReader
+from vltrain.engine.frontend.tool_call_parser import ToolCallParser
 from vltrain.engine.worker.runner import NO_ADAPTER, Adapter
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.conversation import Conversation
@@ -133,9 +133,9 @@ class ServedModel:
         before = None if is_chat and sampling.framing.generation_prompt else int(prompt.tokens[-1])
         requests = []
         for message, listener in zip(messages, listeners, strict=True):
-            text = TextStream(vocabulary, stops, hidden, gap, shows_stop, before)
+            text = Detokenizer(vocabulary, stops, hidden, gap, shows_stop, before)
             stop_strings = StopStrings(vocabulary, config.stop_strings, prompt.tokens) if config.stop_strings else None
-            calls = CallReader(names, sampling.may_call_several) if names else None
+            calls = ToolCallParser(names, sampling.may_call_several) if names else None
             requests.append(
                 RequestState(message, self.adapter, vocabulary, text, shows_stop, stop_strings, calls, listener)
             )

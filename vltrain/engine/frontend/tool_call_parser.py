@@ -12,7 +12,7 @@ from vltrain.inputs.tools import CALL_END, CALL_START
 _STRING_OR_END = re.compile(rf'"(?:[^"\\\n]|\\.)*+"?|{CALL_END}')
 
 
-class CallReader:
+class ToolCallParser:
     """A call is given out once it is whole. What stands between the tags and is no call stays text."""
 
     def __init__(self, names: Collection[str], several: bool) -> None:

@@ -33,7 +33,7 @@ ANSWER_TOKENS_PER_PROMPT = 16384  # in one pass for scores; beyond it the prompt
 
 
 @dataclass(frozen=True)
-class Plan:
+class RankConfig:
     """What every rank is started with."""
 
     model: str
@@ -53,8 +53,8 @@ def serving_dtype(stored: str, asked: str, overrides: str, device: torch.device)
 class Rank:
     """Neighbouring ranks form a stage, within which they are tensor-parallel."""
 
-    def __init__(self, folder: ModelFolder, plan: Plan, number: int) -> None:
-        self._folder, options, device = folder, plan.options, claim_device(number)
+    def __init__(self, folder: ModelFolder, config: RankConfig, number: int) -> None:
+        self._folder, options, device = folder, config.options, claim_device(number)
         self._options = options
         self._update: WeightUpdate | None = None
         share_cores(options.ranks)
@@ -66,7 +66,7 @@ class Rank:
         if options.ranks > 1:
             logger.info("Collectives: %s.", collectives)
         stage, place = divmod(number, options.tensor_parallel_size)
-        store = dist.FileStore(plan.rendezvous, options.ranks) if options.ranks > 1 else None
+        store = dist.FileStore(config.rendezvous, options.ranks) if options.ranks > 1 else None
         tensor = _private_group(store, f"stage {stage}", place, options.tensor_parallel_size, collectives.name)
         onward, back = (
             _private_group(store, f"{way} {place}", stage, options.pipeline_parallel_size, collectives.name)
@@ -75,9 +75,9 @@ class Rank:
         mesh = Mesh(tensor, pipeline=onward, whole_experts=options.enable_expert_parallel)
         weights = Weights(folder, mesh, options.quantization)
         model, self.quantised = weights.load(kernels.dtype, device), weights.quantised
-        adapters = [self._read_adapter(model, number, path) for number, path in enumerate(plan.adapters, 1)]
+        adapters = [self._read_adapter(model, number, path) for number, path in enumerate(config.adapters, 1)]
         self.adapters = [adapter for adapter, _ in adapters]
-        measure = partial(working_bytes, options=options, image=plan.largest_image)
+        measure = partial(working_bytes, options=options, image=config.largest_image)
         self.worker = Worker(model, options, measure, [each for _, each in adapters], Relay(onward, back), kernels)
         self.runner = self.worker.runner
         if model.quantised_bytes:

@@ -20,7 +20,7 @@ import torch
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.worker.rank import Plan, Rank
+from vltrain.engine.worker.rank import Rank, RankConfig
 from vltrain.engine.worker.runner import Pending, Work
 from vltrain.engine.worker.work_message import WorkMessage
 from vltrain.errors import UserError
@@ -46,18 +46,18 @@ class Ranks:
         self._followers: list[tuple[subprocess.Popen[bytes], Connection]] = []
         self._scratch = tempfile.TemporaryDirectory(prefix="vltrain-")
         self._threads, self._peers = torch.get_num_threads(), options.tensor_parallel_size - 1
-        plan = Plan(folder.name, options, adapters, largest_image, str(Path(self._scratch.name, "rendezvous")))
+        config = RankConfig(folder.name, options, adapters, largest_image, str(Path(self._scratch.name, "rendezvous")))
         try:
             if options.ranks > 1:
                 Weights(folder)
             for number in range(1, options.ranks):
-                self._start_follower(plan, number)
-            self.first = self._start_first(folder, plan) if self._followers else Rank(folder, plan, 0)
+                self._start_follower(config, number)
+            self.first = self._start_first(folder, config) if self._followers else Rank(folder, config, 0)
         except BaseException:
             self.close()
             raise
 
-    def _start_follower(self, plan: Plan, number: int) -> None:
+    def _start_follower(self, config: RankConfig, number: int) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the working directory, which may be a model's folder, off the import path.
@@ -66,15 +66,15 @@ class Ranks:
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         connection = Connection(ours.detach())
         self._followers.append((process, connection))
-        connection.send_bytes(encode((plan, number)))
+        connection.send_bytes(encode((config, number)))
 
-    def _start_first(self, folder: ModelFolder, plan: Plan) -> Rank:
+    def _start_first(self, folder: ModelFolder, config: RankConfig) -> Rank:
         """On a thread, since it would wait for half an hour for a rank that has died."""
         started: Future[Rank] = Future()
 
         def start() -> None:
             try:
-                started.set_result(Rank(folder, plan, 0))
+                started.set_result(Rank(folder, config, 0))
             except BaseException as error:
                 started.set_exception(error)
 
@@ -151,9 +151,9 @@ def _follow(connection: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with suppress(EOFError, ConnectionError):  # rank 0 has gone
-        plan, number = _receive(connection)
+        config, number = _receive(connection)
         try:
-            rank = Rank(ModelFolder(plan.model), plan, number)
+            rank = Rank(ModelFolder(config.model), config, number)
         except UserError as error:
             return connection.send_bytes(encode(str(error)))
         while True:

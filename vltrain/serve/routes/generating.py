@@ -12,20 +12,20 @@ from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.loop import EngineStopped
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
+from vltrain.serve.admission import Reservation
 from vltrain.serve.bodies import ChatBody, CompletionBody, Generating, several
-from vltrain.serve.gate import Ticket
 from vltrain.serve.generation import Generation
+from vltrain.serve.json_io import Json, dumps, error_body
 from vltrain.serve.replies import ChatReply, CompletionReply, Reply
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import Json, dumps, error_body
 
 MAX_PROMPT_LOGPROBS = 1_000_000  # tokens times choices, with their alternatives
 
 
-async def chat(state: ServerState, ticket: Ticket, body: ChatBody) -> Response:
+async def chat(state: ServerState, reservation: Reservation, body: ChatBody) -> Response:
     """Answer a conversation."""
-    generation = Generation(state, ticket, body.n, body.n, body.stream)
-    await ticket.enter(body.n)
+    generation = Generation(state, reservation, body.n, body.n, body.stream)
+    await reservation.enter(body.n)
     name, served = state.model(body.model)
     sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=True)
 
@@ -34,15 +34,15 @@ async def chat(state: ServerState, ticket: Ticket, body: ChatBody) -> Response:
         _check_scored(len(prompt) * body.n, sampling)
         return state.service.engine.prepare(served, prompt, sampling, generation.listeners())
 
-    generation.submit(requests := await state.with_conversations(ticket, [body.messages], prepare))
+    generation.submit(requests := await state.with_conversations(reservation, [body.messages], prepare))
     return await _respond(state, body, generation, ChatReply(name, body, [requests[0].message.prompt]))
 
 
-async def complete(state: ServerState, ticket: Ticket, body: CompletionBody) -> Response:
+async def complete(state: ServerState, reservation: Reservation, body: CompletionBody) -> Response:
     """Continue text or token ids, without the chat template."""
     given = several(body.prompt, body.n)
-    generation = Generation(state, ticket, len(given) * body.n, body.n, body.stream)
-    await ticket.enter(len(given) * body.n)
+    generation = Generation(state, reservation, len(given) * body.n, body.n, body.stream)
+    await reservation.enter(len(given) * body.n)
     name, served = state.model(body.model)
     sampling = await _sampling(state, served, body.sampling(), body.n, is_chat=False)
 

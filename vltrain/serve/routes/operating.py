@@ -9,10 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.serve.admission import Reservation
 from vltrain.serve.bodies import LoadAdapterBody, UnloadAdapterBody, WeightsBody
-from vltrain.serve.gate import Ticket
+from vltrain.serve.json_io import Json
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import Json
 
 _STARTED = int(time.time())
 
@@ -61,7 +61,7 @@ async def dump_recording(state: ServerState) -> Response:
     return Json(await state.off_loop("operating", state.service.recorder.dump))
 
 
-async def load_adapter(state: ServerState, ticket: Ticket, body: LoadAdapterBody) -> Response:
+async def load_adapter(state: ServerState, reservation: Reservation, body: LoadAdapterBody) -> Response:
     """Serve an adapter under a name. Requests under way finish with the one that it replaces."""
     state.settings.check_adapter_name(body.lora_name)
     await state.off_loop(
@@ -70,19 +70,19 @@ async def load_adapter(state: ServerState, ticket: Ticket, body: LoadAdapterBody
     return _done(f"The adapter '{body.lora_name}' is loaded.")
 
 
-async def unload_adapter(state: ServerState, ticket: Ticket, body: UnloadAdapterBody) -> Response:
+async def unload_adapter(state: ServerState, reservation: Reservation, body: UnloadAdapterBody) -> Response:
     """Requests under way finish with it."""
     await state.off_loop("operating", state.service.catalog.unload_adapter, body.lora_name)
     return _done(f"The adapter '{body.lora_name}' is unloaded.")
 
 
-async def update_weights(state: ServerState, ticket: Ticket, body: WeightsBody) -> Response:
+async def update_weights(state: ServerState, reservation: Reservation, body: WeightsBody) -> Response:
     """Serve another model of the same architecture, once the requests under way have ended."""
     catalog = state.service.catalog
     await state.off_loop("operating", catalog.check_weights, body.model_path)  # a refusal here holds up no request
 
     async def update() -> None:
-        async with state.gate.alone():
+        async with state.admission.alone():
             await state.off_loop("operating", catalog.load_weights, body.model_path)
 
     await asyncio.shield(update())  # a client that gives up must not let requests in halfway through

@@ -12,17 +12,17 @@ from starlette.responses import Response
 from vltrain.engine.frontend.scoring import Input, Pooled
 from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.errors import UserError, located
+from vltrain.serve.admission import Reservation
 from vltrain.serve.bodies import ClassifyBody, EmbeddingsBody, PoolingBody, several
-from vltrain.serve.gate import Ticket
+from vltrain.serve.json_io import Json
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import Json
 
 
-async def classify(state: ServerState, ticket: Ticket, body: ClassifyBody) -> Response:
+async def classify(state: ServerState, reservation: Reservation, body: ClassifyBody) -> Response:
     """A reward, or class scores, for each input."""
-    await ticket.enter(1)
+    await reservation.enter(1)
     name, served = state.model(body.model)
-    head, sequences = served.score_head(), await _sequences(state, ticket, served, body, is_scored=True)
+    head, sequences = served.score_head(), await _sequences(state, reservation, served, body, is_scored=True)
 
     def reply() -> Response:
         data = [
@@ -34,7 +34,7 @@ async def classify(state: ServerState, ticket: Ticket, body: ClassifyBody) -> Re
                 "num_classes": len(score),
                 **({"labels": score.labels} if head.problem == "multi_label" else {}),
             }
-            for index, score in enumerate(state.service.scores(served, sequences, ticket.is_over))
+            for index, score in enumerate(state.service.scores(served, sequences, reservation.is_over))
         ]
         return Json(
             {"id": f"classify-{uuid.uuid4().hex}", "created": int(time.time()), **_listing(data, sequences, name)}
@@ -43,13 +43,13 @@ async def classify(state: ServerState, ticket: Ticket, body: ClassifyBody) -> Re
     return await state.off_loop("waiting", reply)
 
 
-async def embed(state: ServerState, ticket: Ticket, body: EmbeddingsBody) -> Response:
+async def embed(state: ServerState, reservation: Reservation, body: EmbeddingsBody) -> Response:
     """The last token's final state for each input, with a length of 1."""
-    await ticket.enter(1)
+    await reservation.enter(1)
     name, served = state.model(body.model)
     if body.dimensions not in (None, width := served.pipeline.folder.config.decoder.width):
         raise UserError(f"dimensions is not supported, but for the model's own {width}. Leave it out.", "dimensions")
-    sequences = await _sequences(state, ticket, served, body, is_scored=False)
+    sequences = await _sequences(state, reservation, served, body, is_scored=False)
 
     def written(vector: list[float]) -> Any:
         if body.encoding_format == "float":
@@ -57,7 +57,7 @@ async def embed(state: ServerState, ticket: Ticket, body: EmbeddingsBody) -> Res
         return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
 
     def reply() -> Response:
-        vectors = enumerate(state.service.embeddings(served, sequences, ticket.is_over))
+        vectors = enumerate(state.service.embeddings(served, sequences, reservation.is_over))
         data = [{"index": index, "object": "embedding", "embedding": written(vector)} for index, vector in vectors]
         return Json(_listing(data, sequences, name))
 
@@ -65,7 +65,7 @@ async def embed(state: ServerState, ticket: Ticket, body: EmbeddingsBody) -> Res
 
 
 async def _sequences(
-    state: ServerState, ticket: Ticket, served: ServedModel, body: PoolingBody, is_scored: bool
+    state: ServerState, reservation: Reservation, served: ServedModel, body: PoolingBody, is_scored: bool
 ) -> list[Pooled]:
     def prepare(inputs: Sequence[Input]) -> list[Pooled]:
         sequences = []
@@ -82,7 +82,7 @@ async def _sequences(
         return await state.off_loop("text", prepare, several(body.input))
     if body.add_special_tokens:
         raise UserError("add_special_tokens is for input. The chat template writes its own.", "add_special_tokens")
-    return await state.with_conversations(ticket, several(body.messages), prepare)
+    return await state.with_conversations(reservation, several(body.messages), prepare)
 
 
 def _listing(data: list[dict[str, Any]], sequences: list[Pooled], model_name: str) -> dict[str, Any]:

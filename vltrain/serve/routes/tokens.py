@@ -5,18 +5,18 @@ from starlette.responses import Response
 from vltrain.engine.frontend.sampling_params import Prompting
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.conversation import Conversation
+from vltrain.serve.admission import Reservation
 from vltrain.serve.bodies import DetokenizeBody, TokenizeBody
-from vltrain.serve.gate import Ticket
+from vltrain.serve.json_io import Json
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import Json
 
 # Clients tokenise what doesn't fit, in order to cut it.
 _MAX_CHARACTERS, _MAX_TOKENS = 1 << 22, 1 << 17
 
 
-async def tokenize(state: ServerState, ticket: Ticket, body: TokenizeBody) -> Response:
+async def tokenize(state: ServerState, reservation: Reservation, body: TokenizeBody) -> Response:
     """The tokens that a completion or a chat would get."""
-    await ticket.enter(1)
+    await reservation.enter(1)
     served = state.model(body.model)[1]
     pipeline = served.pipeline
 
@@ -34,7 +34,7 @@ async def tokenize(state: ServerState, ticket: Ticket, body: TokenizeBody) -> Re
     if (text := body.prompt) is None:
         if body.add_special_tokens:
             raise UserError("add_special_tokens is for a prompt. The chat template writes its own.")
-        return await state.with_conversations(ticket, [body.messages], of_chat)
+        return await state.with_conversations(reservation, [body.messages], of_chat)
     for name in body.model_fields_set & Prompting.model_fields.keys():
         raise UserError(f"{name} is for messages, not for a prompt. Leave it out.", name)
     if len(text) > _MAX_CHARACTERS:
@@ -44,9 +44,9 @@ async def tokenize(state: ServerState, ticket: Ticket, body: TokenizeBody) -> Re
     )
 
 
-async def detokenize(state: ServerState, ticket: Ticket, body: DetokenizeBody) -> Response:
+async def detokenize(state: ServerState, reservation: Reservation, body: DetokenizeBody) -> Response:
     """The text of token ids, special ones included."""
-    await ticket.enter(1)
+    await reservation.enter(1)
     pipeline = state.model(body.model)[1].pipeline
     size = max(pipeline.vocabulary.size, pipeline.folder.config.decoder.vocabulary)
     if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:

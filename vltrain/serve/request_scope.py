@@ -13,11 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vltrain.inputs.bounded_json import parse_json
 from vltrain.serve import bodies
-from vltrain.serve.gate import Ticket
+from vltrain.serve.admission import Reservation
+from vltrain.serve.json_io import error_response, read_body
 from vltrain.serve.state import ServerState
-from vltrain.serve.wire import error_response, read_body
 
-Handler = Callable[[ServerState, Ticket, Any], Awaitable[Response]]
+Handler = Callable[[ServerState, Reservation, Any], Awaitable[Response]]
 
 OPEN_PATHS = ("/", "/health")
 _PARSED_ON_THE_LOOP = 1 << 14  # bytes
@@ -39,19 +39,19 @@ class KeyCheck:
         await app(scope, receive, send)
 
 
-class Exchange(Response):
+class RequestScope(Response):
     """Reads, answers and sends in one scope, so that a disconnect at any point frees all that the request holds."""
 
     def __init__(self, state: ServerState, request: Request, kind: type[bodies.Body], handler: Handler) -> None:
         super().__init__()
-        self._site, self._request, self._kind, self._handler = state, request, kind, handler
+        self._state, self._request, self._kind, self._handler = state, request, kind, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._site.gate.ticket() as ticket:
-            body = await self._read(ticket)
+        with self._state.admission.reserve() as reservation:
+            body = await self._read(reservation)
             # With the body read, the only message left to receive is the disconnect.
             gone = asyncio.ensure_future(receive())
-            answer = asyncio.create_task(self._answer(ticket, body, scope, send))
+            answer = asyncio.create_task(self._answer(reservation, body, scope, send))
             try:
                 await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -61,17 +61,19 @@ class Exchange(Response):
             if not answer.cancelled():
                 answer.result()
 
-    async def _read(self, ticket: Ticket) -> bodies.Body:
-        state, kind = self._site, self._kind
-        content = await read_body(self._request, state.settings.max_body_bytes, lambda more: ticket.take("bytes", more))
+    async def _read(self, reservation: Reservation) -> bodies.Body:
+        state, kind = self._state, self._kind
+        content = await read_body(
+            self._request, state.settings.max_body_bytes, lambda more: reservation.take("bytes", more)
+        )
 
         def parse() -> bodies.Body:
             return kind.read(parse_json(content, "the body"))
 
         return parse() if len(content) <= _PARSED_ON_THE_LOOP else await state.off_loop("parsing", parse)
 
-    async def _answer(self, ticket: Ticket, body: bodies.Body, scope: Scope, send: Send) -> None:
-        response = await self._handler(self._site, ticket, body)
+    async def _answer(self, reservation: Reservation, body: bodies.Body, scope: Scope, send: Send) -> None:
+        response = await self._handler(self._state, reservation, body)
         if isinstance(response, StreamingResponse):
             await response.stream_response(send)
         else:

@@ -12,7 +12,7 @@ _DECODED_AHEAD = 16  # requests whose pixels wait for the vision tower
 _SECONDS_TO_RETRY = 2
 
 
-class Gate:
+class Admission:
     def __init__(self, places: int, max_body_bytes: int) -> None:
         """A place is for one answer, whether it is being prepared, waits or runs."""
         self.limits = {"answers": places, "bytes": _BODIES_HELD * max_body_bytes}
@@ -47,16 +47,16 @@ class Gate:
             yield
 
     @contextmanager
-    def ticket(self) -> Iterator["Ticket"]:
+    def reserve(self) -> Iterator["Reservation"]:
         with ExitStack() as stack:
-            yield Ticket(self, stack)
+            yield Reservation(self, stack)
 
 
-class Ticket:
+class Reservation:
     """All that one request holds. It is given back however the request ends, and some of it earlier."""
 
-    def __init__(self, gate: Gate, stack: ExitStack) -> None:
-        self._gate, self._own = gate, dict.fromkeys(gate.limits, 0)
+    def __init__(self, admission: Admission, stack: ExitStack) -> None:
+        self._admission, self._own = admission, dict.fromkeys(admission.limits, 0)
         stack.callback(self._give_back)
         self.weights, self.pixels = stack.enter_context(ExitStack()), stack.enter_context(ExitStack())
         self.unfinished = 0
@@ -64,25 +64,25 @@ class Ticket:
         stack.callback(self.is_over.set)
 
     def take(self, kind: str, more: int) -> None:
-        self._gate.check(kind, self._own[kind])
+        self._admission.check(kind, self._own[kind])
         self._own[kind] += more
-        self._gate.taken[kind] += more
+        self._admission.taken[kind] += more
 
     async def enter(self, answers: int) -> None:
         """Wait until the request may be prepared."""
         self.take("answers", answers)
         self.count_unfinished(answers)
         self.weights.callback(lambda: self.count_unfinished(-self.unfinished))
-        self.weights.callback(await self._gate.use_weights())
+        self.weights.callback(await self._admission.use_weights())
 
     async def make_room_for_pixels(self) -> None:
-        await self._gate.decoded.acquire()
-        self.pixels.callback(self._gate.decoded.release)
+        await self._admission.decoded.acquire()
+        self.pixels.callback(self._admission.decoded.release)
 
     def count_unfinished(self, more: int) -> None:
         self.unfinished += more
-        self._gate.unfinished += more
+        self._admission.unfinished += more
 
     def _give_back(self) -> None:
         for kind, count in self._own.items():
-            self._gate.taken[kind] -= count
+            self._admission.taken[kind] -= count
