@@ -24,7 +24,7 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.packing import Segment
 from vltrain.engine.core.block_pool import blocks_for
-from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.runner import ModelInput
 from vltrain.platform.device import claim_device
 
 RECORDS = Path("../shared/data/hh-helpful/validation.jsonl")
@@ -46,7 +46,9 @@ def windows_of(engine: Engine, pairs: list[dict[str, Any]], count: int) -> np.nd
 def perplexity(engine: Engine, windows: np.ndarray) -> float:
     runner, places, losses = engine._service.ranks.first.runner, np.arange(_WINDOW), []
     for tokens in windows:
-        logits = runner.run(Work([Segment(tokens, np.tile(places, (3, 1)), places[:-1])], [range(blocks_for(_WINDOW))]))
+        logits = runner.run(
+            ModelInput([Segment(tokens, np.tile(places, (3, 1)), places[:-1])], [range(blocks_for(_WINDOW))])
+        )
         losses.append(F.cross_entropy(logits.cpu(), torch.tensor(tokens[1:])).item())
     return math.exp(fmean(losses))
 

@@ -20,7 +20,7 @@ from vltrain.engine.core.messages import BiasRules, Cutoffs, SamplingParams
 from vltrain.engine.core.sampler import sample
 from vltrain.engine.core.token_biases import TokenBiases
 from vltrain.engine.worker.graphs import Carried
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.ops.quantised import InputQuantisation, Kind
@@ -60,7 +60,7 @@ def test_training_and_serving_never_wait(request, name):
         runner.make_pool(max(map(len, blocks)))
         chunk = Segment(np.zeros(5, np.int64), np.zeros((3, 5), np.int64), np.arange(1), 9)
         carried = Carried([0], torch.zeros(1, dtype=torch.int64, device=CUDA))
-        runner.run(Work([later[0], chunk, *segments], [blocks[0], blocks[0], *blocks], carried=carried))
+        runner.run(ModelInput([later[0], chunk, *segments], [blocks[0], blocks[0], *blocks], carried=carried))
 
         @contextmanager
         def recording(*arguments, **settings):
@@ -70,7 +70,7 @@ def test_training_and_serving_never_wait(request, name):
 
         with patch.multiple(torch.cuda, CUDAGraph=(graph := MagicMock()), graph=recording):
             runner.replay_decoding(4096)
-            logits = [runner.run(Work(later, blocks, carried=carried)) for _ in range(3)]
+            logits = [runner.run(ModelInput(later, blocks, carried=carried)) for _ in range(3)]
     assert graph.call_count == 1 and runner.graphs.replays == 2
     assert loss.device == logits[-1].device == CUDA and logits[-1].shape == (
         len(later),

@@ -16,8 +16,8 @@ from pydantic import BaseModel
 from vltrain.data.packing import Segment
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.graphs import Carried
-from vltrain.engine.worker.runner import Work
-from vltrain.engine.worker.work_message import WorkMessage
+from vltrain.engine.worker.input_message import InputMessage
+from vltrain.engine.worker.runner import ModelInput
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
@@ -136,5 +136,5 @@ def test_a_pass_arrives_as_its_outline(sizes):
         )
         for start, (tokens, rows, has_image) in enumerate(sizes)
     ]
-    work = Work(segments, [[7, 8]] * len(sizes), adapters=[2], carried=Carried([0], torch.tensor([5])))
-    assert spelled(decode(encode(WorkMessage.of(work))).work()) == spelled(work.outline())
+    model_input = ModelInput(segments, [[7, 8]] * len(sizes), adapters=[2], carried=Carried([0], torch.tensor([5])))
+    assert spelled(decode(encode(InputMessage.of(model_input))).model_input()) == spelled(model_input.outline())

@@ -26,7 +26,7 @@ from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.ranks import Ranks
-from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.runner import ModelInput
 from vltrain.errors import UserError, located
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.media.images import ImageSource
@@ -130,7 +130,7 @@ class Service:
         processor = served.pipeline.processor
         media = [processor.media(layout) for layout in processor.layouts([image])]
         media[0].load()
-        return self.loop.call(partial(self.engine.run, Work((), media_alone=media), served))
+        return self.loop.call(partial(self.engine.run, ModelInput((), media_alone=media), served))
 
     def scores(
         self, served: ServedModel, sequences: Sequence[Pooled], stop: threading.Event | None = None
@@ -154,7 +154,7 @@ class Service:
             if stop and stop.is_set():
                 raise UserError("the caller has gone.")
             self.engine.preload(item for segment in segments for item in segment.media)
-            return self.loop.call(partial(self.engine.run, Work(segments, wanted=wanted), served))
+            return self.loop.call(partial(self.engine.run, ModelInput(segments, wanted=wanted), served))
 
         capacity = self.ranks.first.packed_capacity
         return pool(sequences, min(capacity, self.options.max_num_batched_tokens), run, capacity)

@@ -11,7 +11,7 @@ from vltrain.engine.core.messages import CoreOutput, CoreStats
 from vltrain.engine.frontend.output_processor import Listener, OutputProcessor, RequestState
 from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.frontend.served_model import ServedModel
-from vltrain.engine.worker.runner import Pending, Work
+from vltrain.engine.worker.runner import ModelInput, Pending
 from vltrain.engine.worker.worker import Worker
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.pipeline import Pipeline
@@ -23,7 +23,11 @@ class SyncEngine:
     """One thread steps it: evaluation's own, or that of a `Loop`. Any other may prepare requests and read `stats`."""
 
     def __init__(
-        self, worker: Worker, pipeline: Pipeline, cache: FeatureCache, start: Callable[[Work], Pending] | None = None
+        self,
+        worker: Worker,
+        pipeline: Pipeline,
+        cache: FeatureCache,
+        start: Callable[[ModelInput], Pending] | None = None,
     ) -> None:
         """`start` begins a pass on all ranks. Without it, each rank must step an engine of its own, and all alike."""
         runner, options = worker.runner, worker.options
@@ -81,9 +85,9 @@ class SyncEngine:
         """Finish the passes that are under way."""
         self._deliver(self.core.settle())
 
-    def run(self, work: Work, served: ServedModel) -> Tensor:
+    def run(self, model_input: ModelInput, served: ServedModel) -> Tensor:
         """A pass for scores, embeddings or features, once the engine has settled."""
-        return self.core.run(work, served.lora_request)
+        return self.core.run(model_input, served.lora_request)
 
     def _deliver(self, outputs: list[CoreOutput]) -> None:
         for request_id in self._processor.process(outputs):

@@ -16,7 +16,7 @@ from vltrain.data.packing import Segment
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker import pool_size
 from vltrain.engine.worker.largest_pass import dry_run, largest_image, run_largest
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.inputs.encoded import Span
 from vltrain.models.batch import Media
 from vltrain.models.model import Model
@@ -74,7 +74,7 @@ def test_an_embedding_too_long_for_the_memory_is_refused(tiny):
             engine.embed(["x" * (limit + 1)])
         runner, tokens = engine._service.ranks.first.runner, np.zeros(limit, np.int64)
         with PeakBytes() as real:
-            runner.run(Work([Segment(tokens, np.stack([tokens] * 3), np.arange(1))], wanted="hidden"))
+            runner.run(ModelInput([Segment(tokens, np.stack([tokens] * 3), np.arange(1))], wanted="hidden"))
     assert 64 < limit < 2048 and 1 << 20 < real.peak < 2 << 20
 
 
@@ -85,7 +85,7 @@ def test_a_chunk_moves_only_the_features_that_it_shows(tiny):
         Segment(tokens, np.stack([tokens] * 3), np.arange(1), 0, [Span(0, 4998, 0, 2)], [item]) for item in media
     ]
     with PeakBytes() as real:
-        runner.run(Work(segments, wanted="hidden"))
+        runner.run(ModelInput(segments, wanted="hidden"))
     assert real.peak < media[0].values.nbytes / 10
 
 

@@ -12,7 +12,7 @@ from tests.support.samples import chat, noise
 from tests.support.simulated.host import simulated_gpu
 from tests.support.simulated.serving import Server, serve_on_simulated_gpus
 from vltrain.data.packing import Segment
-from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.runner import ModelInput
 
 MODEL, GB = "qwen3_vl_moe", 1 << 30
 FILTERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
@@ -88,7 +88,9 @@ def test_embeddings_and_expert_counts(tiny):
         server.rank.count_experts(True)
         server.answers(ASKED[5:])
         segment = Segment(np.arange(9), np.tile(np.arange(9), (3, 1)), np.array([3, 8]))
-        return server.engine.run(Work([segment], wanted="hidden"), server.served), server.rank.count_experts(False)
+        return server.engine.run(ModelInput([segment], wanted="hidden"), server.served), server.rank.count_experts(
+            False
+        )
 
     with simulated_gpu():
         hidden, counts = outputs({})

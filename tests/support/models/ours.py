@@ -11,7 +11,7 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.packing import Segment, pack
 from vltrain.engine.core.block_pool import blocks_for
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.inputs.conversation import parse_conversation
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import MediaSettings
@@ -70,7 +70,7 @@ class Ours:
         for step in range(max(map(len, cuts)) - 1):
             active = [index for index, own in enumerate(cuts) if step + 1 < len(own)]
             segments = [self.segment(sequences[i], *cuts[i][step : step + 2]) for i in active]
-            rows = runner.run(Work(segments, [blocks[i] for i in active])).cpu()
+            rows = runner.run(ModelInput(segments, [blocks[i] for i in active])).cpu()
             for index, own in zip(active, rows.split([len(segment.tokens) for segment in segments]), strict=True):
                 logits[index].append(own)
         return [torch.cat(own) for own in logits]

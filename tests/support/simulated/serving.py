@@ -26,10 +26,10 @@ class Server:
         self.engine = SyncEngine(self.rank.worker, pipeline, FeatureCache(), self._start)
         self.served = self.engine.served
 
-    def _start(self, work):
-        for follower in self._followers[: self.options.tensor_parallel_size - 1 if work.media_alone else None]:
-            follower.put(work.outline())
-        return self.runner.start(work)
+    def _start(self, model_input):
+        for follower in self._followers[: self.options.tensor_parallel_size - 1 if model_input.media_alone else None]:
+            follower.put(model_input.outline())
+        return self.runner.start(model_input)
 
     def add(self, messages, served=None, **sampling):
         """Gives the list to which the answer's pieces will come."""
@@ -54,8 +54,8 @@ def serve_on_simulated_gpus(model, options, use, capacities):
     def rank(card, world):
         if world.rank:
             runner = Server(model, options, world.rank).runner
-            for work in iter(inboxes[world.rank].get, None):
-                runner.start(work)
+            for model_input in iter(inboxes[world.rank].get, None):
+                runner.start(model_input)
             return None, runner
         try:
             return use(server := Server(model, options, 0, followers)), server.runner

@@ -31,7 +31,7 @@ from vltrain.engine.core.scheduler import Chunk, Scheduler
 from vltrain.engine.core.token_biases import TokenBiases
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.graphs import Carried
-from vltrain.engine.worker.runner import NO_ADAPTER, Pending, Work
+from vltrain.engine.worker.runner import NO_ADAPTER, ModelInput, Pending
 from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache
@@ -75,7 +75,7 @@ class Core:
 
     def __init__(
         self,
-        start: Callable[[Work], Pending],
+        start: Callable[[ModelInput], Pending],
         blocks: int,
         device: torch.device,
         cache: FeatureCache,
@@ -146,8 +146,8 @@ class Core:
             adapter = chunk.request.adapter
             by_pass[NO_ADAPTER.number if adapter.mixes else adapter.number].append(chunk)
         # All are laid out before any begins, since finishing an earlier pass changes its requests.
-        for rows, work in [self._lay_out(chunks, drafts) for chunks in by_pass.values()]:
-            self._under_way.append((rows, self._start(work)))
+        for rows, model_input in [self._lay_out(chunks, drafts) for chunks in by_pass.values()]:
+            self._under_way.append((rows, self._start(model_input)))
             if len(self._under_way) == self._stages:
                 self._finish_oldest()
         if not by_pass and self._under_way:
@@ -163,10 +163,10 @@ class Core:
         self._deliver()
         return self._take_outputs()
 
-    def run(self, work: Work, adapter: LoraRequest) -> Tensor:
+    def run(self, model_input: ModelInput, adapter: LoraRequest) -> Tensor:
         """A pass that needs no pool, once the core has settled."""
-        self._encode(work.segments, [adapter] * len(work.segments))
-        return self._start(replace(work, adapters=[adapter.number]))().cpu()
+        self._encode(model_input.segments, [adapter] * len(model_input.segments))
+        return self._start(replace(model_input, adapters=[adapter.number]))().cpu()
 
     def _take_outputs(self) -> list[CoreOutput]:
         outputs, self._outputs = self._outputs, []
@@ -183,7 +183,7 @@ class Core:
             media = [alike[0] for alike in by_key.values()]
             for item in media:
                 item.load()
-            features = self._start(Work((), media_alone=media, adapters=[number]))()
+            features = self._start(ModelInput((), media_alone=media, adapters=[number]))()
             self._encoded_media += len(media)
             for (key, alike), own in zip(by_key.items(), features.split([item.tokens for item in media]), strict=True):
                 if (own := own.clone()).sum(dtype=torch.float32).isfinite():
@@ -191,7 +191,7 @@ class Core:
                 for item in alike:
                     item.values, item.encoded = own, True
 
-    def _lay_out(self, chunks: Sequence[Chunk], drafts: Mapping[Request, list[int]]) -> tuple[list[_Rows], Work]:
+    def _lay_out(self, chunks: Sequence[Chunk], drafts: Mapping[Request, list[int]]) -> tuple[list[_Rows], ModelInput]:
         rows, segments, owners, awaited, tokens = [], list[Segment](), list[Request](), {}, 0
         for request, start, stop in chunks:
             is_last, drafted = stop == request.length, drafts.get(request, [])
@@ -211,7 +211,7 @@ class Core:
             for request, each in zip(owners, segments, strict=True)
         ]
         carried = Carried(list(awaited), torch.stack(list(awaited.values()))) if awaited else None
-        return rows, Work(segments, blocks, adapters=[adapter.number for adapter in adapters], carried=carried)
+        return rows, ModelInput(segments, blocks, adapters=[adapter.number for adapter in adapters], carried=carried)
 
     def _finish_oldest(self) -> None:
         rows, pending = self._under_way.popleft()

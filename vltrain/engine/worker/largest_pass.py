@@ -15,7 +15,7 @@ from vltrain.data.packing import Segment
 from vltrain.engine.core.block_pool import blocks_for
 from vltrain.engine.core.scheduler import MAX_SCORED_TOKENS
 from vltrain.engine.options import EngineOptions
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.inputs.processors.base import Arrangement, Processor
 from vltrain.models.batch import Media
 from vltrain.models.media_encoder import patches_per_pass
@@ -43,14 +43,14 @@ def run_largest(runner: Runner, options: EngineOptions, image: Arrangement | Non
         patches, tokens = sum(map(math.prod, image.grids)), sum(run.length for run in image.runs)
         copies = -(-patches_per_pass(runner.device) // patches)  # small images share a pass
         values = torch.zeros(1, math.prod(config.tower.patch_shape)).expand(copies * patches, -1)
-        runner.run(Work((), media_alone=[Media("largest", image.grids * copies, copies * tokens, values)]))
+        runner.run(ModelInput((), media_alone=[Media("largest", image.grids * copies, copies * tokens, values)]))
     # The last chunks of the longest prompts, whose blocks are all one, with as many rows of logits as a step can have.
     tokens = min(options.max_num_batched_tokens, options.kv_cache_tokens or options.max_num_seqs * context)
     chunk, rows = min(tokens, context), MAX_SCORED_TOKENS + options.max_num_seqs
     ids, positions, count = np.zeros(chunk, np.int64), np.zeros((3, chunk), np.int64), -(-tokens // chunk)
     segment = Segment(ids, positions, np.arange(min(chunk, -(-rows // count))), context - chunk)
     runner.make_pool(1)
-    pending = runner.start(Work([segment] * count, [[0] * blocks_for(context)] * count))
+    pending = runner.start(ModelInput([segment] * count, [[0] * blocks_for(context)] * count))
     if mesh.pipeline.rank == mesh.tensor.rank == 0:
         pending().log_softmax(1)
 

@@ -11,7 +11,7 @@ from vltrain.engine.core.block_pool import BLOCK_TOKENS, blocks_for
 from vltrain.engine.core.scheduler import MAX_SCORED_TOKENS
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.largest_pass import dry_run, run_largest
-from vltrain.engine.worker.runner import Runner, Work
+from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
 from vltrain.parallel.collectives import all_reduce
@@ -83,7 +83,9 @@ def packed_capacity(runner: Runner, options: EngineOptions, wanted: int) -> int:
 
     def run(dry: Runner) -> None:
         dry.run(
-            Work([Segment(np.zeros(tokens, np.int64), np.zeros((3, tokens), np.int64), np.arange(1))], wanted="hidden")
+            ModelInput(
+                [Segment(np.zeros(tokens, np.int64), np.zeros((3, tokens), np.int64), np.arange(1))], wanted="hidden"
+            )
         )
 
     free, tokens = memory(runner.device)[0], wanted

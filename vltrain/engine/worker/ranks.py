@@ -20,9 +20,9 @@ import torch
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.engine.options import EngineOptions
+from vltrain.engine.worker.input_message import InputMessage
 from vltrain.engine.worker.rank import Rank, RankConfig
-from vltrain.engine.worker.runner import Pending, Work
-from vltrain.engine.worker.work_message import WorkMessage
+from vltrain.engine.worker.runner import ModelInput, Pending
 from vltrain.errors import UserError
 from vltrain.inputs.processors.base import Arrangement
 from vltrain.parallel.codec import decode, encode
@@ -97,12 +97,12 @@ class Ranks:
             (number for number, (process, _) in enumerate(self._followers, 1) if process.poll() is not None), None
         )
 
-    def start(self, work: Work) -> Pending:
-        if followers := self._followers[: self._peers] if work.media_alone else self._followers:
-            message = encode(WorkMessage.of(work))
+    def start(self, model_input: ModelInput) -> Pending:
+        if followers := self._followers[: self._peers] if model_input.media_alone else self._followers:
+            message = encode(InputMessage.of(model_input))
             for _, connection in followers:
                 connection.send_bytes(message)
-        return self.first.runner.start(work)
+        return self.first.runner.start(model_input)
 
     def command(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         """Each rank's result of a method of `Rank`. If one refuses, so does this, once all have answered."""
@@ -157,8 +157,8 @@ def _follow(connection: Connection) -> None:
         except UserError as error:
             return connection.send_bytes(encode(str(error)))
         while True:
-            if isinstance(message := _receive(connection), WorkMessage):
-                rank.runner.start(message.work())
+            if isinstance(message := _receive(connection), InputMessage):
+                rank.runner.start(message.model_input())
             else:
                 name, arguments = message
                 connection.send_bytes(encode(_outcome(rank, vars(Rank)[name], arguments)))

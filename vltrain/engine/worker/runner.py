@@ -44,7 +44,7 @@ NO_ADAPTER = Adapter(0)
 
 
 @dataclass(frozen=True)
-class Work:
+class ModelInput:
     """One pass, the same on every rank."""
 
     segments: Sequence[Segment]
@@ -54,7 +54,7 @@ class Work:
     adapters: Sequence[int] = (NO_ADAPTER.number,)  # one for all segments, or one for each
     carried: Carried | None = None
 
-    def outline(self) -> "Work":
+    def outline(self) -> "ModelInput":
         """For other ranks, which get the features and the carried tokens from the first, device to device."""
 
         def without_features(segment: Segment) -> Segment:
@@ -106,54 +106,56 @@ class Runner:
             self.graphs.forget(encoder.model.decoder)
         self._adapted.pop(number, None)
 
-    def run(self, work: Work) -> Tensor:
-        return self.start(work)()
+    def run(self, model_input: ModelInput) -> Tensor:
+        return self.start(model_input)()
 
     @torch.no_grad()
-    def start(self, work: Work) -> Pending:
+    def start(self, model_input: ModelInput) -> Pending:
         """The output is for the rows that the segments ask for, or the features of `media_alone`.
 
         With several stages only the first rank gets it, and no other may ask.
         """
         with using(self.kernels):
-            return self._start(work)
+            return self._start(model_input)
 
-    def _start(self, work: Work) -> Pending:
-        is_mixed = len(set(work.adapters)) > 1
-        encoder = self.encoder if is_mixed else self._encoders[work.adapters[0]]
-        if work.media_alone:
+    def _start(self, model_input: ModelInput) -> Pending:
+        is_mixed = len(set(model_input.adapters)) > 1
+        encoder = self.encoder if is_mixed else self._encoders[model_input.adapters[0]]
+        if model_input.media_alone:
             host = torch.device("meta" if self.device.type == "meta" else "cpu")
-            encoded = torch.cat(list(encoder.compute(work.media_alone, host)))
+            encoded = torch.cat(list(encoder.compute(model_input.media_alone, host)))
             return lambda: encoded
-        model, carried = encoder.model, self._carried(work)
+        model, carried = encoder.model, self._carried(model_input)
         decoder, stages = model.decoder, model.mesh.pipeline
-        is_plain = work.wanted == "logits" and not is_mixed and self.expert_counts is None
-        if self.graphs and is_plain and self.graphs.serves(work.segments):
-            logits = decoder.head(self.graphs.run(decoder, work.segments, work.blocks, carried))
+        is_plain = model_input.wanted == "logits" and not is_mixed and self.expert_counts is None
+        if self.graphs and is_plain and self.graphs.serves(model_input.segments):
+            logits = decoder.head(self.graphs.run(decoder, model_input.segments, model_input.blocks, carried))
             return lambda: logits
-        batch = pack(work.segments)
+        batch = pack(model_input.segments)
         features = self._features(batch, encoder)
         batch = replace(batch, feature_rows=torch.arange(len(batch.feature_rows))).to(self.device)
         if carried:
             carried.put_into(batch.tokens)
         entering = self._relay.receive(self._empty(len(batch.tokens), decoder.config.width)) if stages.rank else None
-        adapters = self._adapters(work.adapters, batch) if is_mixed else ()
-        hidden, routings = decoder(batch, features, self._context(work, batch), adapters=adapters, entering=entering)
+        adapters = self._adapters(model_input.adapters, batch) if is_mixed else ()
+        hidden, routings = decoder(
+            batch, features, self._context(model_input, batch), adapters=adapters, entering=entering
+        )
         if self.expert_counts is not None:
             _count(self.expert_counts, routings)
         if not decoder.is_last_stage:
             self._relay.send_on(hidden)
-            return lambda: self._relay.receive_back(self._empty_output(work, model, len(batch.rows)))
-        head, hidden = {"logits": "head", "scores": "score"}.get(work.wanted), showing_overflow(hidden)
+            return lambda: self._relay.receive_back(self._empty_output(model_input, model, len(batch.rows)))
+        head, hidden = {"logits": "head", "scores": "score"}.get(model_input.wanted), showing_overflow(hidden)
         output = decoder.get_submodule(head)(hidden) if head else hidden.float()
         if stages.rank and model.mesh.tensor.rank == 0:
             self._relay.send_back(output)
         return lambda: output
 
-    def _carried(self, work: Work) -> Carried | None:
-        if not work.carried:
+    def _carried(self, model_input: ModelInput) -> Carried | None:
+        if not model_input.carried:
             return None
-        (rows, tokens), peers = work.carried, self.model.mesh.tensor
+        (rows, tokens), peers = model_input.carried, self.model.mesh.tensor
         return Carried(
             rows, broadcast(tokens.new_empty(len(rows), device=self.device) if peers.rank else tokens, peers)
         )
@@ -177,10 +179,10 @@ class Runner:
             self._relay.send_on(features)
         return features
 
-    def _context(self, work: Work, batch: Batch) -> MixerContext:
-        if work.wanted != "logits":
+    def _context(self, model_input: ModelInput, batch: Batch) -> MixerContext:
+        if model_input.wanted != "logits":
             return PackedContext(batch.lengths, batch.starts)
-        return PagedContext.of(self.kv_cache, work.blocks, BLOCK_TOKENS, batch.starts, batch.lengths)
+        return PagedContext.of(self.kv_cache, model_input.blocks, BLOCK_TOKENS, batch.starts, batch.lengths)
 
     def _adapters(self, numbers: Sequence[int], batch: Batch) -> Adapters:
         runs, start = [], 0
@@ -193,14 +195,14 @@ class Runner:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def _empty_output(self, work: Work, model: Model, rows: int) -> Tensor:
+    def _empty_output(self, model_input: ModelInput, model: Model, rows: int) -> Tensor:
         config = model.config.decoder
         columns = {
             "logits": config.vocabulary,
             "hidden": config.width,
             "scores": len(config.score.labels) if config.score else 0,
         }
-        return torch.empty(rows, columns[work.wanted], device=self.device)
+        return torch.empty(rows, columns[model_input.wanted], device=self.device)
 
 
 def _shown_rows(batch: Batch) -> Tensor:

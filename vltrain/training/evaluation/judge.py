@@ -18,7 +18,7 @@ from vltrain.engine.frontend.scoring import Pooled, pool
 from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
-from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.runner import ModelInput
 from vltrain.engine.worker.worker import Worker
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation, Turn
@@ -106,7 +106,7 @@ class Judge:
 
     def _rewards(self, engine: SyncEngine, sequences: list[Pooled]) -> list[float]:
         def run(segments: list[Segment]) -> torch.Tensor:
-            return engine.run(Work(segments, wanted="scores"), engine.served)
+            return engine.run(ModelInput(segments, wanted="scores"), engine.served)
 
         try:
             return [float(logit) for logit in pool(sequences, self._max_tokens, run)]

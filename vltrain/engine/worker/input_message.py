@@ -6,26 +6,29 @@ from typing import Any
 import numpy as np
 
 from vltrain.data.packing import Segment
-from vltrain.engine.worker.runner import Work
+from vltrain.engine.worker.runner import ModelInput
 
 
 @dataclass(frozen=True)
-class WorkMessage:
-    rest: Work
+class InputMessage:
+    rest: ModelInput
     joined: list[np.ndarray]  # the tokens, positions and rows
     segments: list[list[Any]]  # each one's counts of tokens and of rows, its start, its spans and its media
 
     @staticmethod
-    def of(work: Work) -> "WorkMessage":
-        work = work.outline()
-        arrays = zip(*((each.tokens, each.positions, each.rows) for each in work.segments), strict=True)
-        return WorkMessage(
-            replace(work, segments=()),
+    def of(model_input: ModelInput) -> "InputMessage":
+        model_input = model_input.outline()
+        arrays = zip(*((each.tokens, each.positions, each.rows) for each in model_input.segments), strict=True)
+        return InputMessage(
+            replace(model_input, segments=()),
             [np.concatenate(alike, -1) for alike in arrays],
-            [[len(each.tokens), len(each.rows), each.start, [*each.spans], [*each.media]] for each in work.segments],
+            [
+                [len(each.tokens), len(each.rows), each.start, [*each.spans], [*each.media]]
+                for each in model_input.segments
+            ],
         )
 
-    def work(self) -> Work:
+    def model_input(self) -> ModelInput:
         segments, token, row = [], 0, 0
         for token_count, row_count, *others in self.segments:
             tokens, positions, rows = self.joined
