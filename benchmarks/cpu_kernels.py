@@ -76,8 +76,8 @@ def experts(draw: Draw) -> Iterator[Case]:
 
 
 def quantised(draw: Draw) -> Iterator[Case]:
-    codes, scales = torch.randint(256, (1, INNER, WIDTH), dtype=torch.uint8), draw(1, INNER, 1)
-    weight, plain = Quantised(Kind.INT8, WIDTH, codes, scales, WIDTH), codes[0].view(torch.int8)
+    qweight, scales = torch.randint(256, (1, INNER, WIDTH), dtype=torch.uint8), draw(1, INNER, 1)
+    weight, plain = Quantised(Kind.INT8, WIDTH, qweight, scales, WIDTH), qweight[0].view(torch.int8)
     yield case("int8", "dequantise", weight, scales.dtype, also=lambda: plain.to(scales.dtype).mul_(scales[0]))
     for rows in DECODING:
         packed = partial(torch._weight_int8pack_mm, x := draw(rows, WIDTH), plain, scales.flatten())

@@ -8,7 +8,6 @@ import argparse
 import io
 import json
 import multiprocessing
-import re
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,10 +16,12 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from benchmarks.support.ceilings import seconds_of
 from vltrain import Engine, Recipe
+from vltrain.training.profiling import peak_memory
 
 RECORD_TOKENS = 256
 Work = Callable[[int], Any]  # of a size
@@ -92,17 +93,14 @@ def queued_requests(folder: Path) -> Work:
 USUAL = {records_in_a_dataset: 2000, tokens_in_a_pack: 4096, images_in_a_prompt: 8, queued_requests: 1000}
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def measured(case: Callable[[Path], Work], folder: Path, size: int) -> tuple[float, float]:
     """Seconds and MB."""
     work = case(folder)
     work(2)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, seconds = _resident("VmRSS"), median(seconds_of(lambda: work(size)) for _ in range(3))
-    return seconds, (_resident("VmHWM") - before) / 1e6
+    before = peak_memory(cpu := torch.device("cpu"))
+    seconds = median(seconds_of(lambda: work(size)) for _ in range(3))
+    return seconds, (peak_memory(cpu) - before) / 1e6
 
 
 def main() -> None:

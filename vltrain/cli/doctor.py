@@ -13,7 +13,10 @@ def doctor(
     kernels: Kernels = "auto",
     collectives: Collectives = "auto",
 ) -> None:
-    """Show the device, the dtype and each kernel's back end, checked and on a CPU timed against torch."""
+    """Show the device, the dtype and each kernel's back end.
+
+    Each kernel is checked against its reference, and on a CPU timed against torch.
+    """
     with command_line():
         import torch
 

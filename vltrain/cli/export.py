@@ -13,8 +13,8 @@ def export(
     checkpoint: Annotated[
         Path,
         typer.Argument(
-            help="A checkpoint, or a run folder for its best one if eval.best is set, and else its newest. With "
-            "--quantize, also a model.",
+            help="A checkpoint or a run folder. A run folder gives its best checkpoint if eval.best is set, and "
+            "otherwise its newest. With --quantize, this may also be a model.",
             show_default=False,
         ),
     ],
@@ -26,7 +26,9 @@ def export(
         typer.Option(help="Quantise the decoder's weights, and store them in the compressed-tensors format."),
     ] = None,
     model: Annotated[str | None, typer.Option(help="Where the run's base model is, if it has moved.")] = None,
-    check: Annotated[bool, typer.Option(help="Read it back, and compare a few records with the trainer.")] = True,
+    check: Annotated[
+        bool, typer.Option(help="Run the self-check: compare the export's outputs on a few records with the trainer's.")
+    ] = True,
 ) -> None:
     """Make a Hugging Face folder, with LoRA merged, from any checkpoint."""
     with command_line():

@@ -79,6 +79,19 @@ def test_text_formats(pipeline, plain, tmp_path, name, content, encoding, newlin
     assert taught(dataset_of(pipeline, tmp_path / name)) == plain
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["\ufeff", ""])
+def test_either_byte_order_is_read_with_or_without_its_mark(tmp_path, encoding, mark):
+    (tmp_path / "x.json").write_text(mark + json.dumps(TABLE, ensure_ascii=False), encoding)
+    assert [record.given for record in DataFile(tmp_path / "x.json").records()] == TABLE
+
+
+def test_records_packed_in_a_line_keep_their_text_and_place(tmp_path):
+    (tmp_path / "x.jsonl").write_text('[{"a": 9.40} , {"b":[1]}]\n\n[{"c": NaN}]\n')
+    found = [(record.line, record.entry, record.text) for record in DataFile(tmp_path / "x.jsonl").records()]
+    assert found == [(1, 1, '{"a": 9.40}'), (1, 2, '{"b":[1]}'), (3, 1, '{"c": NaN}')]
+
+
 @pytest.fixture
 def embedded(plain, tmp_path):
     rows = [
