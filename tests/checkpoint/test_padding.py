@@ -62,6 +62,7 @@ def test_quantised_weights(model, scheme):
     assert_all_close(Ours(model, quantisation=scheme).packed(RECORDS), expected, 1e-4)
 
 
+@pytest.mark.full_except("tune1")
 @pytest.mark.parametrize("tune", [FULL, LORA])
 def test_checkpoints_and_adapters_are_those_of_the_unpadded_model(model, tmp_path, tune):
     def saved(target):

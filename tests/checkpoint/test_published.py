@@ -44,6 +44,14 @@ def test_every_published_model_is_covered(reference):
     assert {path.parent.name for path in reference.glob("published/*/config.json")} == SIZES.keys()
 
 
+@pytest.mark.full_except(
+    "MiniCPM-V-2_6",
+    "Qwen1.5-MoE-A2.7B",
+    "Qwen2-VL-2B-Instruct",
+    "Qwen2.5-0.5B-Instruct",
+    "Qwen2.5-VL-3B-Instruct",
+    "Qwen3-VL-30B-A3B-Instruct",
+)
 @pytest.mark.parametrize("name", SIZES)
 def test_names_and_shapes_at_every_size_that_works(reference, name):
     folder, listed = ModelFolder(reference / "published" / name), listed_shapes(reference / "published" / name)

@@ -48,6 +48,7 @@ def test_the_plan_of_a_published_config_by_hand(checked, reference):
     assert gigabytes("optimizer", text) == pytest.approx(12 * language / 8, abs=0.01)
 
 
+@pytest.mark.full_except("Qwen2.5-VL-7B-Instruct-8-24GiB")
 @pytest.mark.parametrize(
     ("name", "gpus", "memory"), [("Qwen2.5-VL-7B-Instruct", 8, "24GiB"), ("Qwen1.5-MoE-A2.7B", 16, "40")]
 )

@@ -75,6 +75,7 @@ def ranks_seen_from(host, output):
         return world.gather(world.rank)
 
 
+@pytest.mark.full_except("srun")
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -171,15 +171,18 @@ def check_family(request, tmp_path, name, examples, **layout):
     assert all(seen[case] for case in cases + ["chunk in an image", "hit in an image"] * bool(config.tower)), seen
 
 
+@pytest.mark.full_except("qwen2", "qwen2_5_vl", "qwen3_vl_moe")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_rank(request, tmp_path, name):
     check_family(request, tmp_path, name, examples=3)
 
 
+@pytest.mark.full
 def test_on_the_reference_kernels(request, tmp_path):
     check_family(request, tmp_path, "qwen3_vl_moe", examples=3, kernels="reference")
 
 
+@pytest.mark.full
 @pytest.mark.gpus(4)
 def test_tensor_expert_and_pipeline_ranks_together(request, tmp_path):
     check_family(request, tmp_path, "qwen3_vl_moe", examples=3, **LAYOUTS["both"])

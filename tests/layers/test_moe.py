@@ -56,6 +56,7 @@ def test_the_balancing_loss_and_the_load_are_the_same_in_any_layout(tiny, tmp_pa
         )
 
 
+@pytest.mark.full_except("3")
 @pytest.mark.parametrize("zero", [2, 3])
 def test_ranks_on_disjoint_experts_with_one_idle(tiny, tmp_path, zero):
     """The tokens of one record go to experts 0 and 1, those of the other to 2 and 3, and none to 4."""

@@ -48,6 +48,7 @@ def micro_batch(segments):
     return MicroBatch.of([Example(0, Item([], [own.tokens], [own.rows], False), [own], own.rows) for own in segments])
 
 
+@pytest.mark.full_except("llama-biased", "qwen2_moe", "idefics3", "qwen2_5_vl", "qwen3_vl_moe")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_training_and_serving_never_wait(request, name):
     model, segments = inputs_of(request, name)

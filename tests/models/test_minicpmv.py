@@ -89,6 +89,7 @@ def test_two_tensor_parallel_ranks(folder, ours):
         assert_all_close([*packed, *paged], ours.packed(conversations) * 2, 1e-4)
 
 
+@pytest.mark.full_except("parallel1")
 @pytest.mark.parametrize("parallel", [{"zero": 3}, {"tensor": 2}])
 def test_gradients(folder, ours, tmp_path, parallel):
     """With an epsilon of 1 and no clipping, Adam's first update is lr · g / (|g| + 1)."""

@@ -104,6 +104,7 @@ def test_the_doctor_shows_every_kernel_and_a_failure(monkeypatch, capsys):
     assert call("doctor", "--collectives", "nccl") == call("doctor", "--kernels", "triton") == 2
 
 
+@pytest.mark.full_except("false")
 @on_a_cpu
 @pytest.mark.parametrize("compiler", [None, "false"])
 def test_without_a_working_compiler_it_runs_uncompiled_and_says_so(monkeypatch, caplog, tmp_path, tiny, compiler):

@@ -58,6 +58,7 @@ def test_an_unfinished_run_resumes_to_the_unbroken_run_s_losses(expected, name, 
         assert_same_weights("lora/adapter", "finished/adapter")
 
 
+@pytest.mark.full_except("lora")
 @pytest.mark.parametrize("name", ["lora", "dpo"])
 def test_it_resumes_on_a_base_model_that_has_moved(expected, name):
     Path("model").rename("moved")

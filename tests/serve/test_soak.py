@@ -97,11 +97,10 @@ async def crowd(url, cases, seeds, seen):
         await asyncio.gather(*(client(http) for _ in range(CLIENTS)))
 
 
-@pytest.mark.parametrize("requests", [240, pytest.param(2000, marks=pytest.mark.full)])
-def test_soak(served, requests):
+def test_soak(served):
     (process, client, oracles), seen, memory = served, Counter(), []
     cases = list(good_cases(oracles))
-    rounds = 4 if requests > 1000 else 2
+    requests, rounds = 2000, 4
     for first in range(0, requests, requests // rounds):
         asyncio.run(crowd(client.url, cases, iter(range(first, first + requests // rounds)), seen))
         eventually(client.is_idle)
@@ -113,14 +112,7 @@ def test_soak(served, requests):
     assert client.http.get("/health").status_code == 200
 
 
-@pytest.mark.parametrize(
-    "effort",
-    [
-        "--phases=fuzzing --max-examples=8",
-        pytest.param("--phases=coverage,fuzzing --max-examples=150", marks=pytest.mark.full),
-    ],
-)
-def test_schemathesis_finds_no_server_error(served, tmp_path, effort):
+def test_schemathesis_finds_no_server_error(served, tmp_path):
     client = served[1]
     # Most random bodies name no model that exists, so most are steered past that check.
     (tmp_path / "steer.py").write_text(
@@ -130,6 +122,7 @@ def test_schemathesis_finds_no_server_error(served, tmp_path, effort):
         "    if isinstance(case.body, dict) and zlib.crc32(ascii(case.body).encode()) % 4:\n"
         "        case.body.pop('model', None)\n"
     )
+    effort = "--phases=coverage,fuzzing --max-examples=150"
     flags = f"--checks=not_a_server_error --seed=0 --generation-database=none --request-timeout=120 {effort}"
     steering = {"SCHEMATHESIS_HOOKS": "steer", "PYTHONPATH": str(tmp_path), "NO_PROXY": "127.0.0.1"}
     result = call(

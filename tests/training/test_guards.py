@@ -51,6 +51,7 @@ def train_with_nan(recipe, kind):
         return refusal(recipe)
 
 
+@pytest.mark.full_except("gradient-bfloat16-layout1")
 @pytest.mark.parametrize(
     ("kind", "dtype", "layout"),
     [("loss", "float32", {"expert": 2}), ("gradient", "bfloat16", {"zero": 3}), ("gradient", "float16", {"zero": 1})],
@@ -100,6 +101,9 @@ def train_with_a_failing_rank(recipe, failure, log):
             raise
 
 
+@pytest.mark.full_except(
+    "killed-1-rank 1 failed: its process or its host is gone", "user's-2-error: rank 1: the disk went away."
+)
 @pytest.mark.parametrize(
     ("failure", "code", "message"),
     [

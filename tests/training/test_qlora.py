@@ -75,6 +75,7 @@ def test_layouts_agree_and_generate_as_the_export_does(tiny, rounded, tmp_path):
         assert held[0] < 0.7 * held[1]
 
 
+@pytest.mark.full_except("dpo")
 @pytest.mark.parametrize("task", ["reward", "classify", "dpo"])
 def test_every_task(tiny, rounded, tmp_path, task):
     labelled = [{"messages": each, "label": "ab"[index % 2]} for index, each in enumerate(RECORDS)]

@@ -36,6 +36,7 @@ def changed_components(base, finished):
     return {component for component, prefix in PREFIXES.items() if any(name.startswith(prefix) for name in changed)}
 
 
+@pytest.mark.full_except("vision-lora", "connector-full", "language-lora")
 @pytest.mark.parametrize("mode", ["lora", "full"])
 @pytest.mark.parametrize("component", PREFIXES)
 def test_only_the_chosen_component_learns(recipe, tiny, component, mode):
@@ -163,6 +164,7 @@ def test_dropout_is_refused_for_training_only(tiny, tmp_path):
         run(recipe_for(model, write_records(tmp_path / "train.jsonl", [chat(["Hi"], "Hello")]), tmp_path / "run"))
 
 
+@pytest.mark.full_except("0")
 @pytest.mark.parametrize("seed", [0, 1])
 def test_an_image_after_the_last_answer_does_not_stop_a_run_that_has_others(tiny, tmp_path, seed):
     records = [[*chat(["Hi"], "Hello"), *chat([noise(20, 20), "See?"])], chat([noise(20, 20), "What?"], "noise")]
@@ -173,6 +175,7 @@ def test_an_image_after_the_last_answer_does_not_stop_a_run_that_has_others(tiny
     assert sorted(norm > 0 for norm in column(finished, "grad_norm/connector")) == [False, True]
 
 
+@pytest.mark.full_except("3")
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_a_finished_run_holds_no_weights(recipe, zero):
     made, real = [], Model.set_parameter

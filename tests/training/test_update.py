@@ -67,6 +67,7 @@ def test_the_two_ranks_differ_in_images_and_in_micro_batches(tiny, data, tmp_pat
     assert [len(fill_bins([dataset.lengths[index] for index in share], 70)) for share in shares] == [1, 3]
 
 
+@pytest.mark.full_except("1-one batch", "3-uneven micro-batches", "2-two ranks")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_full_tuning(check, zero, layout):
@@ -74,6 +75,7 @@ def test_full_tuning(check, zero, layout):
     check("full", ranks, train=settings, parallel={"zero": zero})
 
 
+@pytest.mark.full_except("2")
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_norms_taken_in_pieces(check, zero):
     with patch("vltrain.training.distributed.zero.norm_piece", return_value=1001) as piece:
@@ -87,22 +89,26 @@ def test_a_lone_rank_reduces_no_gradient(check):
         check("full", 1, train=UNEVEN)
 
 
+@pytest.mark.full_except("3")
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_lora_on_two_ranks(check, zero):
     check("lora", 2, train=UNEVEN, parallel={"zero": zero})
 
 
+@pytest.mark.full_except("2")
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_optimizer_offload(check, zero):
     check("full", 2, train=UNEVEN, parallel={"zero": zero, "offload": True})
 
 
+@pytest.mark.full_except("lora-3")
 @pytest.mark.parametrize(("mode", "zero"), [("lora", 2), ("lora", 3), ("full", 3)])
 def test_activation_checkpointing(check, mode, zero):
     """The tower's adapters get their gradients too."""
     check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
 
 
+@pytest.mark.full_except("qwen2_moe", "qwen2_5_vl")
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.full] * (name in LIKE_ANOTHER)) for name in MODELS if name != "idefics3"],

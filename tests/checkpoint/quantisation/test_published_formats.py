@@ -114,6 +114,7 @@ def divided_logits(tasks, whole_experts):
     return [Ours(folder, Mesh(tensor, whole_experts=whole_experts)).packed(own) for folder, own in tasks]
 
 
+@pytest.mark.full_except("2-False")
 @pytest.mark.parametrize(
     ("ranks", "whole_experts"), [(2, False), pytest.param(4, False, marks=pytest.mark.full), (4, True)]
 )

@@ -123,6 +123,7 @@ def test_what_the_device_lacks_is_refused_with_what_it_has(tiny, monkeypatch):
         Engine(tiny("llama"), quantization="fp8")
 
 
+@pytest.mark.full_except("wide-moe-int4", "qwen2_5_vl-fp8", "llama-biased-int8")
 @pytest.mark.parametrize(
     ("name", "scheme"),
     [

@@ -40,6 +40,7 @@ def trainer_s_scores(finished):
     return [row[side]["logits"] for row in rows for side in ("chosen", "rejected")]
 
 
+@pytest.mark.full_except("llama", "qwen3_vl_moe")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_trainer_the_engine_and_transformers_agree(tiny, tmp_path, name):
     """LoRA is merged, and the head comes along."""
@@ -106,6 +107,7 @@ def with_tensors(folder, **changes):
     return folder
 
 
+@pytest.mark.full_except("qwen2-3")
 @pytest.mark.parametrize(("name", "outputs"), [("llama", 1), ("qwen2", 1), ("qwen2", 3)])
 def test_a_published_classifier_with_and_without_a_bias(published, tmp_path, name, outputs):
     """Raw logits, with a closing answer counted."""

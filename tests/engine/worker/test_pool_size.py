@@ -37,6 +37,7 @@ def test_no_image_has_more_patches_than_the_one_measured(tiny, name):
     assert all(patches(processor.arrange_image(*size)) <= most for size in [(4000, 3000), (64, 64), (9, 700), (99, 51)])
 
 
+@pytest.mark.full_except("qwen3_vl_moe")
 @on_cpu
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_5_vl", "qwen3_vl_moe"])
 def test_the_pass_without_storage_needs_what_a_real_one_does(tiny, name):
@@ -109,6 +110,7 @@ def test_a_container_s_limit_is_read(tmp_path):
         assert _container_memory(tmp_path) == expected
 
 
+@pytest.mark.full_except("Qwen3-VL-30B-A3B-Instruct-dtype0")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["Qwen1.5-MoE-A2.7B", "Qwen3-VL-30B-A3B-Instruct"])
 def test_published_sizes_can_be_measured(reference, name, dtype):

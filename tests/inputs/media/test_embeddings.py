@@ -18,6 +18,7 @@ def assert_same_answer(engine, part):
     assert [e.logprob for e in embedded.logprobs] == pytest.approx([e.logprob for e in pixels.logprobs], abs=1e-5)
 
 
+@pytest.mark.full_except("idefics3-1", "qwen2_5_vl-1", "minicpmv-1")
 @pytest.mark.parametrize(("name", "ranks"), [("idefics3", 1), ("qwen2_5_vl", 1), ("qwen3_vl", 2), ("minicpmv", 1)])
 def test_the_engine_s_own_embeddings(tiny, request, name, ranks):
     model = request.getfixturevalue("reference") / "minicpmv26/checkpoint" if name == "minicpmv" else tiny(name)

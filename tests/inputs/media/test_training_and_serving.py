@@ -43,6 +43,7 @@ def cases(folder):
         yield f"{size}.bmp", np.asarray(noise(*size))
 
 
+@pytest.mark.full_except("qwen2_5_vl")
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3"])
 def test_in_training_and_over_http(tiny, tmp_path, name):
     def trained(image):

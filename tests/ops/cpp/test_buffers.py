@@ -21,6 +21,7 @@ def test_they_are_aligned_counted_and_no_views():
     assert counted.peak == 715 * 301 * 2
 
 
+@pytest.mark.full_except("3")
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_deepspeed_trains_on_them_alike(tiny, tmp_path, zero):
     model, data = tiny("qwen3_vl_moe"), write_records(tmp_path / "train.jsonl", conversations(with_images=True))

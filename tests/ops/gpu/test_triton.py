@@ -170,6 +170,7 @@ def test_every_kernel_compiles_without_spills_or_narrow_offsets(monkeypatch, tmp
     assert found == {name for name in written if name.startswith("_")}  # the others are parts of these
 
 
+@pytest.mark.full
 def test_the_7b_compiles_for_sm_89(monkeypatch, tmp_path):
     assert compile_all(monkeypatch, tmp_path, 89, lambda: as_in_a_model(torch.bfloat16, *MODELS["Qwen2.5-VL-7B"]))
 

@@ -38,6 +38,7 @@ def addresses_in_a_job(output):
         return listening()
 
 
+@pytest.mark.full_except("srun", "deepspeed", "by-hand")
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_ranks_on_one_host_listen_on_loopback(launcher, tmp_path):
     port = free_port()

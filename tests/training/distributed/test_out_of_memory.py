@@ -82,6 +82,7 @@ def layout(mode, ranks, failures=5, marks=(pytest.mark.full,), **parallel):
     return pytest.param(mode, ranks, failures, parallel, marks=marks, id=f"{mode} {ranks} {parallel}")
 
 
+@pytest.mark.full_except("lora 2 {'zero': 2, 'expert': 2}")
 @pytest.mark.parametrize(
     ("mode", "ranks", "failures", "parallel"),
     [

@@ -196,6 +196,7 @@ def fit_and_count_waits(recipe):
     return counted[-1]
 
 
+@pytest.mark.full_except("3")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for the device")
 @pytest.mark.parametrize("zero", [pytest.param(1, marks=pytest.mark.full), 2, 3])
 def test_no_micro_batch_waits_for_the_device(tiny, tmp_path, zero):

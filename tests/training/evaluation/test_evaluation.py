@@ -28,6 +28,7 @@ def with_and_without_evaluation(model, data, folder, tune, parallel):
     return plain, train(recipe_for(model, data, folder / "evaluated", **settings, **evaluation))
 
 
+@pytest.mark.full_except("idefics3-2-tune2-parallel2", "qwen3_vl_moe-2-tune3-parallel3")
 @pytest.mark.parametrize(
     ("name", "ranks", "tune", "parallel"),
     [
@@ -92,6 +93,7 @@ def train_in_little_memory(recipe):
         assert "evaluation gathers" in refusal(recipe)
 
 
+@pytest.mark.full_except("layout0")
 @pytest.mark.parametrize("layout", [{"zero": 3}, {"expert": 2}])
 def test_weights_that_would_not_fit_are_reported_before_training(tiny, data, tmp_path, layout):
     recipe = recipe_for(tiny("qwen3_vl_moe"), data, tmp_path / "run", parallel=layout, data={"validation": data})

@@ -95,6 +95,7 @@ def test_a_base_from_the_hub_is_named_with_its_revision(tiny, home, tmp_path):
     assert ModelCard.load(finished.export / "README.md").data.base_model == "some/model"
 
 
+@pytest.mark.full_except("exported")
 @pytest.mark.parametrize("script", ["exported", "inference", "released"])
 def test_a_server_imports_nothing_from_its_folder(finished, tmp_path, script):
     folder = shutil.copytree(finished.export, tmp_path / "export")

@@ -34,12 +34,14 @@ def assert_adapter_equals_export(finished, base, records):
     assert (exported.logits(records[-1]) - untrained).abs().max() > 1e-2
 
 
+@pytest.mark.full_except("llama", "qwen2_moe", "qwen3_vl_moe")
 @pytest.mark.parametrize("name", MODELS)
 def test_peft_opens_the_adapter(trained, tiny, name):
     finished, records = trained(name, tune=LORA if name in VISION_MODELS else {})
     assert_adapter_equals_export(finished, tiny(name), records)
 
 
+@pytest.mark.full_except("tune0-idefics3", "tune1-qwen2_5_vl")
 @pytest.mark.parametrize("name", VISION_MODELS)
 @pytest.mark.parametrize("tune", [{"connector": "full"}, {"vision": "lora", "language": "full"}])
 def test_the_adapter_carries_what_was_tuned_in_full(trained, tiny, name, tune):
@@ -63,6 +65,7 @@ def test_tied_embeddings_stay_tied(trained, tiny, tmp_path):
     assert oracle.loss(records).item() == pytest.approx(column(finished, "eval/loss")[-1], rel=1e-5)
 
 
+@pytest.mark.full_except("smolvlm", "qwen2_5_vl")
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_the_export_remembers_the_media_settings(trained, tiny, tmp_path, name):
     """Vision LoRA under an image limit and a frame rate of its own, then served with no flags."""
@@ -93,6 +96,7 @@ def test_a_base_model_learns_to_stop(tiny, tmp_path):
     assert Oracle(finished.export).greedy(messages[:1], 40) == answer.token_ids
 
 
+@pytest.mark.full_except("3-auto-bfloat16")
 @pytest.mark.parametrize(
     ("zero", "export", "stored"), [(1, "auto", "bfloat16"), (2, "float32", "float32"), (3, "auto", "bfloat16")]
 )

@@ -38,6 +38,7 @@ def strict_rows(path):
     return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.full_except("2")
 @pytest.mark.parametrize("every", [2, 50])
 def test_a_failed_evaluation_loses_no_step_and_is_made_up(recipe, tmp_path, every):
     settings = {"eval": {"every": every, "metrics": []}}

@@ -103,6 +103,7 @@ def test_an_image_that_changed_unasked_stays_out_at_the_next_resume(recipe, tmp_
     assert column(run(recipe(**SKIP)), "loss") == losses(expected)
 
 
+@pytest.mark.full_except("replace it")
 @pytest.mark.parametrize("advice", ["replace it", "correct its path"])
 def test_an_image_is_mended_for_all_the_records_that_share_it(recipe, tmp_path, advice):
     first, second = Plan(8, 2, 0).records_of(4)

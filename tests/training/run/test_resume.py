@@ -76,6 +76,7 @@ def test_resuming_within_an_epoch_repeats_nothing_and_decodes_nothing_skipped(re
     assert column(run(recipe(**settings)), "loss") == pytest.approx(column(run(recipe("unbroken", **settings)), "loss"))
 
 
+@pytest.mark.full_except("bfloat16-3")
 @pytest.mark.parametrize(("dtype", "zero"), [("bfloat16", 2), ("bfloat16", 3), ("float16", 1)])
 def test_sixteen_bits_resume_from_their_float32_weights(recipe, dtype, zero):
     settings = {"train": {"dtype": dtype, "steps": 4}, "tune": FULL, "parallel": {"zero": zero}}
@@ -200,6 +201,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.full_except("a flipped bit", "a cut manifest")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_set_aside(recipe, tmp_path, caplog, monkeypatch, damage):
     monkeypatch.setattr(logging.getLogger("vltrain"), "propagate", True)

@@ -90,6 +90,7 @@ def test_the_dpo_loss_and_its_gradients_are_trl_s(tiny, tmp_path, mode):
     )
 
 
+@pytest.mark.full_except("qwen3_vl")
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_a_shared_prompt_gives_the_gradients_of_two_sequences(tiny, tmp_path, name):
     records = pairs_of(conversations_for(name))
@@ -106,6 +107,7 @@ def test_a_shared_prompt_gives_the_gradients_of_two_sequences(tiny, tmp_path, na
     assert_same_update(finished, start, (weights_of(oracle.model), losses, norms), ScoreOracle)
 
 
+@pytest.mark.full_except("full-two")
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
@@ -159,6 +161,7 @@ def test_dpo_s_evaluation_turns_the_vision_adapters_on_and_off_too(tiny, tmp_pat
     assert column(finished, "eval/loss")[0] == pytest.approx(column(finished, "loss")[1], rel=1e-5) != math.log(2)
 
 
+@pytest.mark.full_except("reward-True", "dpo-True")
 @pytest.mark.parametrize(("task", "keeps_references"), [("reward", True), ("dpo", True), ("dpo", False)])
 def test_resuming(tiny, tmp_path, task, keeps_references):
     data = write_records(tmp_path / "train.jsonl", TEXT_PAIRS)

@@ -125,6 +125,7 @@ def test_recomputing_costs_what_is_planned(reference, name):
     assert planned == pytest.approx(price(again).device - price(kept).device, rel=0.06)
 
 
+@pytest.mark.full_except("minicpm-v", "qwen2.5-vl", "qwen3-vl-moe")
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_recipe_is_planned_within_its_budget(reference, name):
     time = plan_time(setting := shipped(reference, name))

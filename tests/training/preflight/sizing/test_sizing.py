@@ -172,6 +172,7 @@ def test_qlora_on_a_7b_model_is_planned_within_16_gb(reference):
     assert plans[None].weights - plans["nf4"].weights == pytest.approx(projections * (16 - 4.5) / 8)
 
 
+@pytest.mark.full_except("llama", "granitemoe", "idefics3", "qwen3_vl_moe")
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_has_a_plan_and_a_shrunken_copy(tiny, tmp_path, name):
     folder = TinyModelFolder(tiny(name), tmp_path / "model.safetensors")
