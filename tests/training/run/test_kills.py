@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.support.samples import chat, noise, write_records
 from vltrain import Run
 from vltrain.training.assembly import Assembly
 from vltrain.training.job import Job
+from vltrain.training.run import state
 from vltrain.training.trainer import Trainer
 
 PHASES = {"_start_folder": Assembly, "_step": Trainer, "_save": Trainer, "export": Job}
@@ -25,6 +27,13 @@ SAVE_EVERY = 2
 RECORDS = [
     chat([noise(30, 20 + n, n), f"Number {n}?"] if n % 3 == 0 else [f"Say {n}."], "x" * n + "!") for n in range(7)
 ]
+
+
+def write_half_and_die(write, path, *arguments):
+    """Most lines of a save come before its first file, so kills at random lines may tear none."""
+    write(path, *arguments)
+    os.truncate(path, path.stat().st_size // 2)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def train_until(recipe, log, moment=None):
@@ -56,6 +65,8 @@ def train_until(recipe, log, moment=None):
 
     for phase, owner in PHASES.items():
         setattr(owner, phase, watched(phase, getattr(owner, phase), count()))
+    if moment and moment[:2] == (rank, "tear"):
+        state.write_tensors = partial(write_half_and_die, state.write_tensors)
     vltrain.train(recipe)
     return lengths
 
@@ -90,12 +101,12 @@ def test_a_killed_run_ends_as_an_unbroken_one(tiny, tmp_path, kills, layouts):
     ]
     unbroken, order = Run(tmp_path / "unbroken0"), dict(steps_in(tmp_path / "unbroken0.log"))
     chance, last_step, torn_saves = random.Random(0), 0, 0
-    phases = [*(["_save", "_step", "_save", "_step", "_start_folder"] * kills)[: kills - 1], "export", None]
+    phases = [*(["_save", "_step", "tear", "_step", "_start_folder"] * kills)[: kills - 1], "export", None]
     for number, phase in enumerate(phases):
         ranks, layout = layouts[number % len(layouts)]
-        victim, log = chance.randrange(ranks) * (phase in ("_save", "_step")), tmp_path / f"{number}.log"
+        victim, log = chance.randrange(ranks) * (phase in ("_save", "_step", "tear")), tmp_path / f"{number}.log"
         call = {"_step": chance.randrange(4), "_save": chance.randrange(2)}.get(phase, 0)
-        line = phase and int(chance.uniform(0, 0.9) * lengths[number % len(layouts)][victim][phase])
+        line = phase and int(chance.uniform(0, 0.9) * lengths[number % len(layouts)][victim].get(phase, 0))
         ending = try_ranks(ranks, train_until, recipe("killed", layout), log, (victim, phase, call, line))
         assert ending.codes[victim] == (-signal.SIGKILL if phase else 0), ending
         torn_saves += any(tmp_path.glob("killed/checkpoints/.step-*"))
