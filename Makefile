@@ -20,8 +20,12 @@ demo: setup
 test: setup
 	$(BIN)/pytest -m "not full" --numprocesses 2 --dist loadfile
 
+# Goes on where it stopped, until a tracked file changes. `TESTS=tests/serve` runs one part.
+TESTS ?= tests
+PASSED ?= .venv/passed/$(shell (git rev-parse HEAD && git diff HEAD) | git hash-object --stdin)
+
 test-full: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --passed=$(PASSED) $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

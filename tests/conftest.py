@@ -12,6 +12,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.models import tiny as tiny_models
+from tests.support.resuming import Resuming
 from vltrain.parallel.codec import decode, encode
 from vltrain.training.distributed.world import World
 
@@ -22,6 +23,16 @@ atexit.register(shutil.rmtree, os.environ["VLTRAIN_DATA_CACHE"], ignore_errors=T
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
 THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny models lose more to waking threads than they gain
+
+
+def pytest_addoption(parser):
+    parser.addoption("--passed", type=Path, help="a file that lists the tests that pass; those in it are left out")
+
+
+def pytest_configure(config):
+    if path := config.getoption("passed"):
+        # xdist's workers report to the main process, which alone writes the file.
+        config.pluginmanager.register(Resuming(path.resolve(), writes=not hasattr(config, "workerinput")))
 
 
 @pytest.hookimpl(wrapper=True)
