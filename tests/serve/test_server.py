@@ -12,7 +12,7 @@ import torch
 from tests.support.models.oracle import Oracle
 from tests.support.runs import LORA, recipe_for, run
 from tests.support.samples import conversations, read_rows, write_records
-from tests.support.server import on_the_wire, serving
+from tests.support.server import on_the_wire, serving_forked
 
 RECORDS = conversations(with_images=True, with_video=True)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -29,7 +29,7 @@ def finished(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(finished):
-    with serving(
+    with serving_forked(
         finished.export / "server.py", "--api-key=secret", "--served-model-name=tuned", "--max-num-seqs=3"
     ) as url:
         yield url

@@ -16,6 +16,8 @@ from tests.support.models.tiny import conversations_for
 from tests.support.samples import chat, noise
 from tests.support.server import SCRIPT, Client, eventually, image_part, on_the_wire, png, server_process
 
+pytestmark = pytest.mark.full
+
 NAME, CLIENTS, TOKENS = "qwen2_5_vl", 64, 24
 CHAT, HELLO = "/v1/chat/completions", chat(["Hello"])
 MALFORMED = [

@@ -1,13 +1,12 @@
 """The variables that launchers give a process, and real processes that have them."""
 
-import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 from pathlib import Path
 
-import tests.support.ranks  # noqa: F401  (says what the fork server imports)
+from tests.support.ranks import FORKS
 from vltrain import UserError
 
 BATCH = {"SLURM_JOB_ID": "3", "SLURM_NTASKS": "16", "SLURM_TASKS_PER_NODE": "8(x2)", "SLURM_JOB_NODELIST": "gpu-[1-2]"}
@@ -47,11 +46,10 @@ def torch_rank(rank, size, hosts=1, port=29500):
 
 def run_tasks(function, tasks):
     """Each task is a process's variables, then its arguments. Gives each one's result, or its user error's text."""
-    context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder:
         results = [Path(folder, str(number)) for number in range(len(tasks))]
         processes = [
-            context.Process(target=_task, args=(result, function, *task))
+            FORKS.Process(target=_task, args=(result, function, *task))
             for result, task in zip(results, tasks, strict=True)
         ]
         for process in processes:

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from vltrain.platform.device import claim_device
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking CUDA itself for a GPU would spoil it for a fork
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.preload"])
 _SECONDS = 900
 
 
@@ -37,7 +37,7 @@ def try_ranks(count, function, *arguments, awaited=None):
     """Like a launcher, ends all ranks when one fails. Given the ranks that are `awaited`, it lets those end alone."""
     with tempfile.TemporaryDirectory() as folder:
         task = pickle.dumps((function, arguments))
-        ranks = [_CONTEXT.Process(target=_rank, args=(rank, count, Path(folder), task)) for rank in range(count)]
+        ranks = [FORKS.Process(target=_rank, args=(rank, count, Path(folder), task)) for rank in range(count)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + _SECONDS

@@ -18,6 +18,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.commands import forked
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.service import Service
 from vltrain.serve.server import http_server
@@ -46,6 +47,16 @@ def server_process(script, *arguments):
 def serving(script, *arguments):
     with server_process(script, *arguments) as (_, url):
         yield url
+
+
+@contextmanager
+def serving_forked(script, *arguments):
+    """As `serving`, for a test that is not about how the script starts."""
+    with forked(script, "--port", 0, *arguments) as (process, log):
+        while not (found := re.search(r"at (http://\S+)\s", log.read_text())):
+            assert process.is_alive(), f"the server did not start:\n{log.read_text()}"
+            time.sleep(0.02)
+        yield found[1]
 
 
 class Client:

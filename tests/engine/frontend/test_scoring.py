@@ -13,13 +13,13 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from tests.support.commands import call
+from tests.support.commands import call_forked
 from tests.support.models.oracle import Oracle, ScoreOracle
 from tests.support.models.tiny import MODELS, VISION_MODELS, conversations_for, edited_copy
 from tests.support.models.tokenizers import CHATML
 from tests.support.runs import LORA, recipe_for, refusal, run
 from tests.support.samples import chat, conversations, noise, pairs_of, read_rows, sides_of, turn, write_records
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from vltrain import Engine, UserError
 from vltrain.models.decoder import Decoder
 
@@ -157,8 +157,8 @@ def test_many_answers_encode_their_prompt_once(judge):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.full, pytest.mark.gpus(2)])])
 def test_the_command_gives_the_trainer_s_rows(judge, tmp_path, ranks):
     files = ["--input", judge.folder.with_name("pairs.jsonl"), "--output", tmp_path / "out.jsonl"]
-    result = call("vltrain", "score", judge.export, *files, f"--tensor-parallel-size={ranks}")
-    assert result.returncode == 0, result.stderr
+    status, output = call_forked("score", judge.export, *files, f"--tensor-parallel-size={ranks}")
+    assert status == 0, output
     rows = read_rows(tmp_path / "out.jsonl")
     assert [row["line"] for row in rows] == [1, 2, 3, 4]
     assert_scores(
@@ -185,7 +185,7 @@ def test_the_routes(judge):
     with Engine(judge.export) as engine:
         texts, vectors = engine.score(["one", "two"]), engine.embed(["one", "two", messages])
     with (
-        serving(judge.export / "server.py", "--api-key=key") as url,
+        serving_forked(judge.export / "server.py", "--api-key=key") as url,
         openai.OpenAI(base_url=url, api_key="key") as client,
     ):
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.commands import call
+from tests.support.commands import call_forked
 from tests.support.samples import conversations, read_rows, write_records
 from vltrain import Engine, UserError
 from vltrain.data.records.reading import Reading
@@ -39,8 +39,8 @@ def test_the_command_goes_on_after_a_cut_off_line(tiny, tmp_path, generate):
         assert [row["answer"] for row in read_rows(target)] == engine.chat([each[:-1] for each in RECORDS], **SETTINGS)
     target.write_bytes(whole[: whole.index(b"\n") + 40])
     flags = ["--input", tmp_path / "in.jsonl", "--output", target, "--max-tokens=6", "--temperature=1", "--seed=5"]
-    result = call("vltrain", "generate", tiny("idefics3"), *flags)
-    assert "1 of the 4 answers" in result.stderr and "100%" in result.stderr
+    _, output = call_forked("generate", tiny("idefics3"), *flags)
+    assert "1 of the 4 answers" in output and "100%" in output
     assert target.read_bytes() == whole == generate().read_bytes()
 
 

@@ -30,20 +30,22 @@ from vltrain.ops.rowwise import activate, rotate_qkv
 
 META = torch.device("meta")
 SHARED_BYTES = 99 << 10  # the least that a block has on any card from sm_80 on
+EVERY_CASE = "not (test_linear or packed_attention or shared_prefix)"  # these have no Triton kernel
+INTERPRETED = {
+    "self-check": "float16 and (grouped_linear or quantised_weights)",
+    "float16": f"float16 and {EVERY_CASE}",
+    "float32": f"float32 and {EVERY_CASE}",
+}
 
 
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.full)])
-def test_in_the_interpreter(dtype):
-    """Triton reads the setting as it is imported, so this takes a process of its own."""
-    others = "not (test_linear or packed_attention or shared_prefix)"  # they have no Triton kernel
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        Path(__file__).parents[1] / "test_kernels.py",
-        "-k",
-        f"{dtype} and {others}",
-    ]
+@pytest.mark.full_except("self-check")
+@pytest.mark.parametrize("cases", INTERPRETED)
+def test_in_the_interpreter(cases):
+    """Triton reads the setting as it is imported, so this takes a process of its own.
+
+    Any case begins with the self-check, which compares every kernel with its reference.
+    """
+    command = [sys.executable, "-m", "pytest", Path(__file__).parents[1] / "test_kernels.py", "-k", INTERPRETED[cases]]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0 and " skipped" not in done.stdout, done.stdout
 
