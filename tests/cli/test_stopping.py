@@ -15,7 +15,7 @@ from tests.support.runs import column, recipe_for
 from tests.support.samples import chat, write_records
 from vltrain import Run
 
-pytestmark = [pytest.mark.full, pytest.mark.gpus(2)]
+pytestmark = pytest.mark.gpus(2)
 
 DEEPSPEED, OURS, ALONE = "deepspeed --num_gpus 2 launch/train.py", "vltrain train --num-gpus 2", "vltrain train"
 # Every rank runs this as it starts. A step waits for as long as the file `hold` is there.
@@ -119,6 +119,7 @@ def start(tiny, tmp_path):
         job.process.wait()
 
 
+@pytest.mark.full_except(f"{DEEPSPEED}-launcher-SIGTERM")
 @pytest.mark.parametrize(
     ("command", "target", "name"),
     [
@@ -144,6 +145,7 @@ def test_a_signal_saves_the_last_step_and_prints_the_command(start, command, tar
     assert job.said().count("Traceback") == (command == DEEPSPEED and name == "SIGINT")
 
 
+@pytest.mark.full
 def test_deepspeed_does_not_kill_a_step_that_outlasts_its_thirty_seconds(start):
     job = start(DEEPSPEED, holds=True)
     job.train_a_little()
@@ -154,6 +156,7 @@ def test_deepspeed_does_not_kill_a_step_that_outlasts_its_thirty_seconds(start):
     job.assert_saved()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("command", "send"), [(DEEPSPEED, os.killpg), (OURS, os.kill)])
 def test_a_second_signal_ends_the_job_in_its_step(start, command, send):
     job = start(command, holds=True)
@@ -166,6 +169,7 @@ def test_a_second_signal_ends_the_job_in_its_step(start, command, send):
     assert job.end() == [] and job.process.wait() != 0
 
 
+@pytest.mark.full
 def test_a_lost_rank_ends_the_job_and_is_not_called_a_stop(start):
     job = start(DEEPSPEED, holds=True)
     job.train_a_little()
@@ -174,6 +178,7 @@ def test_a_lost_rank_ends_the_job_and_is_not_called_a_stop(start):
     assert job.end() == [] and job.process.wait() != 0 and "Stopped by" not in job.said()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("command", "send"), [(DEEPSPEED, os.kill), (OURS, os.killpg)])
 def test_a_signal_before_training_ends_it_quietly(start, command, send):
     """`deepspeed` is gone before there is a rank to see it go."""
@@ -187,6 +192,7 @@ def test_a_signal_before_training_ends_it_quietly(start, command, send):
     assert "To resume" in job.said() and "Traceback" not in job.said()
 
 
+@pytest.mark.full
 def test_a_job_under_nohup_outlives_its_shell_and_a_hang_up(start):
     job = start(f"""bash -c 'nohup {DEEPSPEED} "$@" & sleep 600' shell""")
     job.train_a_little()
@@ -198,6 +204,7 @@ def test_a_job_under_nohup_outlives_its_shell_and_a_hang_up(start):
     assert len(job.ranks()) == 2 and "Finishing" not in job.said()
 
 
+@pytest.mark.full
 def test_a_job_that_slurm_preempts_saves_and_is_requeued(start, tmp_path):
     """Slurm signals the task, and kills all that is left when the task ends."""
     assert "\n#SBATCH --signal=TERM@" in (ROOT / "launch/slurm.sbatch").read_text()

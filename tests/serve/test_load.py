@@ -105,7 +105,6 @@ def test_when_the_engine_dies_nobody_is_left_waiting(tiny):
             assert "division by zero" in refusal(reply, 503)
 
 
-@pytest.mark.full
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize(
     ("layout", "is_busy"),

@@ -201,7 +201,7 @@ def signal_twice_in_an_endless_step(recipe):
         vltrain.train(recipe)
 
 
-@pytest.mark.full
+@pytest.mark.full_except("1")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_second_signal_ends_a_step_that_would_never_finish(recipe, tmp_path, ranks):
     ending = try_ranks(ranks, as_a_program, signal_twice_in_an_endless_step, tmp_path / "log", recipe())
