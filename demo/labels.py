@@ -1,5 +1,9 @@
-"""Draw shipping labels, and write them as a dataset."""
+"""Draw shipping labels, and write them as a dataset.
 
+`python -m demo.labels` writes the scans and the two tables that docs/walkthrough.md starts from.
+"""
+
+import csv
 import json
 import random
 from pathlib import Path
@@ -63,3 +67,24 @@ def write_dataset(path: Path, count: int, seed: int) -> None:
                 {"role": "assistant", "content": json.dumps(fields)},
             ]
             print(json.dumps({"messages": messages, "images": [image]}), file=file)
+
+
+def write_table(path: Path, count: int, seed: int) -> None:
+    """A CSV file with each scan's path and its answer, as a spreadsheet would give it."""
+    chance = random.Random(seed)
+    with path.open("x", encoding="utf-8", newline="") as file:
+        (path.parent / "scans").mkdir(exist_ok=True)
+        table = csv.writer(file)
+        table.writerow(["image", "answer"])
+        for number in range(count):
+            fields, image = random_fields(chance), f"scans/{path.stem}-{number}.png"
+            draw_label(fields, chance).save(path.parent / image)
+            table.writerow([image, json.dumps(fields)])
+
+
+if __name__ == "__main__":
+    try:
+        write_table(Path("train.csv"), 64, seed=0)
+        write_table(Path("validation.csv"), 16, seed=1)
+    except FileExistsError as error:
+        raise SystemExit(f"{error.filename} already exists. Move it away first.") from None

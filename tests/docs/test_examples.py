@@ -7,7 +7,6 @@ import runpy
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -128,6 +127,24 @@ def test_a_program(home, port, text):
     exec(text.replace("127.0.0.1:8000", f"127.0.0.1:{port}"), given)
 
 
+@pytest.mark.full
+def test_the_walkthrough(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / MODEL).parent.mkdir()
+    (tmp_path / MODEL).symlink_to(tiny("qwen2_5_vl"))
+    shown = "".join(blocks("console", [ROOT / "docs/walkthrough.md"]))
+
+    runpy.run_path(str(ROOT / "demo/labels.py"), run_name="__main__")
+    assert "\n".join((tmp_path / "train.csv").read_text().splitlines()[:3]) in shown
+    for arguments in re.findall(r"(?m)^\$ vltrain (.*)", shown):
+        vltrain(*shlex.split(arguments))
+
+    recipe = re.search(r"(?ms)^model: .*?\n\n", shown)[0]
+    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text()) == yaml.safe_load(recipe)
+    assert (tmp_path / "runs/mine/generations/step-16.jsonl").is_file()
+    assert (tmp_path / "runs/mine/export/server.py").is_file()
+
+
 def test_the_table_of_keys_is_current():
     keys = runpy.run_path(str(ROOT / "docs/keys.py"))
     assert keys["current_page"]() == keys["PAGE"].read_text(), "run make docs"
@@ -136,7 +153,9 @@ def test_the_table_of_keys_is_current():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", Path(page.parent / target if target else page).read_text())
+            path = page.parent / target if target else page
+            assert path.is_file(), (page, target)
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
             ], (page, anchor)
