@@ -35,6 +35,11 @@ def commands(pages=PAGES):
     return [words for text in blocks("sh", pages) for line in text.splitlines() if (words := shlex.split(line, True))]
 
 
+def records():
+    lines = [line for text in blocks("json") for line in text.splitlines()]
+    return [line for line in lines if '"role"' in line or line.startswith('{"text"')]
+
+
 def vltrain(*arguments):
     with patch.object(sys, "argv", ["vltrain", *arguments]), pytest.raises(SystemExit) as ending:
         main()
@@ -102,12 +107,10 @@ def test_a_recipe(home, text):
     vltrain("check", "other.yaml", "data.validation=fields.jsonl")
 
 
-@pytest.mark.parametrize(
-    "text", [*(line for text in blocks("json") for line in text.splitlines() if '"role"' in line), *blocks("csv")]
-)
+@pytest.mark.parametrize("text", [*records(), *blocks("csv")])
 def test_a_record(home, text):
     (path := home / "example.txt").write_text(text)
-    task = "dpo" if '"chosen"' in text else "sft"
+    task = "dpo" if '"chosen"' in text else "pretrain" if text.startswith('{"text"') else "sft"
     if '"label"' in text:
         path.write_text(f"{text}\n{text.replace('metal', 'glass')}")
         vltrain("check", "recipe.yaml", "task=classify", "output=runs/other", f"data={{train: {path.name}}}", "eval=")
