@@ -65,8 +65,8 @@ class Linear(nn.Module):
         self.register_parameter("weight", None)
         if weight.inputs and self.inputs.step % (weight.inputs.group or 1):
             raise UserError(
-                f"the checkpoint rounds inputs in groups of {weight.inputs.group}, but a rank has {self.inputs.step} "
-                "of a layer's. Use another tensor-parallel size."
+                f"the checkpoint quantises inputs in groups of {weight.inputs.group}, but a rank has "
+                f"{self.inputs.step} of a layer's. Use another tensor-parallel size."
             )
         self.quantised = weight
 
@@ -101,8 +101,8 @@ class Linear(nn.Module):
         if bias is not None and self.inputs.group.rank > 0:
             bias = bias - bias.detach()  # it enters the sum once, but every rank's copy needs its gradient
         weight: Weight = self.quantised or sum_copies(self.weight, self.output_split)
-        rounded, factors = quantise_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
-        if rounded is x and not adapters:
+        quantised_x, factors = quantise_inputs(x, self.quantised, self.inputs.group), self.lora_factors()
+        if quantised_x is x and not adapters:
             return linear(x, weight, bias, factors, is_used)
         runs = [(slice(None), factors)] if factors else self.factors_in(adapters)
-        return mixed_linear(x, rounded, weight, bias, runs)
+        return mixed_linear(x, quantised_x, weight, bias, runs)

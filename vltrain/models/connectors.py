@@ -85,19 +85,19 @@ class Resampler(nn.Module):
 
     def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
         states = self.state_norm.of(self.widen(states))
-        codes = torch.cat([self._position_code(grid, states.device) for grid in grids]).to(states.dtype)
+        positions = torch.cat([self._position_encoding(grid, states.device) for grid in grids]).to(states.dtype)
         queries, states = self.parallelism.enter(self.query_norm.of(self.queries)), self.parallelism.enter(states)
         q, k, v = (
             projected.unflatten(1, (-1, self.head_size))
-            for projected in (self.q(queries), self.k(states + codes), self.v(states))
+            for projected in (self.q(queries), self.k(states + positions), self.v(states))
         )
-        bounds = CuSeqlens.of([len(q)] * len(grids), q.device), CuSeqlens.of(list(map(math.prod, grids)), q.device)
+        cu_seqlens = CuSeqlens.of([len(q)] * len(grids), q.device), CuSeqlens.of(list(map(math.prod, grids)), q.device)
         summaries = kernels_for(q).attention(
-            q.repeat(len(grids), 1, 1), k, v, *bounds, False, self.head_size**-0.5, None
+            q.repeat(len(grids), 1, 1), k, v, *cu_seqlens, False, self.head_size**-0.5, None
         )
         return self.project(self.output_norm.of(self.parallelism.leave(self.output(summaries.flatten(1)))))
 
-    def _position_code(self, grid: Grid, device: torch.device) -> Tensor:
+    def _position_encoding(self, grid: Grid, device: torch.device) -> Tensor:
         y, x = send(patch_coordinates(grid, 1), device)[..., None] * send(
             base_frequencies(10000.0, self.width // 2), device
         )

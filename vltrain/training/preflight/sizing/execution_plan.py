@@ -1,4 +1,4 @@
-"""A recipe on some hardware, with the micro-batches and the recomputation that it runs with there."""
+"""A recipe on some hardware, with the micro-batch size and activation checkpointing chosen for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

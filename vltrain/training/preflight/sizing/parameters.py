@@ -26,7 +26,7 @@ class Held(NamedTuple):
 
 
 def held_parameters(skeleton: Model, recipe: Recipe, folder: ModelFolder, dtype: torch.dtype) -> list[Held]:
-    """A quantised checkpoint is taken to have the layers quantised that vltrain would round."""
+    """A quantised checkpoint is taken to have quantised the same layers as vltrain would."""
     scheme = choose_scheme(recipe.tune.quantize, folder.quantisation) or folder.quantisation
     sizes = dict.fromkeys(skeleton.quantisable(), scheme.bits / 8) if scheme else {}
     owned = {parameter for module in under_zero(skeleton, recipe) for parameter in module.parameters()}
