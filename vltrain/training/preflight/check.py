@@ -62,7 +62,7 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
     with closing(inputs) if inputs else nullcontext():
         if inputs:
             folder = inputs.pipeline.folder
-        report_plan(setting := _setting(recipe, folder, inputs.train if inputs else None, hardware))
+        report_plan(execution := _execution_plan(recipe, folder, inputs.train if inputs else None, hardware))
         if fault:
             raise fault
         if faults.seen and recipe.data.on_error == "stop":
@@ -74,7 +74,7 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
             print(f"{len(faults.seen):,} bad record(s), listed above, would be skipped.")
         if also_verify and inputs:
             verify(recipe, inputs.train, ranks)
-        report_fit(setting)
+        report_fit(execution)
 
 
 def _check_output(recipe: Recipe) -> Sources | None:
@@ -115,7 +115,7 @@ def _ranks_and_nodes(recipe: Recipe, hardware: Hardware) -> tuple[int, int]:
     return ranks, next(nodes for nodes in range(-(-ranks // on_a_host), ranks + 1) if ranks % nodes == 0)
 
 
-def _setting(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> ExecutionPlan:
+def _execution_plan(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> ExecutionPlan:
     """On the GPUs that the user named, or else on this host."""
     ranks, nodes = _ranks_and_nodes(recipe, hardware)
     gpu, is_named = hardware.gpu, any(hardware)
