@@ -29,11 +29,17 @@ class StepSums:
     @staticmethod
     def gather(own: Accumulated, world: World) -> "StepSums":
         """The one place where a step waits for the device's values."""
-        loss, balancing, expert_tokens = (
-            torch.as_tensor(each).tolist() for each in (own.totals.loss, own.totals.balancing, own.totals.expert_tokens)
+        totals = own.totals
+        ranks = world.gather(
+            StepSums(
+                float(totals.loss),
+                float(totals.balancing),
+                np.array(torch.as_tensor(totals.expert_tokens).tolist()),
+                own.flops,
+                totals.results(),
+                peak_memory(world.device),
+            )
         )
-        results, peak_bytes = own.totals.results(), peak_memory(world.device)
-        ranks = world.gather(StepSums(loss, balancing, np.array(expert_tokens), own.flops, results, peak_bytes))
         shares = ranks[:: world.mesh.tensor.size]  # tensor-parallel peers hold the same
         return StepSums(
             sum(each.loss for each in shares),
