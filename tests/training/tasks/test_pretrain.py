@@ -15,7 +15,7 @@ from tests.support.data import dataset_of, said
 from tests.support.models.oracle import Oracle
 from tests.support.models.tiny import edited_copy
 from tests.support.runs import FULL, assert_same_update, column, optimise, recipe_for, refusal, run, weights_of
-from tests.support.samples import noise, write_records
+from tests.support.samples import noise, write_records, write_video
 from tests.support.server import running
 from vltrain import Recipe, UserError
 from vltrain.checkpoint.folder import ModelFolder
@@ -96,6 +96,22 @@ def test_the_tokens_are_trl_s(tiny, tmp_path):
         ours = [data.item(index).sequences[0] for index in range(len(data))]
     assert [each.tokens.tolist() for each in ours] == list(peer.train_dataset["input_ids"])
     assert all(each.trained[1:].all() for each in ours)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
+def test_a_video_s_tokens_are_the_processor_s(tiny, tmp_path, name):
+    clip = str(write_video(tmp_path / "clip.mp4", [noise(48, 32, seed) for seed in range(37)]))
+    oracle, pipeline = Oracle(tiny(name)), Pipeline(ModelFolder(tiny(name)))
+    path = write_records(tmp_path / "x.jsonl", [{"text": "See <video> flicker.", "videos": [clip]}])
+    with closing(dataset_of(pipeline, path, "pretrain")) as data:
+        (encoded,) = data.item(0).sequences
+    tag = "<video>" if name == "smolvlm" else "<|vision_start|><|video_pad|><|vision_end|>"
+    end = oracle.tokenizer.eos_token
+    media = {"videos": [[clip]], "do_sample_frames": True} if name == "smolvlm" else {"videos": [clip]}
+    expected = oracle.processor(text=f"See {tag} flicker.{end}", **media)
+    assert encoded.tokens.tolist() == list(expected["input_ids"][0])
+    assert pipeline.vocabulary.decode(encoded.tokens[encoded.trained], False) == f"ee  flicker.{end}"
 
 
 @pytest.fixture(scope="module")

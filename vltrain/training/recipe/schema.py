@@ -90,7 +90,7 @@ class Recipe(Section):
         given: dict[Any, float] = (
             lr if isinstance(lr, dict) else {} if lr is None else dict.fromkeys((*COMPONENTS, "head"), lr)
         )
-        defaults = self.task_class.learning_rates._asdict()
+        defaults: dict[str, float] = self.task_class.learning_rates._asdict()
         rates = {name: given.get(name, defaults[mode]) for name, mode in self.tune.trained().items()}
         return {"head": given.get("head", rates.get("language", _HEAD_ALONE_RATE)), **rates} if self.scores else rates
 

@@ -1,5 +1,8 @@
 """Supervised fine-tuning: the cross-entropy of the answers' tokens."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 from vltrain.data.items import Item
 from vltrain.data.records.record import Record
 from vltrain.data.records.spec import RecordSpec, Sides
@@ -21,9 +24,9 @@ class Conversations(RecordSpec):
 
 
 class Supervised(Task):
-    records = Conversations()
+    records: ClassVar[RecordSpec] = Conversations()
     generates = True
-    answer_metrics = ("exact_match",)
+    answer_metrics: ClassVar[Sequence[str]] = ("exact_match",)
 
     def weight(self, item: Item) -> float:
         return len(item.rows[0])
