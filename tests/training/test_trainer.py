@@ -19,7 +19,7 @@ from vltrain import Recipe, UserError
 from vltrain.models.media_encoder import MediaEncoder
 from vltrain.models.model import Model
 from vltrain.training.recipe.sections import Train
-from vltrain.training.tuning import rate_factor
+from vltrain.training.tuning import learning_rate_factor
 
 PREFIXES = {"vision": "model.vision_model", "connector": "model.connector", "language": "model.text_model"}
 
@@ -90,7 +90,7 @@ def test_the_feature_cache_is_used_and_changes_nothing(recipe, connector):
 def test_the_decay_is_that_of_transformers(schedule):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     theirs = get_scheduler(schedule, optimizer, num_warmup_steps=3, num_training_steps=20).lr_lambdas[0]
-    ours = [rate_factor(Train(schedule=schedule), step, 20) for step in range(1, 21)]
+    ours = [learning_rate_factor(Train(schedule=schedule), step, 20) for step in range(1, 21)]
     assert ours == pytest.approx([1 / 3, 2 / 3, 1, *map(theirs, range(3, 20))])
 
 

@@ -24,7 +24,7 @@ from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Progress
 from vltrain.training.run.saver import Saver
 from vltrain.training.tasks.base import Task
-from vltrain.training.tuning import rate_factor
+from vltrain.training.tuning import learning_rate_factor
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,15 @@ class Trainer:
     def _step(self, step: Step) -> dict[str, Any]:
         """Gives its metrics, or none if all its records turned out damaged, and were skipped."""
         recipe, progress, scales_loss = self.recipe, self.progress, self.model.dtype == torch.float16
-        factor = rate_factor(recipe.train, step.number, self.steps)
-        rates = {component: rate * factor for component, rate in recipe.learning_rates().items()}
+        factor = learning_rate_factor(recipe.train, step.number, self.steps)
+        learning_rates = {component: rate * factor for component, rate in recipe.learning_rates().items()}
         while True:
             loss_scale = progress.loss_scale
             accumulated = self.accumulator.run(step, self.task, loss_scale)
             step = accumulated.step
             if not step.records:
                 return {}
-            result = self.model.zero.step(rates)
+            result = self.model.zero.step(learning_rates)
             sums = StepSums.gather(accumulated, self.world)
             if not (scales_loss and guards.must_repeat(progress, sums.loss, result)):
                 break
@@ -91,7 +91,7 @@ class Trainer:
         progress.awaiting_gradient = guards.still_awaiting(progress.awaiting_gradient, step, sums.loss, result, recipe)
         progress.updates += 1
         return {
-            **update_metrics(step, sums, result, rates),
+            **update_metrics(step, sums, result, learning_rates),
             **({"loss_scale": loss_scale} if scales_loss else {}),
             **numbers(self.task.measure(sums.results)),
             **model_metrics(step, sums, self.model),

@@ -76,7 +76,7 @@ def frozen_stages(recipe: Recipe) -> int:
     return 0 if recipe.tune.vision != "frozen" else 1 if recipe.tune.connector != "frozen" else 2
 
 
-def rate_factor(settings: Train, step: int, steps: int) -> float:
+def learning_rate_factor(settings: Train, step: int, steps: int) -> float:
     """The share of the peak learning rate at a step, counted from 1. It is never zero, so no step is wasted."""
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps

@@ -51,14 +51,16 @@ class StepSums:
         )
 
 
-def update_metrics(step: Step, sums: StepSums, result: StepResult, rates: Mapping[str, float]) -> dict[str, Any]:
+def update_metrics(
+    step: Step, sums: StepSums, result: StepResult, learning_rates: Mapping[str, float]
+) -> dict[str, Any]:
     return {
         "step": step.number,
         "loss": sums.loss / step.weight,
         "grad_norm": result.grad_norm,
-        "lr": list(rates.values())[-1],
+        "lr": list(learning_rates.values())[-1],
         **{f"grad_norm/{component}": norm for component, norm in result.component_norms.items()},
-        **{f"lr/{component}": rate for component, rate in rates.items()},
+        **{f"lr/{component}": rate for component, rate in learning_rates.items()},
     }
 
 

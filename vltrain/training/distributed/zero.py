@@ -301,9 +301,9 @@ class Zero:
             coordinator._invalidate_trace()
         del parameter_offload.FWD_MODULE_STACK[self._modules_entered :]
 
-    def step(self, rates: dict[str, float]) -> StepResult:
+    def step(self, learning_rates: dict[str, float]) -> StepResult:
         for group, component in zip(self._adam.param_groups, self._components, strict=True):
-            group["lr"] = rates[component]
+            group["lr"] = learning_rates[component]
         self._group_norms.clear()
         self._engine.step()
         if self._optimizer.overflow:
