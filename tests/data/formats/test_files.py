@@ -86,6 +86,13 @@ def test_either_byte_order_is_read_with_or_without_its_mark(tmp_path, encoding, 
     assert [record.given for record in DataFile(tmp_path / "x.json").records()] == TABLE
 
 
+def test_a_file_whose_first_bytes_were_zeroed_loses_only_that_record(tmp_path):
+    text = "".join(json.dumps(row) + "\n" for row in TABLE)
+    (tmp_path / "x.jsonl").write_text("\0" * 16 + text[16:])
+    _, *others = DataFile(tmp_path / "x.jsonl").records()
+    assert [record.given for record in others] == TABLE[1:]
+
+
 def test_records_packed_in_a_line_keep_their_text_and_place(tmp_path):
     (tmp_path / "x.jsonl").write_text('[{"a": 9.40} , {"b":[1]}]\n\n[{"c": NaN}]\n')
     found = [(record.line, record.entry, record.text) for record in DataFile(tmp_path / "x.jsonl").records()]

@@ -20,7 +20,8 @@ _LONGEST_TOKEN = 64  # a fault this near a chunk's end may be only the cut
 def open_text(path: Path) -> TextIO:
     """A byte that doesn't decode becomes a lone surrogate, so that only its record fails."""
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+        start = file.read(4)
+    encoding = json.detect_encoding(start) if any(start) else "utf-8"  # zeroed bytes are damage, and not UTF-32
     return path.open(encoding=encoding, errors="surrogateescape")
 
 
