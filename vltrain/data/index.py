@@ -191,8 +191,8 @@ class _Indexer:
             print(json.dumps([self._offset, [(path, each.hex()[:16]) for path, each in stamps]]), file=self._stamps)
         if item.was_cut:
             self._note(_CUT, record)
-        patches = sum(rows * columns for layout in item.layouts for rows, columns in layout.grids)
-        return Size(item.tokens, sum(map(len, item.rows))), patches, sum(layout.tokens for layout in item.layouts)
+        media_tokens = sum(layout.tokens for layout in item.layouts)
+        return Size(item.tokens, sum(map(len, item.rows))), item.patches, media_tokens
 
     def _take_notes(self, record: Record, parsed: Parsed) -> None:
         turns = parsed.conversations[0]

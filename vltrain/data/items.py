@@ -50,6 +50,10 @@ class Item:
         common = len(sources(self.conversations[0][: self.shared_turns]))
         return [*self.sequences[0].layouts, *(each for own in self.sequences[1:] for each in own.layouts[common:])]
 
+    @property
+    def patches(self) -> int:
+        return sum(rows * columns for layout in self.layouts for rows, columns in layout.grids)
+
 
 @dataclass(frozen=True)
 class ItemReader:

@@ -109,7 +109,7 @@ class Loader:
         for number in range(first, self._last + 1):
             examples, faults = self._source.examples(number, damaged, self._workers)
             lengths = [example.item.tokens for example in examples]
-            bins = self.execution.micro_batches(lengths, [example.patches for example in examples])
+            bins = self.execution.micro_batches(lengths, [example.item.patches for example in examples])
             weight = sum(self._task.weight(example.item) for example in examples)
             media = sum(example.learns_from_media for example in examples)
             yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media))

@@ -28,10 +28,6 @@ class Example:
         return [item for segment in self.segments for item in segment.media]
 
     @property
-    def patches(self) -> int:
-        return sum(rows * columns for layout in self.item.layouts for rows, columns in layout.grids)
-
-    @property
     def learns_from_media(self) -> bool:
         pairs = zip(self.item.sequences, self.item.rows, strict=True)
         return any(span.start <= rows[-1] for encoded, rows in pairs for span in encoded.spans)

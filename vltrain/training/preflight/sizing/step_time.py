@@ -68,11 +68,8 @@ class StepTime(NamedTuple):
 
 
 def plan_time(execution: "ExecutionPlan") -> StepTime:
-    share, rates, recomputed = (
-        execution.share,
-        Rates.of(execution.assumed_gpu, execution.dtype),
-        execution.recomputed_layers,
-    )
+    share, recomputed = execution.share, execution.recomputed_layers
+    rates = Rates.of(execution.assumed_gpu, execution.dtype)
     count, tower = share.micro_batches, execution.folder.config.tower
     forwards = 1 + runs_reference(execution.recipe)
     decoder = _Stack(execution, rates, share.tokens / count, share.keys, execution.is_quantised)
