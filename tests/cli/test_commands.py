@@ -28,6 +28,7 @@ def recipe(tiny, tmp_path):
     return recipe
 
 
+@pytest.mark.full
 @pytest.mark.gpus(2)
 def test_deepspeed_starts_two_ranks_without_a_compiler(recipe, tmp_path):
     result = launch(tmp_path / "recipe.yaml", "parallel.zero=3", f"output={tmp_path / 'launched'}")

@@ -55,6 +55,7 @@ def test_the_update_is_a_plain_loop_s_over_the_rounded_weights(tiny, rounded, tm
     assert "gives the trainer's tokens" in (finished.export / "README.md").read_text()
 
 
+@pytest.mark.full
 def test_layouts_agree_and_generate_as_the_export_does(tiny, rounded, tmp_path):
     data, twin = write_records(tmp_path / "train.jsonl", RECORDS), rounded("qwen2_moe")[1]
 

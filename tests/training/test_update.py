@@ -108,7 +108,7 @@ def test_activation_checkpointing(check, mode, zero):
     check(mode, 2, train={**UNEVEN, "activation_checkpointing": True}, parallel={"zero": zero})
 
 
-@pytest.mark.full_except("qwen2_moe", "qwen2_5_vl")
+@pytest.mark.full_except("qwen2_moe")
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.full] * (name in LIKE_ANOTHER)) for name in MODELS if name != "idefics3"],

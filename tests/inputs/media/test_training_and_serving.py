@@ -65,6 +65,7 @@ def test_in_training_and_over_http(tiny, tmp_path, name):
             assert served(file) == pytest.approx(served("shown.png"), abs=1e-5), file
 
 
+@pytest.mark.full
 def test_real_files_agree_with_a_browser(reference, browser):
     """Chromium draws each on white. It has no TIFF or HEIC."""
     page = browser.new_page()

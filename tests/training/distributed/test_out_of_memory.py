@@ -132,7 +132,8 @@ def test_a_record_that_can_never_fit_stops_the_run(case):
         assert "step 1 ran out of memory on rank 0, with every layer recomputed" in refusal(case("frozen tower"))
 
 
-@pytest.mark.parametrize("zero", [2, *(pytest.param(zero, marks=pytest.mark.full) for zero in (1, 3))])
+@pytest.mark.full
+@pytest.mark.parametrize("zero", [1, 2, 3])
 def test_sixteen_bit_runs_drop_their_float32_sums_too(case, zero):
     settings = {"dtype": "bfloat16", "micro_batch_tokens": 1, "activation_checkpointing": True}
     unbroken = run(case("lora", train=settings, zero=zero))

@@ -62,6 +62,7 @@ def test_a_deleted_image_costs_only_its_record(recipe, tmp_path, advice):
     assert run(mended).metrics == finished.metrics
 
 
+@pytest.mark.full_except("correct its path")
 @pytest.mark.parametrize("advice", ["replace it", "correct its path"])
 def test_a_mended_record_is_trained(recipe, tmp_path, advice):
     image, data = tmp_path / f"train-{LATE}.png", tmp_path / "train.jsonl"
