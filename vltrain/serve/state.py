@@ -25,7 +25,7 @@ class Settings:
     names: Sequence[str]  # that requests may call the model; replies use the first
     api_key: str | None = None
     access: MediaAccess = field(default_factory=MediaAccess)
-    max_body_bytes: int = 128 << 20
+    max_body_bytes: int = MediaAccess.max_bytes
     max_queued_requests: int = 1024
     allows_updates: bool = False
     allowed_origins: Sequence[str] = ()

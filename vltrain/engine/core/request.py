@@ -96,10 +96,13 @@ class Request:
     def _tokens_and_positions(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """After a preemption they may run from the prompt into the answer."""
         prompt = self.prompt
-        generated = np.arange(max(start, len(prompt)), stop) - len(prompt)
-        answer = [self.output[i] if i < len(self.output) else 0 for i in generated]  # 0 stands in for the awaited one
-        tokens = np.concatenate([prompt.tokens[start:stop], np.array(answer, np.int64)])
-        later = np.broadcast_to(self._first_later_position + generated, (3, len(generated)))
+        generated = range(max(0, start - len(prompt)), stop - len(prompt))
+        # 0 stands in for the awaited token.
+        answer = np.array([self.output[i] if i < len(self.output) else 0 for i in generated], np.int64)
+        later = np.array([[self._first_later_position + i for i in generated]] * 3, np.int64)
+        if start >= len(prompt):
+            return answer, later
+        tokens = np.concatenate([prompt.tokens[start:stop], answer])
         return tokens, np.concatenate([prompt.positions[:, start:stop], later], axis=1)
 
     @cached_property

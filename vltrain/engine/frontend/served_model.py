@@ -117,7 +117,7 @@ class ServedModel:
         return self.grammars.compile(sampling, self._gap(sampling, is_chat))
 
     def _gap(self, sampling: Sampling, is_chat: bool) -> str:
-        return self.pipeline.format.answer_gap if is_chat and sampling.framing.generation_prompt else ""
+        return self.pipeline.format.answer_gap if _opens_turn(sampling, is_chat) else ""
 
     def requests(
         self, prompt: Encoded, sampling: Sampling, listeners: Sequence[Listener], is_chat: bool = True
@@ -130,7 +130,7 @@ class ServedModel:
         tags = {vocabulary.id_of(tag) for tag in (CALL_START, CALL_END) if names and tag in vocabulary.added}
         hidden = vocabulary.special_ids - tags if sampling.skip_special_tokens else frozenset()
         stops, shows_stop = (*sampling.stop, *config.stop_strings), sampling.include_stop_str_in_output
-        before = None if is_chat and sampling.framing.generation_prompt else int(prompt.tokens[-1])
+        before = None if _opens_turn(sampling, is_chat) else int(prompt.tokens[-1])
         requests = []
         for message, listener in zip(messages, listeners, strict=True):
             text = Detokenizer(vocabulary, stops, hidden, gap, shows_stop, before)
@@ -167,3 +167,8 @@ class ServedModel:
             )
             for index in range(choices)
         ]
+
+
+def _opens_turn(sampling: Sampling, is_chat: bool) -> bool:
+    """Whether the answer begins a turn, rather than going on from the prompt's text."""
+    return is_chat and sampling.framing.generation_prompt
