@@ -19,12 +19,8 @@ class Generation:
     def __init__(
         self, state: ServerState, reservation: Reservation, count: int, per_prompt: int, streams: bool
     ) -> None:
-        self._state, self._reservation, self._per_prompt, self._loop = (
-            state,
-            reservation,
-            per_prompt,
-            asyncio.get_running_loop(),
-        )
+        self._state, self._reservation, self._per_prompt = state, reservation, per_prompt
+        self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Answer | BaseException]] = asyncio.Queue()
         self._arrived, self._count = time.monotonic(), count
         self._last_token: dict[int, float] = {}

@@ -28,12 +28,8 @@ class Scheduler:
     """
 
     def __init__(self, blocks: int, max_requests: int, max_tokens: int, stages: int = 1) -> None:
-        self.blocks, self.max_requests, self.max_tokens, self.stages = (
-            BlockPool(blocks),
-            max_requests,
-            max_tokens,
-            stages,
-        )
+        self.blocks = BlockPool(blocks)
+        self.max_requests, self.max_tokens, self.stages = max_requests, max_tokens, stages
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.running: list[Request] = []
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
