@@ -6,6 +6,8 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.support.commands import call
 
 REVISION = "a" * 40
@@ -17,6 +19,7 @@ with command_line():
 """
 
 
+@pytest.mark.full
 def test_files_are_fetched_and_a_fault_is_not_taken_for_absence(tiny, tmp_path):
     folder, denied = shutil.copytree(tiny("llama"), tmp_path / "model"), {"generation_config.json"}
     (folder / "tokenizer_config.json").unlink()

@@ -47,6 +47,7 @@ def test_preempted_requests_resume_where_they_were(tiny, engine):
 
 
 @pytest.mark.gpus(2)
+@pytest.mark.full
 def test_tensor_parallel_ranks_are_started_and_stopped(tiny, engine):
     before = set(psutil.Process().children())
     with Engine(tiny("idefics3"), tensor_parallel_size=2) as sharded:

@@ -83,7 +83,8 @@ def divided_logits(tasks):
     return [Ours(folder, mesh, quantisation=scheme).packed(own) for folder, scheme, own in tasks]
 
 
-def test_every_family_rounds_its_projections_alone_and_alike_on_any_ranks(tiny):
+@pytest.mark.full
+def test_every_family_quantises_its_projections_alone_and_alike_on_any_ranks(tiny):
     tasks = [(tiny(name), [*SCHEMES][index % 4], conversations_for(name)[-2:]) for index, name in enumerate(MODELS)]
     for (folder, scheme, conversations), divided in zip(tasks, run_ranks(2, divided_logits, tasks)[0], strict=True):
         expected = list(map(rounded_oracle(folder, scheme).logits, conversations))

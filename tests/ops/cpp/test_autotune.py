@@ -133,6 +133,7 @@ def test_torch_s_products_take_empty_groups_and_float32_sums(torch_takes_all, dt
 
 
 @on_a_cpu
+@pytest.mark.full
 def test_training_and_decoding_give_the_same_on_torch_s_side(torch_takes_all, tiny, tmp_path):
     data = write_records(tmp_path / "data.jsonl", conversations_for("qwen3_vl_moe"))
 
