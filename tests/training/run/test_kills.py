@@ -60,6 +60,8 @@ def train_until(recipe, log, moment=None):
             finally:
                 sys.settrace(None)
                 lengths.setdefault(phase, next(lines))
+                if moment and here == moment[:3]:  # this call was shorter than the one that was measured
+                    os.kill(os.getpid(), signal.SIGKILL)
 
         return call
 
