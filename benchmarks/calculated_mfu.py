@@ -33,7 +33,8 @@ from vltrain.parallel.mesh import Group, Mesh
 from vltrain.platform.allocations import PeakBytes
 from vltrain.platform.gpus import GPUS
 from vltrain.training.batching.cost import model_flops
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
@@ -41,7 +42,7 @@ from vltrain.training.preflight.sizing.rates import Rates
 from vltrain.training.preflight.sizing.records import Size, patches_per_token
 from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.tasks.sft import Supervised
-from vltrain.training.tuning import frozen_stages
+from vltrain.training.tuning.parameters import frozen_stages
 
 H100, RANKS, LENGTH, GRID = GPUS["h100"], 8, 1024, (32, 32)
 META, CUDA, DTYPE = torch.device("meta"), torch.device("cuda"), torch.bfloat16

@@ -21,7 +21,7 @@ from vltrain.checkpoint.loading import Weights
 from vltrain.parallel.mesh import SINGLE, Group
 from vltrain.parallel.shards import Split
 from vltrain.training.run.state import Fragment, write_state
-from vltrain.training.tuning import trainable_skeleton
+from vltrain.training.tuning.parameters import trainable_skeleton
 
 RECORDS = conversations(with_images=True)[:3]
 

@@ -17,7 +17,7 @@ from tests.support.runs import FULL, assert_same_update, outcome, recipe_for, ru
 from tests.support.samples import conversations, write_records
 from vltrain import Run
 from vltrain.training.distributed.world import join_world
-from vltrain.training.recipe.sections import Parallel
+from vltrain.training.recipe.sections.train import Parallel
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="both hosts would take the same GPU")
 

@@ -24,7 +24,8 @@ from vltrain.engine.worker.runner import ModelInput, Runner
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.ops.quantised import InputQuantisation, Kind
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.tasks.sft import Supervised
 

@@ -15,7 +15,8 @@ from vltrain.data.packing import Segment
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import SINGLE, Mesh
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.tasks.sft import Supervised
 

@@ -37,7 +37,7 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.cli.check import check
 from vltrain.inputs.template import find_template
 from vltrain.training.preparation import open_model, prepare
-from vltrain.training.trainable_tokens import choose_trainable_tokens
+from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 END_OF_TEXT, START, END, BOX, PADDING = 261, 262, 263, 264, 300  # of the tiny text models
 RECORDS = conversations(with_images=False)

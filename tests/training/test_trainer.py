@@ -18,8 +18,8 @@ from tests.support.samples import chat, conversations, noise, write_records
 from vltrain import Recipe, UserError
 from vltrain.models.media_encoder import MediaEncoder
 from vltrain.models.model import Model
-from vltrain.training.recipe.sections import Train
-from vltrain.training.tuning import learning_rate_factor
+from vltrain.training.recipe.sections.train import Train
+from vltrain.training.tuning.schedule import learning_rate_factor
 
 PREFIXES = {"vision": "model.vision_model", "connector": "model.connector", "language": "model.text_model"}
 

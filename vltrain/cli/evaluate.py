@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli import options
+from vltrain.cli import data_options, options
 from vltrain.errors import command_line
 from vltrain.training.tasks import TaskName
 
@@ -28,15 +28,16 @@ def evaluate(
     ] = "auto",
     reward_model: Annotated[str | None, typer.Option(help="A reward model's export, to score the answers.")] = None,
     split: Annotated[str | None, typer.Option(help="A dataset's split, or a sheet. Default: validation.")] = None,
-    columns: options.Columns = None,
-    question: options.Question = None,
-    boxes: options.BoxesInText = None,
-    encoding: options.Encoding = None,
+    columns: data_options.Columns = None,
+    question: data_options.Question = None,
+    boxes: data_options.BoxesInText = None,
+    media_root: data_options.MediaRoot = None,
+    encoding: data_options.Encoding = None,
     dtype: options.Dtype = "auto",
     quantization: options.Quantization = None,
     kernels: options.Kernels = "auto",
     max_image_tokens: options.MaxImageTokens = None,
-    system: options.System = None,
+    system: data_options.System = None,
     chat_template: options.ChatTemplate = None,
     task: Annotated[
         TaskName | None,
@@ -56,7 +57,7 @@ def evaluate(
         engine = options.engine_options(flags)
         settings = {"split_by": split_by, "max_new_tokens": max_new_tokens, "reward_model": reward_model}
         names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
-        reading = options.reading_of(columns, question, boxes, system, encoding)
+        reading = data_options.reading_of(flags)
         run = RunSettings.of(OpenedModel(model).folder)
         files = find_files(records, "validation", reading, split, run=run)
         results = evaluate_model(model, files, engine, {**settings, "metrics": names}, max_records, output, task)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vltrain.cli import options
+from vltrain.cli import data_options, options
 from vltrain.errors import UserError, command_line
 
 
@@ -18,7 +18,7 @@ def generate(
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Shown before the prompt; may be repeated.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="Shown after the images; may be repeated.")] = None,
-    system: options.System = None,
+    system: data_options.System = None,
     records: Annotated[Path | None, typer.Option("--input", help="A dataset, in place of a prompt.")] = None,
     output: Annotated[
         Path | None,
@@ -39,10 +39,11 @@ def generate(
     max_model_len: options.MaxModelLen = None,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
-    columns: options.Columns = None,
-    question: options.Question = None,
-    boxes: options.BoxesInText = None,
-    encoding: options.Encoding = None,
+    columns: data_options.Columns = None,
+    question: data_options.Question = None,
+    boxes: data_options.BoxesInText = None,
+    media_root: data_options.MediaRoot = None,
+    encoding: data_options.Encoding = None,
     chat_template: options.ChatTemplate = None,
 ) -> None:
     """Answer one prompt, or every record of a dataset."""
@@ -62,7 +63,7 @@ def generate(
         engine = options.engine_options(flags)
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:
-            read = read_records(model, records, options.reading_of(columns, question, boxes, system, encoding))
+            read = read_records(model, records, data_options.reading_of(flags))
             answer_file(model, engine, read, output, settings)
             return
         with closing(Service(model, engine)) as service:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli import options
+from vltrain.cli import data_options, options
 from vltrain.errors import UserError, command_line
 from vltrain.training.tasks import TaskName
 
@@ -17,19 +17,21 @@ def init(
     name: Annotated[str, typer.Option(help="The run's folder, under runs/.")] = "mine",
     validation: Annotated[str | None, typer.Option(help="Default: a split or a file that is named so.")] = None,
     task: Annotated[TaskName | None, typer.Option(help="Default: as the model's head or the records suggest.")] = None,
-    columns: options.Columns = None,
-    question: options.Question = None,
-    boxes: options.BoxesInText = None,
-    encoding: options.Encoding = None,
-    system: options.System = None,
+    columns: data_options.Columns = None,
+    question: data_options.Question = None,
+    boxes: data_options.BoxesInText = None,
+    media_root: data_options.MediaRoot = None,
+    encoding: data_options.Encoding = None,
+    system: data_options.System = None,
 ) -> None:
     """Write a starter recipe for a model and a dataset."""
+    flags = dict(locals())
     with command_line():
         options.require_new(output)
 
         from vltrain.training.recipe.init import starter_recipe
 
-        reading = options.reading_of(columns, question, boxes, system, encoding)
+        reading = data_options.reading_of(flags)
         text = starter_recipe(model, data, validation, task, reading, name)
         try:
             output.write_text(text, "utf-8")

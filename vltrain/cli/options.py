@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from vltrain.errors import UserError, suggestion
+from vltrain.errors import UserError
 
 if TYPE_CHECKING:
-    from vltrain.data.records.reading import Reading
     from vltrain.engine.options import EngineOptions
 
 
@@ -64,22 +63,6 @@ MaxNumBatchedTokens = Annotated[
 GpuMemoryUtilization = Annotated[
     float | None, typer.Option(help="The share of each GPU's memory to use. Default: 0.9.")
 ]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option("--column", help="Names a column, as in question=ask; may be repeated. Default: as trained."),
-]
-Question = Annotated[
-    str | None,
-    typer.Option(help="Asked in the records of a table or image folder that have none. Default: as trained."),
-]
-System = Annotated[
-    str | None, typer.Option(help="The system prompt, where there is none. Default: as trained; '' gives none.")
-]
-Encoding = Annotated[str | None, typer.Option(help="Of data files that are not Unicode, such as cp1252.")]
-BoxesInText = Annotated[
-    Literal["pixels", "fractions", "thousandths", "as_written"] | None,
-    typer.Option("--boxes", help="The unit of the boxes in the records' text. Default: as trained."),
-]
 
 
 def require_new(output: Path | None) -> None:
@@ -92,17 +75,3 @@ def engine_options(flags: Mapping[str, Any]) -> "EngineOptions":
     from vltrain.engine.options import EngineOptions
 
     return EngineOptions.of({name: value for name, value in flags.items() if name in EngineOptions.model_fields})
-
-
-def reading_of(
-    columns: list[str] | None, question: str | None, boxes: str | None, system: str | None, encoding: str | None
-) -> "Reading":
-    from vltrain.data.records.fields import COLUMNS
-    from vltrain.data.records.reading import Reading, known_encoding
-
-    named = [each.partition("=")[::2] for each in columns or ()]
-    for ours, theirs in named:
-        if ours not in COLUMNS or not theirs:
-            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
-            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
-    return Reading(tuple(named), (), question, boxes, system, encoding=encoding and known_encoding(encoding))

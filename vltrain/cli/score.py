@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vltrain.cli import options
+from vltrain.cli import data_options, options
 from vltrain.errors import command_line
 
 
@@ -22,11 +22,12 @@ def score(
     max_model_len: options.MaxModelLen = None,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
-    columns: options.Columns = None,
-    question: options.Question = None,
-    boxes: options.BoxesInText = None,
-    encoding: options.Encoding = None,
-    system: options.System = None,
+    columns: data_options.Columns = None,
+    question: data_options.Question = None,
+    boxes: data_options.BoxesInText = None,
+    media_root: data_options.MediaRoot = None,
+    encoding: data_options.Encoding = None,
+    system: data_options.System = None,
     chat_template: options.ChatTemplate = None,
 ) -> None:
     """Give every record of a dataset its reward or its class scores."""
@@ -38,6 +39,6 @@ def score(
         from vltrain.engine.offline.score_file import score_file
         from vltrain.engine.service import Service
 
-        read = read_records(model, records, options.reading_of(columns, question, boxes, system, encoding))
+        read = read_records(model, records, data_options.reading_of(flags))
         with closing(Service(model, options.engine_options(flags))) as service:
             score_file(service, read, output)

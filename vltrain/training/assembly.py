@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.saver import Saver
 from vltrain.training.tasks import make_task
 from vltrain.training.trainer import Trainer, Validation
-from vltrain.training.tuning import frozen_stages, trainable_skeleton
+from vltrain.training.tuning.parameters import frozen_stages, trainable_skeleton
 
 logger = logging.getLogger(__name__)
 
@@ -163,6 +164,7 @@ class Assembly:
         versions = {package: version(package) for package in ("torch", "deepspeed", "transformers")}
         return {
             "versions": {"vltrain": vltrain.__version__, **versions},
+            "directory": str(Path.cwd()),  # where the recipe's relative paths start
             "ranks": self.world.size,
             "device": self.world.device.type,
             "dtype": self.origin.dtype,

@@ -1,10 +1,20 @@
 """What the training loop tells the rest of a run."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.run.checkpoints import Checkpoint, Progress
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the loop ended. With neither text, it ran all its steps."""
+
+    step: int  # the last one that was finished
+    stopped_by: str | None = None  # such as "eval.patience" or "SIGTERM"
+    error: str | None = None
 
 
 class Callback:
@@ -19,7 +29,7 @@ class Callback:
     def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
         """Step 0 is the model before training."""
 
-    def on_end(self) -> None:
+    def on_end(self, ending: Ending) -> None:
         """The loop is over, whether it finished, was stopped or failed."""
 
 

@@ -36,7 +36,7 @@ from vltrain.training.run.identity import (
 )
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.run.retention import to_export
-from vltrain.training.trainable_tokens import choose_trainable_tokens
+from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from vltrain.training.objective import Objective
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.run.state import write_state
-from vltrain.training.tuning import frozen_stages, parameter_groups, trainable_skeleton, under_zero
+from vltrain.training.tuning.parameters import frozen_stages, parameter_groups, trainable_skeleton, under_zero
 
 
 class TrainingModel:

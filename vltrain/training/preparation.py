@@ -4,16 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import chain, islice
+from itertools import islice
 
 from vltrain.checkpoint.folder import Files, ModelFolder
 from vltrain.data.dataset import Dataset
-from vltrain.data.formats.files import DataFile
-from vltrain.data.formats.sources import find_files
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
-from vltrain.data.records.reading import Reading
-from vltrain.data.records.remembered import source_settings
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
@@ -21,6 +17,7 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
+from vltrain.training.datasets import RunFiles, open_datasets, run_settings
 from vltrain.training.evaluation.settings import check_metrics, groups_of
 from vltrain.training.recipe.checks import check_against_model, warn_of_idle_settings
 from vltrain.training.recipe.schema import Recipe
@@ -79,24 +76,6 @@ def _with_head(recipe: Recipe, folder: ModelFolder, head: ScoreConfig) -> ModelF
     return changed
 
 
-def _files_of(recipe: Recipe, key: str) -> list[list[DataFile]]:
-    """For each of the key's sources."""
-    data, found = recipe.data, []
-    with located(recipe.where(f"data.{key}")):
-        for source in data.sources(key):
-            if source.weight and key == "validation":
-                raise UserError("validation records are each evaluated once. Remove the weight.")
-            columns = tuple((data.columns if source.columns is None else source.columns).items())
-            question, encoding = source.question or data.question, source.encoding or data.encoding
-            reading = Reading(columns, (), question, data.boxes, data.system, encoding=encoding)
-            found.append(find_files(source.path, key, reading, source.split, source.config))
-    return found
-
-
-def data_files(recipe: Recipe, key: str) -> list[DataFile]:
-    return [file for own in _files_of(recipe, key) for file in own]
-
-
 def prepare(
     recipe: Recipe,
     folder: ModelFolder,
@@ -111,12 +90,8 @@ def prepare(
     With `on_fault`, no bad record is an error, and it hears of each. `earlier_files` are the export's, of the run that
     is resumed. For such a run it `defers_faults` to `continued_sources`.
     """
-    parts, given = _files_of(recipe, "train"), [source.weight for source in recipe.data.sources("train")]
-    held_out = _files_of(recipe, "validation")
-    files = {"train": list(chain(*parts)), "validation": list(chain(*held_out))}
-    is_mixture = any(given) and scope.only is None
-    weights = [(len(own), weight or 1.0) for own, weight in zip(parts, given, strict=True)] if is_mixture else []
-    spec = recipe.task_class.records_for(recipe, files["train"], folder.config.decoder.score)
+    files = RunFiles.of(recipe)
+    spec = recipe.task_class.records_for(recipe, files.train, folder.config.decoder.score)
     folder = _with_head(recipe, folder, spec.labels.head) if spec.labels else folder
     check_metrics(recipe, folder)
     template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
@@ -128,16 +103,8 @@ def prepare(
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
-    truncates, skips = recipe.data.too_long == "truncate", recipe.data.on_error == "skip" or bool(on_fault)
-    reader = ItemReader(spec, pipeline, max_length, truncates)
-    train = Dataset(files["train"], reader, skips, scope, on_fault, weights, defers_faults)
-    # Validation images are decoded now: damage found at the last evaluation would cost the whole run.
-    sample = Scope(recipe.eval.max_records, decode=True)
-    validation = (
-        Dataset(files["validation"], reader, skips, sample, on_fault, defers_faults=defers_faults)
-        if files["validation"]
-        else None
-    )
+    reader = ItemReader(spec, pipeline, max_length, recipe.data.too_long == "truncate")
+    train, validation = open_datasets(recipe, files, reader, scope, on_fault, defers_faults)
     if validation:
         groups_of(validation, recipe)
     for component in recipe.tune.trained():
@@ -153,15 +120,7 @@ def prepare(
     )
     if train.facts.has_thought and recipe.task_class.generates and not pipeline.format.response.separates_thoughts:
         pipeline.run_settings.reasoning_parser = "qwen3"  # so that evaluation, too, gives them back as they came
-    run = RunSettings(
-        reasoning_parser=pipeline.run_settings.reasoning_parser,
-        system=recipe.data.system,
-        boxes=recipe.data.boxes,
-        sources=source_settings([*parts, *held_out]),
-        max_image_tokens=recipe.media.max_image_tokens or pipeline.run_settings.max_image_tokens,
-        bit_depth=pipeline.processor.settings.bit_depth,
-        longest_answer=max(train.targets) if recipe.task_class.generates else 0,
-    )
+    run = run_settings(recipe, files, train)
     _tell_of_dropped_settings(recipe, pipeline.run_settings, run)
     return RunInputs(pipeline, train, validation, pipeline.export_files(samples_frames, run))
 

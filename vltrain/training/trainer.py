@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from signal import Signals
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from vltrain.training.batching.accumulation import Accumulator
 from vltrain.training.batching.loader import Step
 from vltrain.training.batching.source import ExampleSource
 from vltrain.training.batching.step_metrics import StepSums, model_metrics, speed_metrics, update_metrics
-from vltrain.training.callbacks import Callback, numbers
-from vltrain.training.distributed.stopping import StopRequest, catch_signals
+from vltrain.training.callbacks import Callback, Ending, numbers
+from vltrain.training.distributed.stopping import Stopped, StopRequest, catch_signals
 from vltrain.training.distributed.world import World
 from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.model import TrainingModel
@@ -24,7 +25,7 @@ from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Progress
 from vltrain.training.run.saver import Saver
 from vltrain.training.tasks.base import Task
-from vltrain.training.tuning import learning_rate_factor
+from vltrain.training.tuning.schedule import learning_rate_factor
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,7 @@ class Trainer:
         """Gives the last step's checkpoint."""
         progress = self.progress
         with ExitStack() as ending:
-            for callback in reversed(self.callbacks):
-                ending.callback(callback.on_end)
+            ending.push(lambda _, error, __: self._end(error))
             stop = ending.enter_context(catch_signals())
             if resumed := self.saver.newest:
                 stop.saved(resumed.path)
@@ -70,6 +70,15 @@ class Trainer:
         guards.check_all_learned(progress.awaiting_gradient)
         assert self.saver.newest
         return self.saver.newest
+
+    def _end(self, error: BaseException | None) -> None:
+        if isinstance(error, Stopped):
+            ending = Ending(self.progress.step, stopped_by=Signals(error.signal).name)
+        else:
+            ending = Ending(self.progress.step, error=str(error) or repr(error) if error else None)
+        with ExitStack() as stack:
+            for callback in reversed(self.callbacks):
+                stack.callback(callback.on_end, ending)
 
     def _step(self, step: Step) -> dict[str, Any]:
         """Gives its metrics, or none if all its records turned out damaged, and were skipped."""

@@ -17,7 +17,7 @@ from vltrain.data.formats.sources import find_files
 from vltrain.data.records.labels import infer_labels
 from vltrain.data.records.literals import python_literal, written_number
 from vltrain.data.records.reading import Reading
-from vltrain.training.preparation import data_files
+from vltrain.training.recipe.sources import data_files
 
 
 @pytest.fixture(scope="module")

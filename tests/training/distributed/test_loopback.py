@@ -13,7 +13,7 @@ from tests.support.runs import FULL, LORA, column, recipe_for, train_before
 from tests.support.samples import conversations, pairs_of, write_records
 from vltrain import train
 from vltrain.training.distributed.world import join_world
-from vltrain.training.recipe.sections import Parallel
+from vltrain.training.recipe.sections.train import Parallel
 
 pytestmark = pytest.mark.gpus(2)
 

@@ -24,7 +24,7 @@ from vltrain.training.distributed.placement import (
     tasks_on_node,
 )
 from vltrain.training.distributed.processes import ranks_to_start, run_ranks
-from vltrain.training.recipe.sections import Parallel
+from vltrain.training.recipe.sections.train import Parallel
 
 TWO_HOSTS = {"hosts": 2, "nodes": "gpu-[07-08]"}
 

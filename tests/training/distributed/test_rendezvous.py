@@ -18,7 +18,7 @@ from vltrain import Run, UserError, train
 from vltrain.training.distributed import rendezvous as meeting
 from vltrain.training.distributed.placement import read_placement
 from vltrain.training.distributed.world import join_world
-from vltrain.training.recipe.sections import Parallel
+from vltrain.training.recipe.sections.train import Parallel
 
 pytestmark = pytest.mark.gpus(2)
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.runs import CrashError, recipe_for, run
 from tests.support.samples import chat, write_records
+from vltrain.training.callbacks import Ending
 from vltrain.training.evaluation.evaluator import Evaluation, Evaluator
 from vltrain.training.monitors.terminal import ProgressDisplay
 from vltrain.training.run.checkpoints import Progress
@@ -28,5 +29,5 @@ def test_the_time_left_leaves_that_evaluation_out(capsys):
         display.on_evaluation(0, Evaluation({"loss": 1.0}, []))
         clock.return_value += 2
         display.on_step({"step": 1, "loss": 1.0, "tokens_per_s": 1.0, "memory_gb": 1.0}, progress)
-        display.on_end()
+        display.on_end(Ending(1))
     assert "0:00:20 left" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import part_name
 from vltrain.parallel.mesh import SINGLE, Group, Mesh
 from vltrain.training.run.state import Fragment, SavedState, write_state
-from vltrain.training.tuning import trainable_skeleton
+from vltrain.training.tuning.parameters import trainable_skeleton
 
 LAYOUTS = st.tuples(st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(1, 3))
 

@@ -13,7 +13,8 @@ from tests.support.samples import chat, noise, turn, write_records
 from vltrain import UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.training.batching.micro_batch import MicroBatch, load_example
+from vltrain.training.batching.example import load_example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.evaluation.answering import question_of
 
 

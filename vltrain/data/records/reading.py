@@ -16,11 +16,13 @@ class Reading:
     system: str | None = None  # for records that have none
     asks_in_messages: bool = False  # the question also goes to conversations that show only media, as when served
     encoding: str | None = None  # of text files that are not Unicode
+    media_root: str | None = None  # where relative media paths start, in place of the file's folder
 
     def __repr__(self) -> str:
         """Answer files store a digest of this, so the later fields show only when they are set."""
         later = f", {self.system!r}, {self.asks_in_messages}" if self.system or self.asks_in_messages else ""
         later += f", encoding={self.encoding!r}" if self.encoding else ""
+        later += f", media_root={self.media_root!r}" if self.media_root else ""
         first = f"columns={self.columns!r}, tags={self.tags!r}, question={self.question!r}, boxes={self.boxes!r}"
         return f"Reading({first}{later})"
 

@@ -17,7 +17,8 @@ from vltrain.errors import UserError
 from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.platform.device import claim_device
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.batching.source import ExampleSource, Faults
 from vltrain.training.distributed.buckets import MICRO_BATCHES_AHEAD
 from vltrain.training.distributed.world import World

@@ -9,7 +9,7 @@ from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError
 from vltrain.parallel.mesh import Group
 from vltrain.training.batching.cost import own_share
-from vltrain.training.batching.micro_batch import Example, load_example
+from vltrain.training.batching.example import Example, load_example
 from vltrain.training.recipe.schema import Recipe
 
 Faults = dict[int, str]

@@ -23,7 +23,7 @@ from vltrain.platform.host import interface_towards, own_cores, reuse_freed_memo
 from vltrain.training.distributed.placement import LOOPBACK, Placement, check_world_size, read_placement
 from vltrain.training.distributed.rendezvous import rendezvous
 from vltrain.training.distributed.watchdog import Watchdog
-from vltrain.training.recipe.sections import Parallel
+from vltrain.training.recipe.sections.train import Parallel
 
 logger = logging.getLogger(__name__)
 

@@ -31,7 +31,7 @@ from vltrain.parallel.mesh import Mesh
 from vltrain.training.distributed.buckets import Buckets, norm_piece
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.state import Fragment
-from vltrain.training.tuning import ParameterGroup, adds_gradients_in_place, under_zero
+from vltrain.training.tuning.parameters import ParameterGroup, adds_gradients_in_place, under_zero
 
 _EXPERTS = "experts"  # DeepSpeed finds the process groups of expert parameters by a name
 

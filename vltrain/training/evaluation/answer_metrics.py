@@ -1,28 +1,23 @@
 """How well an answer matches its reference, from 0 to 1, and a user's own functions for that."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
 import json
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from vltrain.errors import UserError, suggestion
+from vltrain.errors import UserError
 from vltrain.inputs.response_format import ResponseFormat
-from vltrain.platform.paths import typed_path
 from vltrain.training.distributed.stopping import Stopped
 from vltrain.training.evaluation.comparison import read_answer
+from vltrain.training.user_code import load_named
 
 JUDGE_METRIC = "reward"  # what eval.reward_model gives
 _ANLS_THRESHOLD, _RELAXED_SHARE = 0.5, Decimal("0.05")
@@ -119,7 +114,7 @@ class AnswerMetric:
     def __init__(self, spelling: str) -> None:
         self.name, self._failure, ours = metric_name(spelling), "", ANSWER_METRICS.get(spelling)
         self._function: Callable[..., Any]
-        self._function, self.source_digest = (ours, "") if ours else _load(spelling)
+        self._function, self.source_digest = (ours, "") if ours else load_named(spelling, "metric")
         try:
             signature = inspect.signature(self._function)
             self._takes = signature.parameters.keys() & {"record", "reasoning"}
@@ -155,26 +150,3 @@ class AnswerMetric:
         """The first since this was last asked, if any."""
         failure, self._failure = self._failure, ""
         return failure
-
-
-def _load(spelling: str) -> tuple[Any, str]:
-    """The function, and a digest of the file that it came from."""
-    home, _, name = spelling.rpartition(":")
-    beside = Path(f"{home.replace('.', '/')}.py")  # a launcher doesn't put the working directory on the path
-    path = typed_path(home) if home.endswith(".py") else beside
-    try:
-        if home.endswith(".py") or beside.is_file():
-            spec: Any = importlib.util.spec_from_file_location(f"vltrain_metric_{path.stem}", path)
-            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-        else:
-            module = importlib.import_module(home)
-        source = Path(file).read_bytes() if (file := getattr(module, "__file__", None)) else home.encode()
-    except Stopped:
-        raise
-    except (Exception, SystemExit) as error:  # it is the user's code
-        raise UserError(f"{home} can't be loaded ({error!r}). Name a metric as file.py:function.") from None
-    if not callable(function := getattr(module, name, None)):
-        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise UserError(f"{home} has no function '{name}'. {suggestion(name, known)}")
-    return function, hashlib.sha256(source).hexdigest()

@@ -14,13 +14,14 @@ from vltrain.models.model import Model
 from vltrain.training.batching.cost import own_share
 from vltrain.training.distributed.world import World
 from vltrain.training.evaluation.answer_scores import AnswerScores, Row
+from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
 from vltrain.training.evaluation.judge import Judge
 from vltrain.training.evaluation.loss import Findings, digest, measure_loss
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.evaluation.settings import groups_of
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tasks.base import Task
-from vltrain.training.tuning import frozen_stages
+from vltrain.training.tuning.parameters import frozen_stages
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _PASS_TOKENS = 4096  # enough to fill a GPU, and it leaves room for gathered wei
 class Evaluation:
     metrics: dict[str, Any]
     rows: list[Row]  # in the order of the records
+    lower_is_better: frozenset[str] = LOWER_IS_BETTER  # names of metrics, each of which holds for its `name/part` too
 
 
 class Evaluator:

@@ -48,7 +48,7 @@ def open_judge(model: str) -> ModelFolder:
 
 def judge_of(recipe: Recipe) -> ModelFolder | None:
     """None unless its evaluations have answers to score."""
-    has_answers = recipe.data.validation and recipe.task_class.generates
+    has_answers = recipe.data.validates and recipe.task_class.generates
     return open_judge(recipe.eval.reward_model) if recipe.eval.reward_model and has_answers else None
 
 

@@ -16,7 +16,8 @@ from vltrain.errors import located
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.media_encoder import MediaEncoder
 from vltrain.platform.chunks import fill_in_order
-from vltrain.training.batching.micro_batch import Example, MicroBatch, load_example
+from vltrain.training.batching.example import Example, load_example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.evaluation.answer_scores import Row
 from vltrain.training.evaluation.answering import FAILED
 from vltrain.training.evaluation.readable import Readable

@@ -54,7 +54,7 @@ def _check_best(recipe: Recipe, numbers: list[str]) -> None:
             f"{recipe.where('export.checkpoint')}: export.checkpoint is best, but nothing says which step that is. Set "
             f"eval.best to one of: {', '.join(numbers)}."
         )
-    if best and not (recipe.data.validation and best in numbers):
+    if best and not (recipe.data.validates and best in numbers):
         raise UserError(
             f"{recipe.where('eval.best')}: {best} is never measured as one number. Give data.validation, and choose "
             f"from: {', '.join(numbers)}."

@@ -28,7 +28,7 @@ from vltrain.training.export.self_check import Comparison, SelfCheck, failure
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.run.identity import model_sources, source_changes
-from vltrain.training.tuning import lora_settings, trainable_skeleton
+from vltrain.training.tuning.parameters import lora_settings, trainable_skeleton
 
 logger = logging.getLogger(__name__)
 

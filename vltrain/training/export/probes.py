@@ -19,7 +19,8 @@ from vltrain.errors import UserError
 from vltrain.inputs.conversation import sources
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.model import Model
-from vltrain.training.batching.micro_batch import Example, MicroBatch, example_of
+from vltrain.training.batching.example import Example, example_of
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.tasks.base import Decode, Outcome, Task
 
 _RECORDS, _ROWS, _SCORES = 3, 96, 8

@@ -23,7 +23,8 @@ from vltrain.models.model import Model
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype
 from vltrain.platform.host import return_freed_memory
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.export.probes import Probe, Probing, media_digests, probe_example, token_digest
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.recipe.schema import Recipe

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from vltrain.training.callbacks import Callback, evaluation_object
+from vltrain.training.callbacks import Callback, Ending, evaluation_object
 from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.monitors.base import Monitor, Watched
 from vltrain.training.monitors.loggers import TensorBoard, WeightsAndBiases
@@ -76,8 +76,8 @@ class Monitors(Callback):
         if evaluation.rows:
             self._send("answers", step, evaluation.rows)
 
-    def on_end(self) -> None:
-        self._send("close")
+    def on_end(self, ending: Ending) -> None:
+        self._send("close", ending)
         for worker in self._workers:
             worker.thread.join(SECONDS_TO_FINISH)
             if worker.thread.is_alive():

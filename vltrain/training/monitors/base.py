@@ -15,6 +15,7 @@ from vltrain.inputs.conversation import sources
 from vltrain.inputs.media.images import ImageSource
 from vltrain.inputs.media.videos import FrameList, VideoFile
 from vltrain.inputs.response_format import ResponseFormat
+from vltrain.training.callbacks import Ending
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Origin
 
@@ -31,7 +32,7 @@ class Monitor(Protocol):
     def answers(self, step: int, rows: Sequence[Row]) -> None:
         """The lines of a generations file."""
 
-    def close(self) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
 @dataclass(frozen=True)

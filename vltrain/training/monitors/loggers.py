@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from vltrain.training.callbacks import numbers
+from vltrain.training.callbacks import Ending, numbers
 from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, place_of, prompt_of, reference_of
 
 
@@ -26,7 +26,7 @@ class TensorBoard:
     def answers(self, step: int, rows: Sequence[Row]) -> None:
         """Left out: it would show users' text as Markdown."""
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()
 
 
@@ -65,5 +65,5 @@ class WeightsAndBiases:
         table = self._wandb.Table(["step", "images", "prompt", "reference", "answer"], shown, allow_mixed_types=True)
         self._run.log({"step": step, "answers": table})
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         self._run.finish()

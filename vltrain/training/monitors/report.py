@@ -14,7 +14,7 @@ import jinja2
 import yaml
 
 from vltrain.platform.paths import write_whole
-from vltrain.training.callbacks import numbers
+from vltrain.training.callbacks import Ending, numbers
 from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.monitors.base import (
     SHOWN_RECORDS,
@@ -61,7 +61,7 @@ class Report:
     def answers(self, step: int, rows: Sequence[Row]) -> None:
         """They are read from their file."""
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         self._write()
 
     def _write(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn
 
 from vltrain.platform.terminal import ProgressBar
-from vltrain.training.callbacks import Callback, numbers
+from vltrain.training.callbacks import Callback, Ending, numbers
 from vltrain.training.evaluation.coverage import COUNTS, coverage
 from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.run.checkpoints import Checkpoint, Progress
@@ -54,5 +54,5 @@ class ProgressDisplay(Callback):
         notes = ", ".join(coverage(metrics))
         self._bar.console.print(f"evaluation at step {step}:  {scores}" + (f"  ({notes})" if notes else ""))
 
-    def on_end(self) -> None:
+    def on_end(self, ending: Ending) -> None:
         self._bar.stop()

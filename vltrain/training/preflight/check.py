@@ -21,16 +21,17 @@ from vltrain.training.preflight.data_report import Faults, report_data, shown
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
 from vltrain.training.preflight.verify import verify
-from vltrain.training.preparation import RunInputs, data_files, open_model, prepare
+from vltrain.training.preparation import RunInputs, open_model, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.recipe.sources import data_files
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, DamagedError
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import RunFolder
 from vltrain.training.run.identity import model_settings, refuse_changes, refuse_other_recipe, source_changes
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.tasks import make_task
-from vltrain.training.trainable_tokens import choose_trainable_tokens
+from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 _USUAL_GPUS_ON_A_HOST = 8
 

@@ -20,7 +20,7 @@ from vltrain.training.preflight.tiny_model import TinyModelFolder
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.folder import Run
 from vltrain.training.run.retention import find_checkpoint
-from vltrain.training.tuning import trainable_skeleton
+from vltrain.training.tuning.parameters import trainable_skeleton
 
 TOLERANCE = 1e-4
 _ROUNDING = 2e-7  # of a float32 weight itself

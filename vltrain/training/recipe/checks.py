@@ -98,7 +98,7 @@ def warn_of_idle_settings(recipe: Recipe, folder: ModelFolder) -> None:
             "no component is tuned by LoRA",
         ),
         "media": (recipe.media.model_fields_set and not folder.config.tower, "the model takes no media"),
-        "eval": (recipe.eval.model_fields_set and not recipe.data.validation, "there is no data.validation"),
+        "eval": (recipe.eval.model_fields_set and not recipe.data.validates, "there is no data.validation"),
         "eval.reward_model": (recipe.eval.reward_model and not recipe.task_class.generates, why_no_answers(recipe)),
     }
     for name in TASKS:

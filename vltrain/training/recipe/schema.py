@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
-from pydantic import PrivateAttr, ValidationError
+from pydantic import BeforeValidator, PrivateAttr, ValidationError
 from pydantic_core import ErrorDetails
 
 from vltrain.data.plan import Plan
@@ -13,22 +13,12 @@ from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, is_answer_metric
 from vltrain.training.recipe.file import Origins, read_recipe
 from vltrain.training.recipe.kinds import Kind
-from vltrain.training.recipe.sections import (
-    COMPONENTS,
-    Classify,
-    Data,
-    Dpo,
-    Eval,
-    Export,
-    Log,
-    Media,
-    Parallel,
-    Reward,
-    Source,
-    Train,
-    Tune,
-)
-from vltrain.training.recipe.values import Place, Section
+from vltrain.training.recipe.sections.data import Data, Media, Source
+from vltrain.training.recipe.sections.results import Eval, Export, Log
+from vltrain.training.recipe.sections.tasks import Classify, Dpo, Reward
+from vltrain.training.recipe.sections.train import Parallel, Train
+from vltrain.training.recipe.sections.tune import COMPONENTS, Tune
+from vltrain.training.recipe.values import Name, Place, Section, as_list
 from vltrain.training.tasks import DEFAULT_TASK, TaskName, task_named
 
 if TYPE_CHECKING:
@@ -42,6 +32,12 @@ class Recipe(Section):
 
     model: Place
     """The model to start from: a folder or a hub id of a [supported family](families.md)."""
+    revision: Name | None = None
+    """The branch, tag or commit of a hub model. The default is its main branch."""
+    adapter: Place | None = None
+    """A LoRA adapter to [go on from](continuing.md#from-an-adapter): ours or PEFT's, a checkpoint or a run folder."""
+    new_tokens: Annotated[list[Name], BeforeValidator(as_list)] = []
+    """Tokens to [add to the vocabulary](tuning.md#new-tokens). They are trained under LoRA too."""
     task: TaskName = DEFAULT_TASK
     """What to train. `sft` is supervised fine-tuning, `pretrain` takes [plain text](records.md#plain-text), and
     `reward`, `classify` and `dpo` have [a page of their own](scoring.md)."""

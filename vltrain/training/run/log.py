@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vltrain.data.dataset import Dataset
-from vltrain.training.callbacks import Callback, evaluation_object
+from vltrain.training.callbacks import Callback, Ending, evaluation_object
 from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.run.checkpoints import Progress
 from vltrain.training.run.folder import METRICS, RunFolder
@@ -29,7 +29,7 @@ class RunLog(Callback):
             self._folder.write_generations(step, evaluation.rows)
         self._report_skipped()
 
-    def on_end(self) -> None:
+    def on_end(self, ending: Ending) -> None:
         self._report_skipped()  # a step that lost all its records has no event
 
     def _report_skipped(self) -> None:

@@ -65,19 +65,19 @@ class Dpo(Preference):
     has_reference = True
 
     beta: float
-    changes_base_weights: bool
+    stores_references: bool  # since the model without its adapters is not the one that the run started from
     references: np.ndarray | None = None  # [records, 2]. Without them, the reference is the model without its adapters
 
     @classmethod
     def of(cls, recipe: Recipe, train: Dataset) -> Self:
-        return cls(recipe.dpo.beta, "full" in recipe.tune.trained().values())
+        return cls(recipe.dpo.beta, bool(recipe.adapter) or "full" in recipe.tune.trained().values())
 
     @classmethod
     def suits(cls, record: Record) -> bool:
         return record.is_pair and not record.margin()
 
     def start(self, model: "StartingModel") -> None:
-        if self.changes_base_weights:
+        if self.stores_references:
             self.references = model.outputs(AnswerLogprobs(), REFERENCES)
 
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:

@@ -28,7 +28,8 @@ from vltrain.models.batch import Media
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.parallel.mesh import Mesh
 from vltrain.platform.allocations import PeakBytes
-from vltrain.training.batching.micro_batch import Example, MicroBatch
+from vltrain.training.batching.example import Example
+from vltrain.training.batching.micro_batch import MicroBatch
 from vltrain.training.distributed.zero import Zero
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.preflight.sizing.activations import activation_bytes
@@ -38,7 +39,7 @@ from vltrain.training.preflight.sizing.records import Size, Steps
 from vltrain.training.preflight.sizing.traffic import plan_traffic
 from vltrain.training.preflight.tiny_model import TinyModelFolder
 from vltrain.training.tasks.sft import Supervised
-from vltrain.training.tuning import trainable_skeleton
+from vltrain.training.tuning.parameters import trainable_skeleton
 
 RECORDS, LENGTH, GRID = 2, 2048, (32, 32)
 SEVENTY_TWO = {

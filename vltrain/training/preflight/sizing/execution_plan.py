@@ -22,7 +22,7 @@ from vltrain.training.preflight.sizing.parameters import Held, held_parameters, 
 from vltrain.training.preflight.sizing.records import Load, Records, Share, Size, Steps
 from vltrain.training.preflight.sizing.stacks import Layer, layers_of, stack_bytes
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tuning import adds_gradients_in_place, trainable_skeleton
+from vltrain.training.tuning.parameters import adds_gradients_in_place, trainable_skeleton
 
 # A CPU gains little from larger micro-batches, and pays for them in page faults and in gaps in its heap.
 _MOST_KEPT_ON_A_CPU = 1e9  # bytes

@@ -14,7 +14,7 @@ from vltrain.training.preflight.sizing.activations import activation_bytes, pixe
 from vltrain.training.preflight.sizing.parameters import Held, held_parameters
 from vltrain.training.preflight.sizing.records import patches_per_token
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tuning import adds_gradients_in_place, frozen_stages
+from vltrain.training.tuning.parameters import adds_gradients_in_place, frozen_stages
 
 if TYPE_CHECKING:
     from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
@@ -89,7 +89,7 @@ def plan_memory(execution: "ExecutionPlan") -> Memory:
     widened = max(each.elements / each.replicas for each in trained)
     widened = widened if layout.offload else min(widened, norm_piece(execution.device))
     in_update = max(8 * widened, copied[stage] * (not layout.offload))
-    in_evaluation = _gathered(held, execution.recipe) * bool(execution.recipe.data.validation)
+    in_evaluation = _gathered(held, execution.recipe) * bool(execution.recipe.data.validates)
     in_evaluation += 0 if is_cpu else execution.judge_bytes  # a CPU uses the host's copy
 
     activations = activation_bytes(execution)

@@ -13,7 +13,7 @@ from vltrain.parallel.mesh import Mesh
 from vltrain.platform.device import DTYPES
 from vltrain.training.evaluation.judge import judge_mesh
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.tuning import under_zero
+from vltrain.training.tuning.parameters import under_zero
 
 
 class Held(NamedTuple):

@@ -175,5 +175,5 @@ def _other_savings(execution: ExecutionPlan) -> Iterator[str]:
     if execution.trains_tower:
         yield "a frozen tower"
     yield "shorter records" if execution.data else "a lower data.max_length"
-    if recipe.data.validation and execution.ranks > 1:
+    if recipe.data.validates and execution.ranks > 1:
         yield "no data.validation, for which each rank gathers the weights"

@@ -1,6 +1,5 @@
-"""What a recipe trains, and how fast."""
+"""The parameters that a recipe trains."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.recipe.sections import Train
 
 
 @dataclass(frozen=True)
@@ -77,12 +75,3 @@ def frozen_stages(recipe: Recipe) -> int:
     if recipe.tune.vision != "frozen":
         return 0
     return 2 if recipe.tune.connector == "frozen" else 1
-
-
-def learning_rate_factor(settings: Train, step: int, steps: int) -> float:
-    """The share of the peak learning rate at a step, counted from 1. It is never zero, so no step is wasted."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return factors[settings.schedule]

@@ -1,0 +1,27 @@
+"""The files that a recipe's sources name."""
+
+from vltrain.data.formats.files import DataFile
+from vltrain.data.formats.sources import find_files
+from vltrain.data.records.reading import Reading
+from vltrain.errors import UserError, located
+from vltrain.training.recipe.schema import Recipe
+
+
+def files_of(recipe: Recipe, key: str) -> list[list[DataFile]]:
+    """For each of the key's sources."""
+    data, found = recipe.data, []
+    with located(recipe.where(f"data.{key}")):
+        for source in data.sources(key):
+            if source.weight and key == "validation":
+                raise UserError("validation records are each evaluated once. Remove the weight.")
+            columns = tuple((data.columns if source.columns is None else source.columns).items())
+            question, encoding = source.question or data.question, source.encoding or data.encoding
+            reading = Reading(
+                columns, (), question, data.boxes, data.system, encoding=encoding, media_root=data.media_root
+            )
+            found.append(find_files(source.path, key, reading, source.split, source.config))
+    return found
+
+
+def data_files(recipe: Recipe, key: str) -> list[DataFile]:
+    return [file for own in files_of(recipe, key) for file in own]

@@ -1,0 +1,1 @@
+"""What a run trains, what that starts from, and how fast it learns."""
