@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder
 from vltrain.errors import UserError
@@ -20,7 +20,8 @@ _RECIPE_IN_CARD = re.compile(r"^## Recipe\n\n(`{3,})yaml\n(.*?)^\1$", re.MULTILI
 
 
 class SourceSettings(BaseModel):
-    columns: dict[str, str] = {}
+    columns: dict[str, str | tuple[str, ...]] = {}
+    media_root: str | None = None  # from its data file's folder, if it is within that or beside it
     question: str | None = None  # empty if its records show media and ask nothing
     files: list[str] = []  # digests, where the run read its sources in several ways
 
@@ -36,6 +37,7 @@ class RunSettings(BaseModel):
     longest_answer: int = 0  # in tokens
     reasoning_parser: Literal["qwen3"] | None = None  # if its records had thoughts apart, and its template has none
     is_lost: bool = False  # an earlier version's export, which has come without its recipe
+    media_roots: list[str] = Field([], exclude=True)  # known only where the run's folder is at hand
 
     @classmethod
     def of(cls, folder: ModelFolder) -> Self:
