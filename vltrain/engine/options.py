@@ -50,6 +50,7 @@ class Options(BaseModel):
 
 
 class EngineOptions(Options):
+    revision: str | None = None
     dtype: str = "auto"
     quantization: str | None = None
     speculative: Literal["ngram"] | None = None

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
 from vltrain.checkpoint.adapters.opening import OpenedModel
-from vltrain.checkpoint.adapters.reading import find_adapter
 from vltrain.data.packing import Segment
 from vltrain.engine.expert_recorder import ExpertRecorder
-from vltrain.engine.frontend.catalog import Catalog, largest_input, open_pipeline
+from vltrain.engine.frontend.catalog import Catalog, largest_input, open_adapter, open_pipeline
 from vltrain.engine.frontend.output_processor import RequestState
 from vltrain.engine.frontend.outputs import Answer
 from vltrain.engine.frontend.sampling_params import Sampling
@@ -25,12 +24,14 @@ from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.loop import Loop
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
+from vltrain.engine.worker.rank import serving_dtype
 from vltrain.engine.worker.ranks import Ranks
 from vltrain.engine.worker.runner import ModelInput
 from vltrain.errors import UserError, located
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.media.images import ImageSource
 from vltrain.models.media_encoder import FeatureCache
+from vltrain.platform.device import claim_device
 
 
 class AnswerStream:
@@ -49,18 +50,22 @@ class AnswerStream:
 
 
 class Service:
-    def __init__(self, model: str | Path, options: EngineOptions) -> None:
-        opened = OpenedModel(model)
+    def __init__(self, model: str | Path | OpenedModel, options: EngineOptions) -> None:
+        opened = model if isinstance(model, OpenedModel) else OpenedModel(model, revision=options.revision)
         folder, own = opened.base, [str(opened.adapter_path)] if opened.adapter_path else []
         pipeline = open_pipeline(folder, options)
-        adapters = [*(str(find_adapter(str(path))) for path in options.lora_modules.values()), *own]
+        beside = [open_adapter(path, folder, options) for path in options.lora_modules.values()]
+        adapters = [*(str(each.path) for each in beside), *own]
         largest = largest_input(pipeline, adapters, options)
-        names = [*options.lora_modules, str(model)]
+        names = [*options.lora_modules, opened.name]
         trained_on = [] if options.allow_other_base else list(map(TrainedOn, names, adapters))
         weights = ServedBase(folder, options.quantization, trained_on)
         for adapter in trained_on:
             weights.check(adapter)
-        self.options = options = options.model_copy(update={"quantization": weights.quantisation})
+        dtype = options.dtype
+        if opened.dtype != folder.stored_dtype:  # the ranks know only of the base
+            dtype = serving_dtype(opened.dtype, dtype, options.kernels, claim_device(0)).name
+        self.options = options = options.model_copy(update={"quantization": weights.quantisation, "dtype": dtype})
         self.ranks = Ranks(folder, options, adapters, largest)
         rank, cache = self.ranks.first, FeatureCache(options.encoder_cache_mb)
         self.engine = engine = SyncEngine(rank.worker, pipeline, cache, self.ranks.start)

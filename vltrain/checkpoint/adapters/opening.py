@@ -1,7 +1,12 @@
-"""What a command is given as its model: a whole one, or an adapter that names its base."""
+"""What a command is given as its model: a whole one, an adapter, a checkpoint or a run folder."""
 
+import logging
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
 
 import torch
 
@@ -9,20 +14,91 @@ from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
 from vltrain.checkpoint.adapters.reading import StoredAdapter, find_adapter
 from vltrain.checkpoint.adapters.writing import TENSORS_FILE
 from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, IsAdapter, ModelFolder, read_json
+from vltrain.checkpoint.hub import download, is_folder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.stored import StoredRun, find_run, run_around
+from vltrain.checkpoint.runs.trained import NoBase, TrainedFolder, TrainedModel, weights_of
 from vltrain.errors import UserError
 from vltrain.models.model import Model
+from vltrain.platform.paths import typed_path
+
+logger = logging.getLogger(__name__)
+
+
+class OpenedAdapter:
+    """Any adapter, or a LoRA run or its checkpoint, as a folder in PEFT's format. `path` lasts as long as this does."""
+
+    def __init__(self, name: str | Path, base: ModelFolder | None = None) -> None:
+        """`base` is tried if the run's own is no longer where it was."""
+        self.name = str(name)
+        run, self.source = find_run(typed_path(name)) or (None, find_adapter(str(name)))
+        if run and not (run.has_adapter and (run.step or self.source.name == "adapter")):
+            cause = "has no adapter and no checkpoint left" if run.has_adapter else "was not trained by LoRA"
+            raise UserError(f"{name} {cause}. Use its export as the model.")
+        self.path = self.source
+        if run and run.step:
+            self._write(TrainedModel(run.step, chain(run.bases(), filter(None, [base]))))
+
+    @classmethod
+    def of_checkpoint(cls, trained: TrainedModel) -> Self:
+        adapter = cls.__new__(cls)
+        adapter.name, adapter.source = str(trained.step.path), trained.step.path
+        adapter._write(trained)
+        return adapter
+
+    def _write(self, trained: TrainedModel) -> None:
+        """The factors are few, and in a folder of their own they outlast a checkpoint that its run removes."""
+        self._scratch = TemporaryDirectory(prefix="vltrain-")
+        self.path = Path(self._scratch.name, trained.step.path.name)
+        trained.write_adapter(self.path)
 
 
 class OpenedModel:
-    def __init__(self, model: str | Path, base: str | None = None) -> None:
+    """Open it once: a run that is training stands for another step from time to time. It writes nothing to a run."""
+
+    def __init__(self, model: str | Path, base: str | None = None, revision: str | None = None) -> None:
         """`base` replaces the one that an adapter names."""
+        self.name, local = str(model), typed_path(model)
+        if revision and is_folder(local):
+            raise UserError(f"{model} is a folder, and only a hub model has a revision. Leave that out.")
         self.adapter_path: Path | None = None
+        self.run: StoredRun | None = None
+        self.is_run = False  # as against a result of one
+        if not (found := find_run(local)):
+            self.run = run_around(local)
+            return self._open_folder(model, base, revision)
+        (self.run, path), self.is_run = found, True
         try:
-            self.base = ModelFolder(model)
+            self._open_checkpoint(self.run, base) if self.run.step else self._open_folder(path, base)
+        except NoBase as fault:
+            export = self.run.folder / "export"
+            if not (self.run.facts.get("finished") and is_folder(export) and self.run.folder.samefile(local)):
+                raise
+            logger.warning("Using %s, since %s.", export, str(fault).partition(". ")[0])
+            self.adapter_path = None
+            self._open_folder(export, None)
+
+    def _open_folder(self, model: str | Path, base: str | None, revision: str | None = None) -> None:
+        try:
+            self.base = ModelFolder(model, revision=revision)
+            if revision:  # other ranks open it by its name alone
+                self.base.weight_files()
+                self.base = ModelFolder(self.base.path)
+            self.source = self.base.path
         except IsAdapter:
-            self.adapter_path = find_adapter(str(model))
-            self.base = ModelFolder(base) if base else _named_base(str(model), self.adapter_path)
+            if revision:
+                model = download(str(model), ["*.json", "*.jinja", "*.txt", "*.model", TENSORS_FILE], revision)
+            self.source = self.adapter_path = find_adapter(str(model))
+            self.base = ModelFolder(base) if base else _base_of(self.name, self.adapter_path, self.run)
+
+    def _open_checkpoint(self, run: StoredRun, base: str | None) -> None:
+        assert run.step
+        trained, self.source = TrainedModel(run.step, [ModelFolder(base)] if base else run.bases()), run.step.path
+        if run.has_adapter:
+            self._adapter = OpenedAdapter.of_checkpoint(trained)
+            self.base, self.adapter_path = ModelFolder(trained.base.path), self._adapter.path
+        else:
+            self.base = TrainedFolder(trained)
 
     @cached_property
     def adapter(self) -> StoredAdapter | None:
@@ -33,7 +109,14 @@ class OpenedModel:
         """Its config, and the files that prepare its inputs."""
         return self.adapter.folder if self.adapter else self.base
 
+    @property
+    def dtype(self) -> str:
+        """That of its export, if it had one."""
+        return self.run.dtype if self.run and self.is_run and self.adapter_path else self.base.stored_dtype
+
     def weight_files(self) -> list[Path]:
+        if self.run and self.run.step and self.source == self.run.step.path:
+            return self.run.step.files  # the base's were compared with their digests
         return [*self.base.weight_files(), *([self.adapter_path / TENSORS_FILE] if self.adapter_path else [])]
 
     def trained_on(self) -> list[TrainedOn]:
@@ -44,22 +127,30 @@ class OpenedModel:
         served = ServedBase(self.base, quantisation, trained_on := self.trained_on())
         for adapter in trained_on:
             served.check(adapter)
-        return Weights(self.base, quantisation=served.quantisation)
+        return weights_of(self.base, quantisation=served.quantisation)
 
     def load(self, quantisation: str | None, dtype: torch.dtype, device: torch.device) -> Model:
         model = self.base_weights(quantisation).load(dtype, device)
         return self.adapter.over(model) if self.adapter else model
 
 
-def _named_base(name: str, adapter: Path) -> ModelFolder:
+def _base_of(name: str, adapter: Path, run: StoredRun | None) -> ModelFolder:
+    """The one that it names, or else that of the run around it."""
     config = read_json(adapter / ADAPTER_CONFIG_FILE)
     cure = "Name the base yourself: serve that with --lora-modules, or merge the two with vltrain export --model."
-    if not (base := config.get("base_model_name_or_path")):
-        raise UserError(f"{name} is an adapter that does not name its base model. {cure}")
-    try:
-        folder = ModelFolder(str(base), revision=(revision := config.get("revision")))
-        if revision:  # other ranks open it by its name alone
-            folder.weight_files()
-        return ModelFolder(folder.path) if revision else folder
-    except UserError as error:
-        raise UserError(f"{name} is an adapter whose base model can't be opened: {error} {cure}") from None
+    fault = f"{name} is an adapter that does not name its base model."
+    for folder in run.bases() if run else ():
+        with suppress(UserError):
+            ServedBase(folder, None, [own := TrainedOn(name, str(adapter))]).check(own)
+            return ModelFolder(folder.path)  # other ranks open it by its name alone
+    if base := config.get("base_model_name_or_path"):
+        try:
+            folder = ModelFolder(str(base), revision=(revision := config.get("revision")))
+            if revision:
+                folder.weight_files()
+            return ModelFolder(folder.path) if revision else folder
+        except UserError as error:
+            fault = f"{name} is an adapter whose base model can't be opened: {error}"
+    elif run:
+        fault = f"{name} was trained from {run.recipe['model']}, which has moved or changed."
+    raise NoBase(f"{fault} {cure}")

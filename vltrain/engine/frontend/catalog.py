@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 from vltrain.checkpoint.adapters.base import ServedBase, TrainedOn
-from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults, find_adapter
+from vltrain.checkpoint.adapters.opening import OpenedAdapter
+from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import some_of
+from vltrain.checkpoint.runs.trained import TrainedFolder
 from vltrain.engine.core.engine_core import Core
 from vltrain.engine.frontend.generation_config import GenerationConfig
 from vltrain.engine.frontend.served_model import ServedModel
@@ -37,6 +40,15 @@ def open_pipeline(folder: ModelFolder, options: EngineOptions, keeps_template: b
     if not folder.config.decoder.score:
         GenerationConfig.read(folder)
     return pipeline
+
+
+def open_adapter(path: str | Path, base: ModelFolder, options: EngineOptions) -> OpenedAdapter:
+    """One to be served beside the model."""
+    if isinstance(base, TrainedFolder) and not options.allow_other_base:
+        raise UserError(
+            f"{base.name} is a checkpoint of full tuning, which is no adapter's base. Export it, and serve that."
+        )
+    return OpenedAdapter(path, base)
 
 
 def largest_input(pipeline: Pipeline, adapters: Sequence[str], options: EngineOptions) -> Arrangement | None:
@@ -77,7 +89,8 @@ class Catalog:
         with self._changing:
             if name in self.adapters and not replaces:
                 raise UserError(f"an adapter '{name}' is loaded already. Unload it first, or set load_inplace.")
-            number, folder = next(self._numbers), str(find_adapter(path))
+            opened = open_adapter(path, self._plain.pipeline.folder, self._options)
+            number, folder = next(self._numbers), str(opened.path)
             try:
                 adapter = self._loop.call(partial(self._ranks.command, Rank.add_adapter, number, folder))[0]
                 if not self._options.allow_other_base:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from vltrain.checkpoint.adapters.reading import StoredAdapter, adapter_faults
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.trained import weights_of
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.pool_size import packed_capacity, working_bytes
 from vltrain.engine.worker.runner import Adapter, Runner
@@ -72,7 +73,7 @@ class Rank:
             for way in ("onward", "back")
         )
         mesh = Mesh(tensor, pipeline=onward, whole_experts=options.enable_expert_parallel)
-        weights = Weights(folder, mesh, options.quantization)
+        weights = weights_of(folder, mesh, options.quantization)
         model, self._quantised = weights.load(kernels.dtype, device), weights.quantised
         self.runner = Runner(model, relay=Relay(onward, back), kernels=kernels)
         self.adapters = [self.add_adapter(index, path) for index, path in enumerate(config.adapters, 1)]

@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.trained import weights_of
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.input_message import InputMessage
 from vltrain.engine.worker.rank import Rank, RankConfig
@@ -50,7 +51,7 @@ class Ranks:
         config = RankConfig(folder.name, options, adapters, largest_image, str(Path(self._scratch.name, "rendezvous")))
         try:
             if options.ranks > 1:
-                Weights(folder)  # refuses damaged files once, and not on each rank
+                weights_of(folder)  # refuses damaged files once, and not on each rank
             for number in range(1, options.ranks):
                 self._start_follower(config, number)
             self.first = self._start_first(folder, config) if self._followers else Rank(folder, config, 0)
@@ -153,7 +154,7 @@ def _follow(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):  # rank 0 has gone
         config, number = _receive(connection)
         try:
-            rank = Rank(ModelFolder(config.model), config, number)
+            rank = Rank(OpenedModel(config.model).base, config, number)
         except UserError as error:
             return connection.send_bytes(encode(str(error)))
         while True:
