@@ -7,8 +7,10 @@ import pytest
 from tests.support.data import said
 from tests.support.runs import column, recipe_for, refusal, run
 from tests.support.samples import noise, read_rows, write_records
+from tests.support.thinking import trying
 from vltrain.cli.evaluate import evaluate
-from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, AnswerMetric
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, AnswerMetric, Context, score_answer
+from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,34 @@ from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, AnswerMet
         ),
         ("json_field_accuracy", '{"a": ', '{"a": null}', 0),
         ("json_field_accuracy", "{}", "plain words", None),
+        ("valid_json", '{"b": 1}', '{"a": 1}', 1),
+        ("valid_json", '```json\n{"a": 1}\n```', '{"a": 1}', 1),
+        ("valid_json", 'Here: {"a": 1}', '{"a": 1}', 0),
+        ("valid_json", '{"a": 1}}', '{"a": 1}', 0),
+        ("valid_json", '{"a": NaN}', '{"a": 1}', 0),
+        ("valid_json", "9.40", '{"a": 1}', 0),
+        ("valid_json", "Yes", "Yes", None),
+        ("cer", "Kitten", "sitting", 3 / 7),
+        ("wer", "a b\nc d e", "a  c", 3 / 2),
+        ("box_iou", "[0, 0, 10, 10]", "[5, 0, 15, 10]", 1 / 3),
+        ("box_iou", "<|box_start|>(0,0),(10,10)<|box_end|>", "crack(5,0),(15,10)", 1 / 3),
+        ("box_iou", "<box>0 0 10 10</box>", "crack5 0 15 10", 1 / 3),
+        ("box_iou", "100 20 300 4505 60 70 80", "[[5, 60, 70, 80], [100, 20, 300, 450]]", 1),
+        ("box_iou", "(0, 0, 10, 10)", '{"bbox": [[5, 0], [15, 10]]}', 1 / 3),
+        ("box_iou", '{"x1": 0, "x2": 10, "y1": 0, "y2": 10}', '{"width": 10, "height": 10, "x": 5, "y": 0}', 1 / 3),
+        ("box_iou", '[{"bbox_2d": [0, 0, 0.1, 0.1], "label": "a"}]', "0.05, 0, 0.15, 0.1", 1 / 3),
+        ("box_iou", "[0, 0, 9, 9] [0, 0, 9, 9]", "[0, 0, 9, 9]", 1 / 2),
+        ("box_iou", "[0, 0, 9, 9]", "(0,0),(9,9)(20,20),(30,30)", 1 / 2),
+        # Taking the best pair first would leave 9/11 and 4/16.
+        ("box_iou", "[4, 0, 14, 1] [7, 0, 17, 1]", "[5, 0, 15, 1] [1, 0, 11, 1]", (7 / 13 + 8 / 12) / 2),
+        ("box_iou", "[10, 10, 0, 0]", "[0, 0, 10, 10]", 0),
+        ("box_iou", "None", "[0, 0, 10, 10]", 0),
+        ("box_iou", "[0, 0, 10, 10]", "[]", 0),
+        ("box_iou", "[]", "[]", 1),
+        ("box_iou", "[0, 0, 10, 10]", '{"points": [[1, 2], [3, 4]]}', None),
+        ("multiple_choice", "B", "Paris", None),
+        ("multiple_choice", "A cat", "A", 0),
+        ("multiple_choice", "The answer is (c).", "C. Paris", 1),
         ("rouge_l", "The cat sat.", "the cat was here", 2 * (2 / 3) * (2 / 4) / (2 / 3 + 2 / 4)),
         ("rouge_l", "今天下雨", "今天晴", 2 * (2 / 4) * (2 / 3) / (2 / 4 + 2 / 3)),
     ],
@@ -40,8 +70,48 @@ def test_by_hand(name, answer, reference, score):
     assert ANSWER_METRICS[name](answer, reference) == pytest.approx(score)
 
 
+def scored(names, *answers):
+    metrics = list(map(AnswerMetric, names))
+    return [score_answer(metrics, answer, references, Context()) for answer, *references in answers]
+
+
 def test_the_best_reference_counts():
-    assert AnswerMetric("anls")("tin", ["can", "tins"], {}, "") == 0.75
+    assert aggregate(scored(["anls", "cer"], ("tin", "can", "tins"))) == {"anls": 0.75, "cer": 0.25}
+
+
+def test_an_error_rate_is_all_edits_over_all_lengths():
+    rows = scored(["cer", "wer"], ("x", "a"), ("one two six", "one two six"), ("no no", ""))
+    assert aggregate(json.loads(json.dumps(rows))) == pytest.approx({"cer": (1 + 5) / 12, "wer": (1 + 2) / 4})
+    assert lower_is_better(rows) == {"cer", "wer"}
+
+
+def test_json_is_scored_by_field():
+    right = {"total": 9, "shop": {"name": "A", "city": "B"}, "items": [{"price": 1}, {"price": 2, "tax": 0}]}
+    given = {"total": 9, "shop": {"name": "A"}, "items": [{"price": 1}, {"price": 3}], "more": 1}
+    rows = scored(["json_field_accuracy"], (json.dumps(given), json.dumps(right)), ("?", '{"total": 1}'), ("a", "a"))
+    fields = {"total": 0.5, "shop": 0.5, "shop.name": 1, "shop.city": 0, "items": 1 / 3, "items.price": 0.5}
+    expected = {f"json_field_accuracy/{name}": value for name, value in {**fields, "items.tax": 0}.items()}
+    assert aggregate(rows) == pytest.approx({"json_field_accuracy": 0.25, **expected})
+
+
+def test_keys_that_are_data_give_a_bounded_number_of_fields():
+    texts = [json.dumps({"goods": {f"{row}-{key}": 1 for key in range(99)}, "total": 1}) for row in range(3)]
+    rows = scored(["json_field_accuracy"], *zip(texts, texts, strict=True))
+    assert len(rows[0]["metrics"]) == len(aggregate(rows)) == 51 and "json_field_accuracy/total" in aggregate(rows)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "is_lower"),
+    [("lower_is_better = True", 1), ("greater_is_better = False", 1), ("higher_is_better = True", 0), ("x = 0", 0)],
+)
+def test_a_custom_metric_has_a_direction_and_keys(tmp_path, attribute, is_lower):
+    body = "return None if answer == 'skip' else {'size': len(reference), 'odd': 1 / int(answer) if answer else None}"
+    (tmp_path / "own.py").write_text(f"def f(answer, reference):\n    {body}\nf.{attribute}")
+    names = [f"{tmp_path}/own.py:f"]
+    rows = scored(names, ("2", "a", "abc"), ("", "abcde"), ("skip", "a"))
+    assert aggregate(rows) == {"f/size": 3 if is_lower else 4, "f/odd": 0.5}
+    assert lower_is_better(rows) == ({"f"} if is_lower else set())
+    assert aggregate(rows + scored(names, ("0", "a"))) == {"f": None}
 
 
 OWN = """
@@ -50,6 +120,16 @@ def weighed(answer, reference, record):
 
 def broken(answer, reference):
     return 1 / 0
+
+def sizes(answer, reference):
+    return {"reference": len(reference)}
+
+sizes.lower_is_better = True
+
+def unsure(answer, reference):
+    return 0
+
+unsure.lower_is_better = "no"
 
 def lazy(answer):
     return 0
@@ -69,7 +149,8 @@ def data(tmp_path):
 
 @pytest.mark.parametrize(("task", "ranks"), [("sft", 2), ("classify", 1)])
 def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
-    metrics = [*ANSWER_METRICS, f"{tmp_path}/own.py:weighed", f"{tmp_path}/own.py:broken"] if task == "sft" else None
+    own = [f"{tmp_path}/own.py:{name}" for name in ("weighed", "broken", "sizes")]
+    metrics = [*ANSWER_METRICS, *own] if task == "sft" else None
     settings = {"metrics": metrics, "split_by": "field", "max_new_tokens": 5}
     finished = run(
         recipe_for(tiny("idefics3"), data, tmp_path / "run", task=task, data={"validation": data}, eval=settings), ranks
@@ -77,6 +158,7 @@ def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
     last = finished.metrics[-1]
     if task == "sft":
         assert [last[f"eval/weighed{part}"] for part in ("", "/total", "/date")] == pytest.approx([17 / 3, 7, 3])
+        assert [last[f"eval/sizes/reference{part}"] for part in ("", "/total")] == [3, 4] and "eval/sizes" not in last
         assert column(finished, "eval/broken") == column(finished, "eval/json_field_accuracy") == [None]
     else:
         assert last["eval/accuracy"] == pytest.approx(
@@ -91,12 +173,26 @@ def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
     assert [(row["answer"], row.get("label")) for row in ours] == [(row["answer"], row.get("label")) for row in theirs]
 
 
+def test_a_field_and_a_group_of_one_name_are_both_given(tiny, tmp_path, capsys):
+    records = [said("What?", json.dumps({"total": n, "date": 1}), field=each) for n, each in enumerate(["total", "b"])]
+    with trying(tiny("qwen2"), '{"total": 0}'):
+        evaluate(
+            str(tiny("qwen2")), str(write_records(tmp_path / "x.jsonl", records)), ["json_field_accuracy"], "field"
+        )
+    printed = json.loads(capsys.readouterr().out)
+    parts = {name.partition("accuracy")[2]: value for name, value in printed.items() if "json" in name}
+    assert parts == {"": 0.25, "/total (field)": 0.5, "/date": 0, "/total": 0.5, "/b": 0}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"metrics": ["{}/own.py:weighd"]}, "Did you mean 'weighed'"),
         ({"metrics": ["{}/own.py:lazy"]}, "must take (answer, reference)"),
         ({"metrics": ["{}/gone.py:f"]}, "can't be loaded"),
+        ({"metrics": ["{}/own.py:unsure"]}, "to True or False"),
+        ({"metrics": ["json_field_accuracy"], "best": "json_field_accuracy/total"}, "the references give no"),
+        ({"metrics": ["anls"], "best": "anls/total"}, "never measured"),
         ({"split_by": "feld"}, "Did you mean 'Field'"),
     ],
 )

@@ -1,102 +1,31 @@
-"""How well an answer matches its reference, from 0 to 1, and a user's own functions for that."""
+"""The metrics of answers by name, a user's own functions beside them, and an answer's scores by them."""
 
 import inspect
-import json
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from decimal import Decimal
-from functools import cache
-from types import SimpleNamespace
-from typing import Any
-
-from rapidfuzz.distance import Levenshtein
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from vltrain.errors import UserError
-from vltrain.inputs.response_format import ResponseFormat
 from vltrain.training.distributed.stopping import Stopped
-from vltrain.training.evaluation.comparison import read_answer
+from vltrain.training.evaluation.metrics.boxes import box_iou
+from vltrain.training.evaluation.metrics.choices import multiple_choice
+from vltrain.training.evaluation.metrics.json_answers import accuracy_by_field, valid_json
+from vltrain.training.evaluation.metrics.json_answers import json_field_accuracy as json_field_accuracy
+from vltrain.training.evaluation.metrics.rows import whole_of
+from vltrain.training.evaluation.metrics.text import anls, cer, exact_match, relaxed_accuracy, rouge_l, wer, word_count
 from vltrain.training.user_code import load_named
 
 JUDGE_METRIC = "reward"  # what eval.reward_model gives
-_ANLS_THRESHOLD, _RELAXED_SHARE = 0.5, Decimal("0.05")
-_NUMBER = re.compile(
-    r"[$€£¥]?\s*([-+]?(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]*)(?:\.[0-9]+)?(?:e[-+]?[0-9]{1,3})?)\s*(%?)\.?"
+_OURS: Sequence[Callable[[str, str], float | None]] = (
+    *(exact_match, anls, relaxed_accuracy, json_field_accuracy, valid_json),
+    *(rouge_l, cer, wer, box_iou, multiple_choice),
 )
-# Scripts without spaces count by the character.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+ANSWER_METRICS = {each.__name__: each for each in _OURS}
+_ERROR_RATES: dict[str, Callable[[str], int]] = {"cer": len, "wer": word_count}  # with what they are divided by
+_BY_FIELD = {"json_field_accuracy": accuracy_by_field}
 
-
-def _tidy(text: str) -> str:
-    return " ".join(text.lower().split())
-
-
-def exact_match(answer: str, reference: str) -> float:
-    return float(answer == reference)
-
-
-def anls(answer: str, reference: str) -> float:
-    distance = Levenshtein.normalized_distance(_tidy(answer), _tidy(reference))
-    return 1 - distance if distance < _ANLS_THRESHOLD else 0.0
-
-
-def _number(text: str) -> Decimal | None:
-    """Decimal, so that 1.05 is within 5% of 1."""
-    with suppress(ArithmeticError):
-        if found := _NUMBER.fullmatch(_tidy(text)):
-            return Decimal(found[1].replace(",", "")) / (100 if found[2] else 1)
-    return None
-
-
-def relaxed_accuracy(answer: str, reference: str) -> float:
-    if (given := _number(answer)) is not None and (right := _number(reference)) is not None:
-        return float(abs(given - right) <= _RELAXED_SHARE * abs(right))
-    return float(_tidy(answer) == _tidy(reference))
-
-
-def _leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if value and isinstance(value, dict | list):
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(member, (*path, key))
-    else:
-        yield path, (isinstance(value, bool), value.strip() if isinstance(value, str) else value)
-
-
-def _json_fields(text: str) -> dict[tuple[Any, ...], Any] | None:
-    """Of the calls, or else of the first object or list, which may stand in a code fence or after some words."""
-    if calls := read_answer(text, ResponseFormat()).calls:
-        return dict(_leaves([call["function"] for call in calls]))
-    with suppress(ValueError, RecursionError):
-        if start := re.search(r"[{\[]", text):
-            return dict(_leaves(json.JSONDecoder().raw_decode(text, start.start())[0]))
-    return None
-
-
-def json_field_accuracy(answer: str, reference: str) -> float | None:
-    """None for a reference that is no JSON."""
-    if (right := _json_fields(reference)) is None:
-        return None
-    given = _json_fields(answer) or {}
-    return sum(given.get(path) == value for path, value in right.items()) / len(right)
-
-
-@cache
-def _rouge() -> Any:
-    from rouge_score.rouge_scorer import RougeScorer  # it takes a second
-
-    # Its own tokenizer keeps only a to z and digits.
-    return RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower())))
-
-
-def rouge_l(answer: str, reference: str) -> float:
-    return float(_rouge().score(reference, answer)["rougeL"].fmeasure)
-
-
-ANSWER_METRICS: dict[str, Callable[[str, str], float | None]] = {
-    each.__name__: each for each in (exact_match, anls, relaxed_accuracy, json_field_accuracy, rouge_l)
-}
+Scores = dict[str, float | None]
 
 
 def is_answer_metric(spelling: str) -> bool:
@@ -108,6 +37,19 @@ def metric_name(spelling: str) -> str:
     return spelling.rpartition(":")[2]
 
 
+def is_field(name: str) -> bool:
+    """As in json_field_accuracy/total."""
+    return "/" in name and whole_of(name) in _BY_FIELD
+
+
+class Context(NamedTuple):
+    """What a metric may take beside the answer and the reference."""
+
+    question: str = ""  # the text of the last user's turn
+    record: Mapping[str, Any] = {}
+    reasoning: str = ""
+
+
 class AnswerMetric:
     """One of ours by name, or `file.py:function`, or `module:function`."""
 
@@ -115,26 +57,28 @@ class AnswerMetric:
         self.name, self._failure, ours = metric_name(spelling), "", ANSWER_METRICS.get(spelling)
         self._function: Callable[..., Any]
         self._function, self.source_digest = (ours, "") if ours else load_named(spelling, "metric")
+        self._length, self._by_field = _ERROR_RATES.get(spelling), _BY_FIELD.get(spelling)
+        self.lower_is_better = bool(self._length) or _says_lower_is_better(self._function, spelling)
         try:
             signature = inspect.signature(self._function)
-            self._takes = signature.parameters.keys() & {"record", "reasoning"}
+            others = signature.parameters.keys() - signature.bind_partial("", "").arguments.keys()
+            self._takes = others.intersection(Context._fields)
             signature.bind("", "", **dict.fromkeys(self._takes))
         except (TypeError, ValueError):
             raise UserError(
-                f"{spelling} must take (answer, reference), and may take record and reasoning too. Correct it."
+                f"{spelling} must take (answer, reference), and may take record, question and reasoning. Correct it."
             ) from None
 
     def __call__(
-        self, answer: str, references: Sequence[str], record: Mapping[str, Any], where: str, reasoning: str = ""
-    ) -> float | None:
-        """Against the reference that suits it best. NaN if the function fails, which must not cost the run."""
-        extras = {name: {"record": record, "reasoning": reasoning}[name] for name in self._takes}
+        self, answer: str, references: Sequence[str], context: Context, where: str
+    ) -> tuple[Scores, int | None]:
+        """Against the reference that suits it best, and with that one's length if the metric is an error rate.
+
+        NaN if the function fails, which must not cost the run.
+        """
+        extras = {name: getattr(context, name) for name in self._takes}
         try:
-            given = [self._function(answer, each, **extras) for each in references]
-            scores = [float(score) for score in given if score is not None]
-            if not all(map(math.isfinite, scores)):
-                raise ValueError(f"it returned {next(score for score in scores if not math.isfinite(score))}")
-            return max(scores, default=None)
+            scored = [(self._named(self._function(answer, each, **extras)), each) for each in references]
         except Stopped:
             raise
         except SystemExit as error:
@@ -144,9 +88,50 @@ class AnswerMetric:
             ) from None
         except Exception as error:  # it is the user's code
             self._failure = self._failure or f"{where}: the metric {self.name} failed ({error!r}), and so has no value."
-            return math.nan
+            return {self.name: math.nan}, None
+        scores, reference = max(scored, key=lambda each: self._rank(each[0]), default=({self.name: None}, ""))
+        if self._by_field:
+            scores |= self._named(self._by_field(answer, reference))
+        return scores, self._length(reference) if self._length else None
+
+    def _named(self, result: Any) -> Scores:
+        given = {self.name: result}
+        if isinstance(result, Mapping):
+            given = {f"{self.name}/{key}": value for key, value in result.items()}
+        scores = {name: None if value is None else float(value) for name, value in given.items()}
+        if bad := [score for score in scores.values() if score is not None and not math.isfinite(score)]:
+            raise ValueError(f"it returned {bad[0]}")
+        return scores
+
+    def _rank(self, scores: Scores) -> float:
+        given = [score for score in scores.values() if score is not None]
+        return fmean(given) * (-1 if self.lower_is_better else 1) if given else -math.inf
 
     def take_failure(self) -> str:
         """The first since this was last asked, if any."""
         failure, self._failure = self._failure, ""
         return failure
+
+
+def _says_lower_is_better(function: Any, spelling: str) -> bool:
+    """By our attribute, or by that of transformers or torchmetrics."""
+    names = ("lower_is_better", "greater_is_better", "higher_is_better")
+    given = {name: value for name in names if (value := getattr(function, name, None)) is not None}
+    directions = {value == (name == "lower_is_better") for name, value in given.items() if isinstance(value, bool)}
+    if len(directions) > 1 or not all(isinstance(value, bool) for value in given.values()):
+        stated = " and ".join(f"{name} = {value!r}" for name, value in given.items())
+        raise UserError(f"{spelling} has {stated}. Set only lower_is_better, to True or False.")
+    return True in directions
+
+
+def score_answer(
+    metrics: Sequence[AnswerMetric], answer: str, references: Sequence[str], context: Context, where: str = ""
+) -> dict[str, Any]:
+    """The fields that the answer's row gains, as `metrics.rows` reads them. The texts come without their thoughts."""
+    results = {metric.name: metric(answer, references, context, where) for metric in metrics}
+    optional = {
+        "metric_weights": {name: length for name, (_, length) in results.items() if length is not None},
+        "lower_is_better": [metric.name for metric in metrics if metric.lower_is_better],
+    }
+    scores = {name: score for own, _ in results.values() for name, score in own.items()}
+    return {"metrics": scores, **{key: value for key, value in optional.items() if value}}

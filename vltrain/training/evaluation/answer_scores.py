@@ -1,6 +1,5 @@
 """Generated answers to validation records, and how the metrics and the reward model rate them."""
 
-import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -16,10 +15,11 @@ from vltrain.inputs.conversation import Turn
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.models.model import Model
 from vltrain.training.distributed.world import World
-from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, AnswerMetric
+from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, AnswerMetric, Context, score_answer
 from vltrain.training.evaluation.answering import Answerer, question_of
 from vltrain.training.evaluation.comparison import Functions, Response, read_answer, read_reference
 from vltrain.training.evaluation.judge import Judge
+from vltrain.training.evaluation.metrics.rows import aggregate, finite, question_in, whole_of
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.recipe.schema import Recipe
 
@@ -51,6 +51,10 @@ class AnswerScores:
                 self._check_judge(self.judge, needed)
             limit = min(limit, self.judge.max_length)
         self._answerer = Answerer(dataset, limit, pass_tokens, recipe.parallel.collectives)
+
+    @property
+    def lower_is_better(self) -> set[str]:
+        return {metric.name for metric in self._metrics if metric.lower_is_better}
 
     def _reference_tokens(self, index: int) -> int:
         record = self._dataset.record(index)
@@ -99,10 +103,10 @@ class AnswerScores:
             record, answer = self._dataset.record(index), self._answer(index, row)
             given, functions = (row["reference"], *record.references()), self._functions[index]
             references = sorted({self._bare(read_reference(text, self._response, functions)) for text in given})
-            text, reasoning = self._bare(answer), row.get("reasoning", answer.reasoning)
-            row["metrics"] = {
-                metric.name: metric(text, references, record.given, record.where, reasoning) for metric in self._metrics
-            }
+            if len(references) > 1:
+                row["references"] = references
+            context = Context(question_in(row), record.given, row.get("reasoning", answer.reasoning))
+            row |= score_answer(self._metrics, self._bare(answer), references, context, record.where)
         return {metric.name: failure for metric in self._metrics if (failure := metric.take_failure())}
 
     def _bare(self, response: Response) -> str:
@@ -110,27 +114,23 @@ class AnswerScores:
         return self._special.sub("", response.compared).strip()
 
     def means(self, rows: Sequence[Row]) -> dict[str, float | None]:
-        means = {metric.name: _mean([row["metrics"][metric.name] for row in rows]) for metric in self._metrics}
+        totals, means = aggregate(rows), dict[str, float | None]()
+        for metric in self._metrics:
+            own = {name: total for name, total in totals.items() if whole_of(name) == metric.name}
+            means |= own or {metric.name: None}
         if self.judge:
-            means[JUDGE_METRIC] = _mean([row[JUDGE_METRIC] for row in rows])
+            means[JUDGE_METRIC] = finite(fmean(row[JUDGE_METRIC] for row in rows)) if rows else None
         return means
 
     def blank_failed_scores(self, row: Row) -> None:
-        """JSON has no NaN."""
         if self.judge:
-            row[JUDGE_METRIC] = _mean([row[JUDGE_METRIC]])
+            row[JUDGE_METRIC] = finite(row[JUDGE_METRIC])
         if self._metrics:
-            row["metrics"] = {name: _mean([score]) for name, score in row["metrics"].items()}
+            row["metrics"] = {name: finite(score) for name, score in row["metrics"].items()}
 
     def fingerprint(self, metric: str) -> tuple[Any, ...]:
         """Of how it is measured, beside the records. Empty for a metric that needs no answers."""
         scorers = {each.name: each.source_digest for each in self._metrics}
         if self.judge and metric == JUDGE_METRIC:
             scorers[metric] = self.judge.fingerprint
-        return (self._answerer.limit, scorers[metric]) if metric in scorers else ()
-
-
-def _mean(scores: Sequence[float | None]) -> float | None:
-    """Over the records to which a metric applies. It has no value if the metric failed on any of them."""
-    given = [score for score in scores if score is not None]
-    return fmean(given) if given and all(map(math.isfinite, given)) else None
+        return (self._answerer.limit, scorers[whole]) if (whole := whole_of(metric)) in scorers else ()

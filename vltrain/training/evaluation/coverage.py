@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 COUNTS = ("records", "records_total", "cut_answers", "failed_answers")
-LOWER_IS_BETTER = frozenset({"loss", "mse"})
+LOWER_IS_BETTER = frozenset({"loss", "sft_loss", "mse"})
 
 
 def coverage(metrics: Mapping[str, Any]) -> list[str]:

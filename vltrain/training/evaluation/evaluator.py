@@ -13,12 +13,13 @@ from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
 from vltrain.training.batching.cost import own_share
 from vltrain.training.distributed.world import World
+from vltrain.training.evaluation.answer_metrics import is_field
 from vltrain.training.evaluation.answer_scores import AnswerScores, Row
 from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
 from vltrain.training.evaluation.judge import Judge
 from vltrain.training.evaluation.loss import Findings, digest, measure_loss
 from vltrain.training.evaluation.readable import Readable
-from vltrain.training.evaluation.settings import groups_of
+from vltrain.training.evaluation.settings import check_best_field, groups_of, require_best
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tasks.base import Task
 from vltrain.training.tuning.parameters import frozen_stages
@@ -45,6 +46,7 @@ class Evaluator:
         self.pass_tokens = _PASS_TOKENS if tokens == "auto" else tokens
         self.share = sorted(own_share(dataset, range(len(dataset)), recipe, world.mesh.data))
         self._groups, self._measured = groups_of(dataset, recipe), ""
+        check_best_field(dataset, recipe, self._groups)
         self._answers: AnswerScores | None = None
         if recipe.answer_metrics():
             self._answers = AnswerScores(dataset, self.share, recipe, world, self.pass_tokens)
@@ -67,9 +69,10 @@ class Evaluator:
 
         metrics: dict[str, Any] = {"loss": found.loss / found.weight if found.weight else None}
         metrics |= self._metrics(task, found, sorted(found.digests), with_tables=True)
-        for value, indices in self._groups.items():
-            measured = [index for index in indices if index in found.digests]
-            metrics |= {f"{name}/{value}": each for name, each in self._metrics(task, found, measured).items()}
+        require_best(self.recipe, metrics)
+        by_group = self._by_group(task, found)
+        # A group keeps the name that it shares with a field.
+        metrics = {f"{name} (field)" if name in by_group else name: each for name, each in metrics.items()} | by_group
         metrics |= {"records": len(found.digests), "records_total": self.dataset.total}
 
         rows = [found.rows[index] for index in sorted(found.rows)]
@@ -80,7 +83,7 @@ class Evaluator:
                 self._answers.blank_failed_scores(row)
         if reasons["error"]:
             metrics["failed_answers"] = reasons["error"]
-        return Evaluation(metrics, rows)
+        return Evaluation(metrics, rows, LOWER_IS_BETTER.union(self._answers.lower_is_better if self._answers else ()))
 
     def fingerprint(self, metric: str) -> str:
         """Of how the last evaluation measured it. Two scores can be compared only if theirs are equal."""
@@ -99,6 +102,14 @@ class Evaluator:
             findings.rows = {index: row for index, row in answered.items() if index in findings.digests}
             findings.failures = self._answers.score(findings.rows)
         return findings
+
+    def _by_group(self, task: Task, found: Findings) -> dict[str, Any]:
+        """Without JSON's fields, of which each group would have as many again."""
+        metrics = {}
+        for value, indices in self._groups.items():
+            own = self._metrics(task, found, [index for index in indices if index in found.digests])
+            metrics |= {f"{name}/{value}": each for name, each in own.items() if not is_field(name)}
+        return metrics
 
     def _metrics(
         self, task: Task, found: Findings, indices: Sequence[int], with_tables: bool = False

@@ -2,19 +2,27 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset
+from vltrain.engine.offline.answer_file import question_and_reference
 from vltrain.errors import UserError, located, suggestion
 from vltrain.training.evaluation.answer_metrics import (
     ANSWER_METRICS,
     JUDGE_METRIC,
     AnswerMetric,
+    Context,
     is_answer_metric,
+    is_field,
     metric_name,
+    score_answer,
 )
+from vltrain.training.evaluation.comparison import read_reference
 from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.evaluation.judge import open_judge
+from vltrain.training.evaluation.metrics.rows import aggregate, whole_of
 from vltrain.training.recipe.checks import why_no_answers
 from vltrain.training.recipe.schema import Recipe
 
@@ -54,10 +62,44 @@ def _check_best(recipe: Recipe, numbers: list[str]) -> None:
             f"{recipe.where('export.checkpoint')}: export.checkpoint is best, but nothing says which step that is. Set "
             f"eval.best to one of: {', '.join(numbers)}."
         )
-    if best and not (recipe.data.validates and best in numbers):
+    may_have_parts = best and (is_field(best) or whole_of(best) in _custom_names(recipe))
+    if best and not (recipe.data.validates and (whole_of(best) if may_have_parts else best) in numbers):
         raise UserError(
             f"{recipe.where('eval.best')}: {best} is never measured as one number. Give data.validation, and choose "
             f"from: {', '.join(numbers)}."
+        )
+
+
+def _custom_names(recipe: Recipe) -> list[str]:
+    return [metric_name(each) for each in recipe.answer_metrics() if ":" in each]
+
+
+def check_best_field(dataset: Dataset, recipe: Recipe, groups: Collection[str]) -> None:
+    """The references tell which fields there will be, so a slip shows before training."""
+    if not (best := recipe.eval.best) or not is_field(best) or whole_of(best) in _custom_names(recipe):
+        return
+    if best.partition("/")[2] in groups:
+        raise UserError(
+            f"{recipe.where('eval.best')}: {best} is the name for one value of eval.split_by. Remove eval.split_by, or "
+            "choose another metric."
+        )
+    metrics, rows = [AnswerMetric(whole_of(best))], []
+    for record in map(dataset.record, range(len(dataset))):
+        text = question_and_reference(dataset.reader.as_written(record))[1] or ""
+        reference = read_reference(text, dataset.pipeline.format.response).compared
+        rows.append(score_answer(metrics, reference, [reference], Context()))
+    if best not in (names := aggregate(rows)):
+        raise UserError(f"{recipe.where('eval.best')}: the references give no {best}. {suggestion(best, names)}")
+
+
+def require_best(recipe: Recipe, metrics: Mapping[str, Any]) -> None:
+    """A custom metric's keys are known only once it has run."""
+    if not (best := recipe.eval.best) or best in metrics or whole_of(best) not in _custom_names(recipe):
+        return
+    if own := [name for name, value in metrics.items() if whole_of(name) == whole_of(best) and value is not None]:
+        raise UserError(
+            f"{recipe.where('eval.best')}: the metric gives no {best}. Choose from: {', '.join(own)}. This step is "
+            "saved, so the run goes on from it."
         )
 
 
