@@ -97,12 +97,23 @@ class Task:
         """A step's loss is the sum of its micro-batches' losses, over the sum of its records' weights."""
         return 1.0
 
+    def loss_tokens(self, item: Item) -> int:
+        """For a loss with a second term, which is a mean over these tokens of a step's records."""
+        return 0
+
+    def for_step(self, weight: float, loss_tokens: int) -> "Task":
+        """The task of a step whose records have these sums, over all ranks."""
+        return self
+
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
         """`decode` runs the model up to its head, on the rows that the records learn from."""
         raise NotImplementedError
 
     def metrics(self, outputs: np.ndarray, labels: np.ndarray, with_tables: bool) -> dict[str, Any]:
-        """Both arrays have a row for each record. Without `with_tables`, each metric is one number."""
+        """Both arrays have a row for each record. Without `with_tables`, each metric is one number.
+
+        A `loss` among them replaces the mean by `weight`, which an evaluation can't form for a second term.
+        """
         return {}
 
     def measure(self, results: Mapping[int, Result], with_tables: bool = False) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Pairs(RecordSpec):
 
 
 class Preference(Task):
-    """Its outputs are each pair's two rewards."""
+    """Its first outputs are each pair's two rewards."""
 
     @classmethod
     def metric_names(cls, head: ScoreConfig | None) -> list[str]:

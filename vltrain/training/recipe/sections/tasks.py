@@ -33,3 +33,7 @@ class Classify(Section):
 class Dpo(Section):
     beta: PositiveAmount = 0.1
     """DPO's beta. A higher value keeps the model closer to its reference model."""
+    loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """The [loss on a pair](scoring.md#dpos-losses), which TRL calls `loss_type`."""
+    sft_weight: Amount = 0.0
+    """The weight of an extra loss: the mean cross-entropy of the chosen answers' tokens."""
