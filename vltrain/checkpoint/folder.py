@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from vltrain.checkpoint.hub import download, is_folder, reading, require_readable
 from vltrain.checkpoint.quantisation import read_format
@@ -51,6 +51,11 @@ class IsAdapter(UserError):
     """What was given as a model is an adapter."""
 
 
+class NewToken(NamedTuple):
+    text: str
+    special: bool = False  # answers don't show it
+
+
 class ModelFolder:
     """Opening one reads and checks its config. Weights are fetched only when asked for."""
 
@@ -58,7 +63,14 @@ class ModelFolder:
         """`earlier_path` is where a run first found it: that holds a hub id to its revision, which ends the path."""
         self.name = str(model)
         self.overlay: Files = {}
+        self.new_tokens: Sequence[NewToken] = ()
+        self.new_rows: Mapping[int, Sequence[int]] = {}  # by each new id, the tokens that spelt its text before
         local, earlier = typed_path(model), Path(earlier_path or "")
+        if revision and is_folder(local):
+            raise UserError(
+                f"{self.name} is a local folder, and only a hub model has a revision ('{revision}'). Leave that out, "
+                "or name the model by its hub id."
+            )
         if earlier_path and not is_folder(local) and earlier.is_dir():
             local = earlier
         self._on_hub = not is_folder(local)
@@ -85,6 +97,7 @@ class ModelFolder:
                 self.config = self.family.read(self.raw_config)
             except (LookupError, TypeError, ArithmeticError) as error:
                 raise UserError(f"a value is missing or impossible ({error!r}). Restore the published file.") from None
+        self.stored_rows = self.config.decoder.vocabulary  # of the embedding and the head in its files
         self.settings = self.read_json(SETTINGS_FILE)
         if self.settings.get("format", EXPORT_FORMAT) != EXPORT_FORMAT:
             raise UserError(
@@ -114,6 +127,11 @@ class ModelFolder:
         path = self.path.absolute()
         kind, *name = path.parent.parent.name.split("--")
         return ("/".join(name), path.name) if (kind, path.parent.name) == ("models", "snapshots") and name else None
+
+    @property
+    def commit(self) -> str | None:
+        """What its revision stood for, if it was opened by a hub id."""
+        return self.path.name if self._on_hub else None
 
     def with_head(self, head: ScoreConfig) -> Self:
         """The same backbone under a score head. The stored one is kept if its outputs mean the same."""
@@ -190,6 +208,10 @@ class ModelFolder:
             found.append(template)
         return [str(template) for template in found if template]
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(map(self.has, ("tokenizer.json", "vocab.json", "tokenizer.model")))
+
     @contextmanager
     def tokenizer_folder(self) -> Iterator[Path]:
         """For transformers, which reads a tokenizer only from a folder."""
@@ -200,6 +222,20 @@ class ModelFolder:
             for name in filter(self.has, ("config.json", *TOKENIZER_FILES)):
                 Path(folder, name).write_bytes(self.read_bytes(name))
             yield Path(folder)
+
+    def load_tokenizer(self) -> Any:
+        """As transformers sets it up."""
+        from transformers import AutoTokenizer, Qwen2Tokenizer
+
+        if not self.has_tokenizer:
+            raise UserError(f"{self.name} has no tokenizer.json. Copy the model's tokenizer files into it.")
+        # MiniCPM-V's own tokenizer class is Qwen2's with some added properties.
+        own_code = str(self.read_json("tokenizer_config.json").get("tokenizer_class")).startswith("MiniCPMV")
+        try:
+            with self.tokenizer_folder() as path:
+                return (Qwen2Tokenizer if own_code else AutoTokenizer).from_pretrained(path, trust_remote_code=False)
+        except Exception as error:  # the loaders of the several file formats share no error type
+            raise UserError(f"the tokenizer of {self.name} can't be read ({error}). Fetch its files again.") from None
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

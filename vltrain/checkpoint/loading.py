@@ -3,10 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vltrain.checkpoint.folder import ModelFolder
@@ -61,9 +62,11 @@ class Weights:
         self._refuse("the checkpoint lacks", [name for name in expected if name not in shapes])
         known = {*self.stored, *self.unused, *self.dropped, *claimed, self.tied_copy}
         self._refuse("the model has no use for", sorted(shapes.keys() - known))
-        for name in expected:
-            if name not in published.names:
-                self._files.check(name, self.stored[name].shape)
+        by_token = [name for name, own in self.stored.items() if own.pieces[0].parameter in (EMBEDDING, TIED_HEAD)]
+        self._with_new_rows = {*by_token, self.tied_copy} if folder.new_rows else set()
+        for name in (each for each in expected if each not in published.names):
+            shape = self.stored[name].shape
+            self._files.check(name, (folder.stored_rows, *shape[1:]) if name in self._with_new_rows else shape)
         self._sources: dict[str, list[tuple[Stored, Piece]]] = defaultdict(list)
         for tensor in self.stored.values():
             for piece in tensor.pieces:
@@ -82,6 +85,28 @@ class Weights:
         return next(name for name, tensor in self.stored.items() if tensor.pieces[0].parameter == parameter)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        if name not in self._with_new_rows:
+            return self._read_stored(name, index)
+        rows, *columns = index or (slice(None),)
+        return self._rows(name, range(self.folder.config.decoder.vocabulary)[rows])[(slice(None), *columns)]
+
+    def _rows(self, name: str, tokens: range) -> Tensor:
+        """A new token's is the mean of its pieces'. So is its logit, which then takes little from theirs."""
+        new_rows, stored = self.folder.new_rows, range(self.folder.stored_rows)[tokens.start : tokens.stop]
+
+        @cache
+        def row_of(token: int) -> Tensor:
+            if token in new_rows:
+                return torch.stack(list(map(row_of, new_rows[token]))).mean(0)
+            return self._read_stored(name, (slice(token, token + 1),))[0].float()
+
+        values = self._read_stored(name, (slice(stored.start, stored.stop) if stored else slice(0, 1),))[: len(stored)]
+        if own := [token for token in new_rows if token in tokens]:
+            values = F.pad(values, (0, 0, 0, len(tokens) - len(stored)))  # a copy, so the mapped file stays as it is
+            values[torch.tensor(own) - tokens.start] = torch.stack(list(map(row_of, own))).to(values.dtype)
+        return values
+
+    def _read_stored(self, name: str, index: tuple[slice, ...]) -> Tensor:
         is_quantised = name in self._published.names
         return self._published.read(name).values()[index] if is_quantised else self._files.read(name, index)
 

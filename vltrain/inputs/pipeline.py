@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vltrain.checkpoint.folder import EXPORT_FORMAT, SETTINGS_FILE, Files, ModelFolder
+from vltrain.checkpoint.new_tokens import token_settings
 from vltrain.checkpoint.score_head import score_settings, with_score_config
 from vltrain.errors import TooLong, UserError
 from vltrain.inputs.chat_format import PROMPT, WHOLE, ChatFormat, Framing
@@ -142,6 +143,7 @@ class Pipeline:
             processor = type(processor)(self.folder, self.vocabulary, replace(processor.settings, video=None))
         files: dict[str, Any] = dict(processor.export_files())
         settings = {"format": EXPORT_FORMAT, **files.get(SETTINGS_FILE, {}), **(run or RunSettings()).stored()}
+        settings |= token_settings(self.folder)
         if head := self.folder.config.decoder.score:
             config = files.get("config.json", self.folder.raw_config)
             files["config.json"] = with_score_config(config, head, self._padding_that_never_ends_a_conversation())

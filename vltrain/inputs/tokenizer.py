@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from transformers import AutoTokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from vltrain.checkpoint.folder import ModelFolder
@@ -27,22 +26,14 @@ def check_text(text: str) -> str:
 
 
 def has_tokenizer(folder: ModelFolder) -> bool:
-    return any(map(folder.has, ("tokenizer.json", "vocab.json", "tokenizer.model")))
+    return folder.has_tokenizer
 
 
 class Vocabulary:
     """The model's tokenizer, as transformers sets it up."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        if not has_tokenizer(folder):
-            raise UserError(f"{folder.name} has no tokenizer.json. Copy the model's tokenizer files into it.")
-        # MiniCPM-V's own tokenizer class is Qwen2's with some added properties.
-        own_code = str(folder.read_json("tokenizer_config.json").get("tokenizer_class")).startswith("MiniCPMV")
-        try:
-            with folder.tokenizer_folder() as path:
-                loaded = (Qwen2Tokenizer if own_code else AutoTokenizer).from_pretrained(path, trust_remote_code=False)
-        except Exception as error:  # the loaders of the several file formats share no error type
-            raise UserError(f"the tokenizer of {folder.name} can't be read ({error}). Fetch its files again.") from None
+        loaded = folder.load_tokenizer()
         self.backend: Any = loaded.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()

@@ -21,6 +21,7 @@ from vltrain.training.datasets import RunFiles, open_datasets, run_settings
 from vltrain.training.evaluation.settings import check_metrics, groups_of
 from vltrain.training.recipe.checks import check_against_model, warn_of_idle_settings
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.tuning.new_tokens import check_records, pipeline_with_new_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +58,15 @@ def _listed(unused: dict[str, int]) -> str:
     return ", ".join(names) + (f" and {len(unused) - len(names)} more" if len(unused) > len(names) else "")
 
 
-def open_model(recipe: Recipe, stand_in: ModelFolder | None = None, earlier_path: str | None = None) -> ModelFolder:
-    """A head whose outputs are the data's labels is added only in `prepare`."""
-    with located(recipe.where("model")):
-        folder = stand_in or ModelFolder(recipe.model, earlier_path)
+def open_base(recipe: Recipe, earlier_path: str | None = None, commit: str | None = None) -> ModelFolder:
+    """`commit` is what the recipe's revision stood for on the first rank, since a branch may move at any time."""
+    with located(recipe.where("revision" if recipe.revision else "model")):
+        return ModelFolder(recipe.model, earlier_path, commit or recipe.revision)
+
+
+def open_model(recipe: Recipe, base: ModelFolder | None = None, earlier_path: str | None = None) -> ModelFolder:
+    """The recipe's new tokens, and a head whose outputs are the data's labels, are added only in `prepare`."""
+    folder = base or open_base(recipe, earlier_path)
     check_against_model(recipe, folder)
     head = recipe.task_class.head
     return _with_head(recipe, folder, head) if head else folder
@@ -95,16 +101,21 @@ def prepare(
     folder = _with_head(recipe, folder, spec.labels.head) if spec.labels else folder
     check_metrics(recipe, folder)
     template = pin_date(_read_template(recipe) or find_template(folder) or "", started or datetime.now())
-    with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
-        video = _frame_sampling(recipe, folder, earlier_files)
-        media = MediaSettings(recipe.media.max_image_tokens, video, recipe.media.bit_depth)
-        pipeline = Pipeline(folder, media, template)
 
+    def pipeline_of(model: ModelFolder) -> Pipeline:
+        with located(recipe.where("media.max_image_tokens" if recipe.media.max_image_tokens else "model")):
+            video = _frame_sampling(recipe, model, earlier_files)
+            return Pipeline(
+                model, MediaSettings(recipe.media.max_image_tokens, video, recipe.media.bit_depth), template
+            )
+
+    pipeline = pipeline_with_new_tokens(recipe, folder, pipeline_of)
     max_length = min(recipe.data.max_length, folder.config.decoder.max_length)
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
     reader = ItemReader(spec, pipeline, max_length, recipe.data.too_long == "truncate")
     train, validation = open_datasets(recipe, files, reader, scope, on_fault, defers_faults)
+    check_records(recipe, train)
     if validation:
         groups_of(validation, recipe)
     for component in recipe.tune.trained():

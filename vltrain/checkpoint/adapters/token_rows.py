@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vltrain.checkpoint.loading import Weights
@@ -12,6 +13,7 @@ from vltrain.errors import UserError
 from vltrain.models.decoder import DecoderConfig
 from vltrain.models.family import Names
 from vltrain.models.model import Model
+from vltrain.ops.linear import Weight
 
 INDICES = "trainable_token_indices"
 VALUES = "token_adapter.trainable_tokens_delta"  # whole rows, whatever the name says
@@ -61,6 +63,20 @@ def check_rows(found: dict[str, StoredRows], config: dict[str, Any], base: Decod
                 f"its {INDICES} must list one token of the model's {base.vocabulary} for each of its trained rows, "
                 f"which must be {base.width} wide. Serve the model that it was trained on."
             )
+
+
+def base_value(base: Model, view: Model, name: str) -> Weight:
+    """The base's own storage, unless the view has more tokens: their rows are left to `set_rows`.
+
+    Tensor-parallel ranks then divide the vocabulary elsewhere, so all of them must call this.
+    """
+    ours, theirs = view.decoder.embedding.vocabulary, base.decoder.embedding.vocabulary
+    if name not in (EMBEDDING, TIED_HEAD) or ours.size == theirs.size:
+        return base.value_of(name)
+    if name == TIED_HEAD and base.config.decoder.tied and not view.get_parameter(EMBEDDING).is_meta:
+        return view.get_parameter(EMBEDDING)
+    whole = theirs.gather(base.get_parameter(name), 0)
+    return ours.take(F.pad(whole, (0, 0, 0, ours.size - theirs.size)), 0)
 
 
 def set_rows(view: Model, found: dict[str, StoredRows], like: Tensor) -> None:

@@ -16,6 +16,7 @@ from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.model_files import write_files
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.checkpoint.new_tokens import listed_tokens, with_new_tokens
 from vltrain.checkpoint.quantisation.writing import write_quantised
 from vltrain.errors import UserError
 from vltrain.inputs.run_settings import RunSettings
@@ -39,12 +40,14 @@ class Exporter:
         self.manifest = checkpoint.manifest
         self.origin = origin = checkpoint.manifest.origin
         self.recipe = Recipe.model_validate(origin.recipe)
-        folder = ModelFolder(model) if model else ModelFolder(self.recipe.model, origin.model_path)
+        has_moved = model not in (None, self.recipe.model)
+        folder = ModelFolder(model or self.recipe.model, None if has_moved else origin.model_path)
         if changes := source_changes(origin.sources, {"model": model_sources(folder, ONE_PROCESS)}):
             raise UserError(
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
                 "Name that one with vltrain export --model."
             )
+        folder = with_new_tokens(folder, listed_tokens(origin.export_files[SETTINGS_FILE]))
         self.base = folder = folder.with_head(origin.head) if origin.head else folder
         self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE, origin.trainable_tokens)

@@ -18,9 +18,9 @@ _WIDTH, _TOWER_WIDTH, _INNER, _HEAD_SIZE = 32, 24, 40, 8
 
 
 class TinyModelFolder(ModelFolder):
-    def __init__(self, model: str, weights: Path) -> None:
+    def __init__(self, model: str, weights: Path, revision: str | None = None) -> None:
         self._weights = weights
-        super().__init__(model)
+        super().__init__(model, revision=revision)
         self.config, self.quantisation = _shrink(self.config), None
 
     def weight_files(self) -> list[Path]:

@@ -5,7 +5,7 @@ no change to the layers below can make the end of a turn likelier than the other
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.data.dataset import Dataset
+from vltrain.data.items import Item
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.training.recipe.schema import Recipe
@@ -23,41 +24,48 @@ logger = logging.getLogger(__name__)
 
 _KEY = "tune.lora.trainable_tokens"
 _NEARLY = 0.05  # of a row's length
-_RECORDS, _ORDINARY_ROWS = 128, 1024
+_RECORDS, _ORDINARY_ROWS, _SPELT = 128, 1024, 16
 
 
 def choose_trainable_tokens(recipe: Recipe, data: Dataset, reads_weights: bool = True) -> list[int]:
     """Their ids. Without the weights, `auto` can go only by the model's stop tokens."""
+    pipeline = data.pipeline
+    new = {_id_of(token.text, pipeline) for token in pipeline.folder.new_tokens if recipe.tune.language == "lora"}
+    tokens, reason = _by_recipe(recipe, data, reads_weights)
+    for own, why in ((new, "they are new"), (tokens - new, reason)):
+        if own:
+            logger.info(
+                "Training the rows of %s beside LoRA, as %s. vLLM loads no such adapter, so give it the export.",
+                *(_spelt(own, pipeline), why),
+            )
+    return sorted(new | tokens)
+
+
+def _by_recipe(recipe: Recipe, data: Dataset, reads_weights: bool) -> tuple[set[int], str]:
     asked, pipeline = recipe.tune.lora.trainable_tokens, data.pipeline
     if recipe.tune.language == "frozen" and asked and asked != "auto":
         raise UserError(f"{recipe.where(_KEY)}: {_KEY} are part of the language model. Set tune.language to lora.")
     if recipe.tune.language != "lora" or not asked or (asked == "auto" and not recipe.task_class.generates):
-        return []
+        return set(), ""
     if isinstance(asked, list):
         with located(recipe.where(_KEY)):
-            tokens, reason = {_id_of(token, pipeline) for token in asked}, f"{_KEY} names them"
-    elif asked is True:
-        tokens, reason = _markers(data), f"{_KEY} is true"
-    else:
-        with located(recipe.where("model")):
-            tokens, reason = _unlearned(data, reads_weights)
-    if tokens:
-        logger.info(
-            "Training the rows of %s beside LoRA, as %s. vLLM loads no such adapter, so give it the export.",
-            *(_spelt(tokens, pipeline), reason),
-        )
-    return sorted(tokens)
+            return {_id_of(token, pipeline) for token in asked}, f"{_KEY} names them"
+    if asked is True:
+        return _markers(data), f"{_KEY} is true"
+    with located(recipe.where("model")):
+        return _unlearned(data, reads_weights)
 
 
 def _id_of(token: str, pipeline: Pipeline) -> int:
     ids = pipeline.ids_of(token, add_special_tokens=False)
     if len(ids) != 1 or ids[0] >= pipeline.folder.config.decoder.vocabulary:
-        raise UserError(f"{token!r} is not one token of {pipeline.folder.name}. Name only tokens that the model has.")
+        raise UserError(f"{token!r} is not one token of {pipeline.folder.name}. List it under new_tokens to add it.")
     return ids[0]
 
 
 def _spelt(tokens: Collection[int], pipeline: Pipeline) -> str:
-    return ", ".join(pipeline.vocabulary.decode([token], False) for token in sorted(tokens))
+    texts = [pipeline.vocabulary.decode([token], False) for token in sorted(tokens)[:_SPELT]]
+    return ", ".join(texts) + (f" and {len(tokens) - _SPELT} more" if len(tokens) > _SPELT else "")
 
 
 def _unlearned(data: Dataset, reads_weights: bool) -> tuple[set[int], str]:
@@ -102,12 +110,17 @@ def _markers(data: Dataset) -> set[int]:
 def _sampled_tokens(data: Dataset) -> tuple[set[int], set[int]]:
     """All tokens of some evenly spaced records, and the trained ones."""
     seen, trained = set[int](), set[int]()
+    for _, item in sampled_records(data):
+        for encoded in item.sequences:
+            seen.update(encoded.tokens.tolist())
+            trained.update(encoded.tokens[encoded.trained].tolist())
+    return seen, trained
+
+
+def sampled_records(data: Dataset) -> Iterator[tuple[int, Item]]:
     for index in np.linspace(0, len(data) - 1, min(len(data), _RECORDS), dtype=int).tolist():
         with suppress(UserError):  # its own step reports it
-            for encoded in data.item(index).sequences:
-                seen.update(encoded.tokens.tolist())
-                trained.update(encoded.tokens[encoded.trained].tolist())
-    return seen, trained
+            yield index, data.item(index)
 
 
 def _unused(pipeline: Pipeline) -> set[int]:
