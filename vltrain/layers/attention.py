@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vltrain.layers.contexts import MixerContext
 from vltrain.layers.kv_cache import KVSpec
-from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.linear import Linear, LoraRows
 from vltrain.layers.mixer import Activations, Mixer, MixerConfig
 from vltrain.layers.norm import NormConfig
 from vltrain.layers.rotary import Rotation
@@ -122,9 +122,9 @@ class Attention(Mixer):
     def input_projection(self) -> Linear:
         return self.qkv if self.fused else self.q
 
-    def forward(self, x: Tensor, rotation: Rotation | None, context: MixerContext, adapters: Adapters) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, context: MixerContext, lora: LoraRows) -> Tensor:
         config = self.config
-        qkv = self.qkv(x, adapters) if self.fused else torch.cat([self.q(x, adapters), self.kv(x, adapters)], 1)
+        qkv = self.qkv(x, lora) if self.fused else torch.cat([self.q(x, lora), self.kv(x, lora)], 1)
         qkv = qkv.view(qkv.shape[0], self.heads + 2 * self.kv_heads, config.head_size)
         if config.qk_norm:
             q, k, v = self.qk_norm(qkv, self.heads, rotation)
@@ -134,4 +134,4 @@ class Attention(Mixer):
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
         scale = config.head_size**-0.5 if config.scale is None else config.scale
         attended = context.attend(q, k, v, layer=self.layer, scale=scale, window=config.window)
-        return self.output(attended.flatten(1), adapters)
+        return self.output(attended.flatten(1), lora)

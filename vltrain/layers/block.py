@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltrain.layers.contexts import MixerContext
-from vltrain.layers.linear import Adapters
+from vltrain.layers.linear import LoraRows
 from vltrain.layers.mixer import Mixer, MixerConfig
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.layers.moe import MoE, MoEConfig, Routing
@@ -54,7 +54,7 @@ class Block(nn.Module):
         parallelism: TensorParallel,
         rotation: Rotation | None,
         context: MixerContext,
-        adapters: Adapters = (),
+        lora: LoraRows = (),
         recompute: bool = False,
     ) -> tuple[Tensor, Routing | None]:
         """With `recompute`, the activations are rebuilt during backward instead of kept.
@@ -63,13 +63,13 @@ class Block(nn.Module):
         pass of the enclosing module ends, and outside a block that is the whole decoder.
         """
         if not (recompute and torch.is_grad_enabled()):
-            return self._run(x, parallelism, rotation, context, adapters)
+            return self._run(x, parallelism, rotation, context, lora)
         kernels, passes = kernels_for(x), count()
 
         def run(x: Tensor) -> tuple[Tensor, Routing | None]:
             with using(kernels):
                 # Backward needs nothing that follows the last matmul, so the second pass leaves that out.
-                x, routing = self._run(x, parallelism, rotation, context, adapters, is_used=next(passes) == 0)
+                x, routing = self._run(x, parallelism, rotation, context, lora, is_used=next(passes) == 0)
             return _RecomputeFirst.apply(x), routing
 
         # The shapes of weights that ZeRO-3 has released can't be compared.
@@ -81,14 +81,14 @@ class Block(nn.Module):
         parallelism: TensorParallel,
         rotation: Rotation | None,
         context: MixerContext,
-        adapters: Adapters,
+        lora: LoraRows,
         is_used: bool = True,
     ) -> tuple[Tensor, Routing | None]:
         scale = self.config.residual_scale
         x, normed = self.mixer_norm(x, parallelism.divided_over)
-        update = self.mixer(parallelism.enter(normed), rotation, context, adapters)
+        update = self.mixer(parallelism.enter(normed), rotation, context, lora)
         x, normed = self.mlp_norm(x, parallelism.divided_over, parallelism.leave(update), scale)
-        update = self.mlp(parallelism.enter(normed), adapters, is_used)
+        update = self.mlp(parallelism.enter(normed), lora, is_used)
         update, routing = update if isinstance(self.mlp, MoE) else (update, None)
         return add(x, parallelism.leave(update), scale), routing
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vltrain.layers.contexts import MixerContext
 from vltrain.layers.kv_cache import KVSpec
-from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.linear import Linear, LoraRows
 from vltrain.layers.rotary import Rotation
 from vltrain.parallel.mesh import Mesh
 
@@ -26,7 +26,7 @@ class Activations(NamedTuple):
 
 class Mixer(nn.Module, ABC):
     @abstractmethod
-    def forward(self, x: Tensor, rotation: Rotation | None, context: MixerContext, adapters: Adapters) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, context: MixerContext, lora: LoraRows) -> Tensor:
         """x: [T, width]. Returns this tensor-parallel rank's part of the sum [T, width]."""
 
     @property

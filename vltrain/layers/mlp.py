@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.linear import Linear, LoraRows
 from vltrain.ops.rowwise import activate
 from vltrain.parallel.mesh import Mesh
 from vltrain.parallel.shards import Split
@@ -28,5 +28,5 @@ class MLP(nn.Module):
         self.up = Linear(Split(width), {"gate": inner, "up": inner} if config.gated else inner, config.bias, "mlp")
         self.down = Linear(inner, Split(output_width or width), config.bias, "mlp")
 
-    def forward(self, x: Tensor, adapters: Adapters = (), is_used: bool = True) -> Tensor:
-        return self.down(activate(self.up(x, adapters), self.config.activation, self.config.gated), adapters, is_used)
+    def forward(self, x: Tensor, lora: LoraRows = (), is_used: bool = True) -> Tensor:
+        return self.down(activate(self.up(x, lora), self.config.activation, self.config.gated), lora, is_used)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vltrain.errors import UserError
-from vltrain.layers.linear import Adapters, Linear
+from vltrain.layers.dropout import DropoutKeys
+from vltrain.layers.linear import Linear, LoraRows
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.ops.experts import ByExpert, grouped_linear, grouped_update, route
 from vltrain.ops.quantised_linear import quantise_inputs
@@ -50,17 +51,18 @@ class ExpertLinear(Linear):
         self,
         x: Tensor,
         by_expert: ByExpert,
-        adapters: Adapters,
-        tokens: Tensor | None,
+        lora: LoraRows,
+        tags: Tensor | None,
         spreads: bool,
         row_weights: Tensor | None = None,
         is_used: bool = True,
     ) -> Tensor:
         """It either `spreads` each token to its experts' rows first, or weights and combines those rows afterwards.
 
-        `tokens` is each row's place in the batch, which `adapters` need.
+        `tags` has each row's dropout key, or else its token's place in the batch, which mixed adapters need.
         """
-        weight, factors, ends = self.quantised or self.weight, self.lora_factors(), by_expert.ends
+        keys, adapters = (tags, ()) if isinstance(lora, DropoutKeys) else (None, lora)
+        weight, factors, ends = self.quantised or self.weight, self.lora_factors(keys), by_expert.ends
         if not adapters and row_weights is None and not (self.quantised and self.quantised.inputs):
             spread, combine = (by_expert, None) if spreads else (None, by_expert)
             return grouped_linear(x, weight, ends, factors, spread, combine, is_used)
@@ -69,8 +71,8 @@ class ExpertLinear(Linear):
         if factors:
             y += grouped_update(x, factors, ends)
         for rows, own in self.factors_in(adapters):
-            assert tokens is not None
-            y += grouped_update(x, own, ends).where(((tokens >= rows.start) & (tokens < rows.stop))[:, None], 0)
+            assert tags is not None
+            y += grouped_update(x, own, ends).where(((tags >= rows.start) & (tags < rows.stop))[:, None], 0)
         return y if spreads else by_expert.combine(y if row_weights is None else y.mul_(row_weights))
 
 
@@ -94,37 +96,39 @@ class MoE(nn.Module):
             self.shared = MLP(config.shared, width, mesh)
             self.shared_gate = Linear(whole, Split(1, self.group, copies=self.group.size), bias=False)
 
-    def forward(self, x: Tensor, adapters: Adapters = (), is_used: bool = True) -> tuple[Tensor, Routing]:
+    def forward(self, x: Tensor, lora: LoraRows = (), is_used: bool = True) -> tuple[Tensor, Routing]:
         config, experts = self.config, self.experts
         probabilities, chosen, weights, by_expert = route(
-            self.router(x, adapters), config.top_k, config.renormalise, experts.local * experts.slices
+            self.router(x, lora), config.top_k, config.renormalise, experts.local * experts.slices
         )
-        tokens = by_expert.order // config.top_k if adapters else None
+        if isinstance(lora, DropoutKeys):
+            drops = any(each.lora and each.lora.dropout for each in (self.expert_up, self.expert_down))
+            tags = lora.of_choices(chosen)[by_expert.order] if drops else None
+        else:
+            tags = by_expert.order // config.top_k if lora else None
         if experts.group.size == 1:
-            y = self._run_experts(x, by_expert, weights, adapters, tokens, is_used)
+            y = self._run_experts(x, by_expert, weights, lora, tags, is_used)
         else:
             # Each row that arrives is like a token that chose one expert.
             dispatch = self.dispatch(by_expert.ends, experts)
             arrived = ByExpert.of(dispatch.arrivals[:, None], experts.local, by_expert.kernels)
             rows, weights = dispatch.send(by_expert.spread(x)), arrived.spread(dispatch.send(weights))
-            tokens = None if tokens is None else dispatch.send(tokens)[arrived.order]
-            y = by_expert.combine(
-                dispatch.send_back(self._run_experts(rows, arrived, weights, adapters, tokens, is_used))
-            )
+            tags = None if tags is None else dispatch.send(tags)[arrived.order]
+            y = by_expert.combine(dispatch.send_back(self._run_experts(rows, arrived, weights, lora, tags, is_used)))
         if config.shared:
-            y = y.addcmul(F.sigmoid(self.shared_gate(x, adapters)), self.shared(x, adapters))
+            y = y.addcmul(F.sigmoid(self.shared_gate(x, lora)), self.shared(x, lora))
         return y, Routing(share_gradient(probabilities, self.group), chosen)
 
     def _run_experts(
-        self, x: Tensor, by_expert: ByExpert, weights: Tensor, adapters: Adapters, tokens: Tensor | None, is_used: bool
+        self, x: Tensor, by_expert: ByExpert, weights: Tensor, lora: LoraRows, tags: Tensor | None, is_used: bool
     ) -> Tensor:
         # Weighting before the last matmul touches the narrow inner width and keeps no expert output for backward.
         # But a fixed scale for that matmul's inputs was calibrated on unweighted ones.
         down = self.expert_down
         is_late = down.quantised is not None and down.quantised.input_scales is not None
-        rows = self.expert_up(x, by_expert, adapters, tokens, True)
+        rows = self.expert_up(x, by_expert, lora, tags, True)
         rows = activate(rows, self.config.activation, True, None if is_late else weights)
-        return down(rows, by_expert, adapters, tokens, False, weights if is_late else None, is_used)
+        return down(rows, by_expert, lora, tags, False, weights if is_late else None, is_used)
 
 
 class Balance(NamedTuple):

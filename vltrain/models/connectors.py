@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from vltrain.layers.linear import Linear
+from vltrain.layers.dropout import DropoutKeys
+from vltrain.layers.linear import Linear, LoraRows
 from vltrain.layers.mlp import MLP, MLPConfig
 from vltrain.layers.norm import Norm, NormConfig
 from vltrain.layers.rotary import base_frequencies
@@ -51,21 +52,25 @@ class _Merge(nn.Module):
         else:
             self.project = Linear(Split(self.merged_width), Split(width), bias=False, lora_target="mlp")
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, lora: LoraRows) -> Tensor:
         if self.norm:
             states = self.norm.of(states.reshape(-1, self.norm_width))
-        return self.parallelism.leave(self.project(self.parallelism.enter(states.reshape(-1, self.merged_width))))
+        states = self.parallelism.enter(states.reshape(-1, self.merged_width))
+        return self.parallelism.leave(self.project(states, lora))
 
 
 class Merger(nn.Module):
     def __init__(self, config: MergerConfig, tower: TowerConfig, width: int, mesh: Mesh) -> None:
         super().__init__()
+        self.patches_per_token = tower.merge**2
         self.last = _Merge(config, tower, width, mesh, norm_after=False)
         self.taps = nn.ModuleList(_Merge(config, tower, width, mesh, norm_after=True) for _ in tower.taps)
 
-    def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
+    def forward(self, states: Tensor, grids: Sequence[Grid], dropout: DropoutKeys | None = None) -> Tensor:
         merges = [self.last, *self.taps]
-        return torch.cat([merge(slab) for merge, slab in zip(merges, states.chunk(len(merges), 1), strict=True)], 1)
+        lora = DropoutKeys(dropout.keys[:: self.patches_per_token].contiguous()) if dropout else ()
+        slabs = states.chunk(len(merges), 1)
+        return torch.cat([merge(slab, lora) for merge, slab in zip(merges, slabs, strict=True)], 1)
 
 
 class Resampler(nn.Module):
@@ -76,14 +81,14 @@ class Resampler(nn.Module):
         heads = Split(width, mesh.tensor if width // config.head_size % mesh.tensor.size == 0 else ALONE)
         self.parallelism = TensorParallel(heads.group)
         self.queries = nn.Parameter(torch.empty(config.queries, width))
-        self.widen = Linear(Split(tower.width), whole, False, "mlp") if tower.width != width else nn.Identity()
+        self.widen = Linear(Split(tower.width), whole, False, "mlp") if tower.width != width else None
         self.query_norm, self.state_norm, self.output_norm = (Norm(config.norm, width) for _ in range(3))
         self.q, self.k, self.v = (Linear(whole, heads, bias=True) for _ in range(3))
         self.output = Linear(heads, whole, bias=True)
         self.project = Linear(whole, whole, bias=False)
 
-    def forward(self, states: Tensor, grids: Sequence[Grid]) -> Tensor:
-        states = self.state_norm.of(self.widen(states))
+    def forward(self, states: Tensor, grids: Sequence[Grid], dropout: DropoutKeys | None = None) -> Tensor:
+        states = self.state_norm.of(self.widen(states, dropout or ()) if self.widen else states)
         positions = torch.cat([self._position_encoding(grid, states.device) for grid in grids]).to(states.dtype)
         queries, states = self.parallelism.enter(self.query_norm.of(self.queries)), self.parallelism.enter(states)
         q, k, v = (

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vltrain.layers.block import Block, BlockConfig
 from vltrain.layers.contexts import MixerContext
+from vltrain.layers.dropout import DropoutKeys
 from vltrain.layers.embedding import Embedding
 from vltrain.layers.kv_cache import KVSpec
 from vltrain.layers.linear import Adapters
@@ -113,6 +114,7 @@ class Decoder(nn.Module):
         recompute: int = 0,
         adapters: Adapters = (),
         entering: Tensor | None = None,
+        dropout: DropoutKeys | None = None,
     ) -> Decoded:
         """features: [N, width · k]. The first slab replaces the media's tokens; slab i + 1 is added after layer i.
 
@@ -126,7 +128,7 @@ class Decoder(nn.Module):
         x = parallelism.divide(x)
         for index in self.stage:
             rotation = rotations[self._rotary_of[index]]
-            x, routing = self.layers[index](x, parallelism, rotation, context, adapters, index < recompute)
+            x, routing = self.layers[index](x, parallelism, rotation, context, dropout or adapters, index < recompute)
             if routing is not None:
                 routings[index] = routing
             if index + 1 < len(slabs):

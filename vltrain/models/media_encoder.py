@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltrain.layers.dropout import DropoutKeys
 from vltrain.models.batch import Grid, Media
 from vltrain.models.model import Model
 from vltrain.platform.chunks import fill_in_order
@@ -86,8 +87,8 @@ class MediaEncoder:
         self.patches = 0  # that the tower has run so far
         self.device, self.dtype = model.decoder.norm.weight.device, model.decoder.norm.weight.dtype
 
-    def __call__(self, media: Sequence[Media]) -> Tensor | None:
-        """The media's features, end to end."""
+    def __call__(self, media: Sequence[Media], dropout_seed: str | None = None) -> Tensor | None:
+        """The media's features, end to end. An image's dropout goes by its content, since records may share it."""
         tower = self.model.config.tower
         if tower and not media and self.frozen_stages < 2:
             # ZeRO needs every rank to use the same parameters in the same order, with or without images.
@@ -96,13 +97,17 @@ class MediaEncoder:
         if not media:
             return None
         x = self._frozen(media) if self.frozen_stages else torch.cat([self._values(item) for item in media])
-        return self._run(x, [grid for item in media for grid in item.grids], range(self.frozen_stages, 2))
+        dropout = None
+        if dropout_seed and self.frozen_stages < 2:
+            patches = [sum(map(math.prod, item.grids)) for item in media]
+            dropout = DropoutKeys.of(dropout_seed, [item.key for item in media], patches, self.device)
+        return self._run(x, [grid for item in media for grid in item.grids], range(self.frozen_stages, 2), dropout)
 
-    def _run(self, x: Tensor, grids: Sequence[Grid], stages: range) -> Tensor:
+    def _run(self, x: Tensor, grids: Sequence[Grid], stages: range, dropout: DropoutKeys | None = None) -> Tensor:
         if 0 in stages:
             self.patches += len(x)
-            x = self.model.tower(x, grids, self.recompute)
-        return self.model.connector(x, grids) if 1 in stages else x
+            x = self.model.tower(x, grids, self.recompute, dropout)
+        return self.model.connector(x, grids, dropout) if 1 in stages else x
 
     def _values(self, item: Media) -> Tensor:
         return send(item.load(), self.device, self.dtype)

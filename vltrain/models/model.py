@@ -76,6 +76,8 @@ class Model(nn.Module):
                     self.connector = Resampler(config.connector, config.tower, config.decoder.width, mesh)
             self.decoder = Decoder(config.decoder, mesh)
         self.requires_grad_(False)
+        for path, linear in self.linears():
+            linear.path = path
 
     def components(self) -> dict[str, nn.Module]:
         """The parts that a recipe tunes, under its names for them, in the order in which they run."""
@@ -103,19 +105,24 @@ class Model(nn.Module):
     @contextmanager
     def without_lora(self) -> Iterator[None]:
         """The factors are still used, at no weight, so that ZeRO-3 sees the same parameters in the same order."""
-        adapted = [(linear, linear.lora_scale) for _, linear in self.linears()]
-        replacing = [rows for _, rows in self.token_rows()]
-        try:
-            for linear, _ in adapted:
-                linear.lora_scale = 0.0
+        linears, replacing = [linear for _, linear in self.linears()], [rows for _, rows in self.token_rows()]
+
+        def switch(is_active: bool) -> None:
+            for linear in linears:
+                linear.lora_is_active = is_active
             for rows in replacing:
-                rows.is_active = False
+                rows.is_active = is_active
+
+        try:
+            switch(False)
             yield
         finally:
-            for linear, scale in adapted:
-                linear.lora_scale = scale
-            for rows in replacing:
-                rows.is_active = True
+            switch(True)
+
+    def forget_gains(self) -> None:
+        """DoRA's, after weights have changed in place. The tensor-parallel ranks must all do so, or none."""
+        for _, linear in self.linears():
+            linear.forget_gains()
 
     def shard_of(self, parameter: str) -> Shard:
         path, _, leaf = parameter.rpartition(".")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vltrain.layers.block import Block, BlockConfig
 from vltrain.layers.contexts import PackedContext
+from vltrain.layers.dropout import DropoutKeys
 from vltrain.layers.embedding import Embedding
 from vltrain.layers.linear import Linear
 from vltrain.layers.norm import Norm
@@ -64,7 +65,9 @@ class Tower(nn.Module):
         if config.final_norm:
             self.norm = Norm(config.block.norm, config.width)
 
-    def forward(self, patches: Tensor, grids: Sequence[Grid], recompute: int = 0) -> Tensor:
+    def forward(
+        self, patches: Tensor, grids: Sequence[Grid], recompute: int = 0, dropout: DropoutKeys | None = None
+    ) -> Tensor:
         """patches: [P, values per patch]. Returns [P, width · (1 + taps)], the last layer's output first."""
         config, device = self.config, patches.device
         coordinates = [patch_coordinates(grid, config.merge) for grid in grids]
@@ -84,7 +87,7 @@ class Tower(nn.Module):
         x = parallelism.divide(x)
         for index, block in enumerate(self.layers):
             context = whole if index in config.unwindowed_layers else windowed
-            x, _ = block(x, parallelism, rotation, context, (), index < recompute)
+            x, _ = block(x, parallelism, rotation, context, dropout or (), index < recompute)
             if index in config.taps:
                 tapped.append(x)
         x = self.norm.of(x, parallelism.divided_over) if config.final_norm else x

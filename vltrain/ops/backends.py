@@ -31,6 +31,8 @@ KERNELS = {
     "activation": Kernel(("activate", "activate_backward")),
     "cross_entropy": Kernel(("logsumexp", "softmax_gradient")),
     "routing": Kernel(("choose_experts", "sort_by_expert", "sum_rows")),
+    "dropout": Kernel(("dropout",), ("triton",)),
+    "dora": Kernel(("scale_columns", "scale_columns_backward"), ("triton",)),
     # The references of these are composed of the kernels above, as they were chosen.
     "lora": Kernel(("lora_matmul", "lora_gradients"), ("triton",)),
     "gathered_matmul": Kernel(("gathered_matmul", "gathered_outer"), ("triton",)),

@@ -9,6 +9,7 @@ from torch import Tensor
 from vltrain.ops.composed import Gathered, Update, add_update
 from vltrain.ops.kernels import Kernels, kernels_for
 from vltrain.ops.linear import NO_FACTORS, Factors, Weight, unviewed
+from vltrain.ops.lora.dropout import Dropout, dropped_grad_a, dropped_grad_x, dropped_low
 from vltrain.ops.quantised import Quantised
 from vltrain.ops.quantised_linear import skips_dequantising
 
@@ -101,7 +102,7 @@ def grouped_linear(
 
 def grouped_update(x: Tensor, factors: Factors, ends: Tensor) -> Tensor:
     """LoRA's term of `grouped_linear` alone, without a gradient."""
-    kernels, (a, b, widths, scale) = kernels_for(x), factors
+    kernels, (a, b, widths, scale, _) = kernels_for(x), factors
     update = Update(kernels.gathered_matmul(kernels, Gathered(x), a.mT, ends, None), b, widths, scale)
     return add_update(kernels, x.new_zeros(len(x), b.shape[1]), update, ends)
 
@@ -122,13 +123,17 @@ def _result_and_low(
     b: Tensor,
     widths: Sequence[int],
     scale: float,
+    dropout: Dropout | None,
     ends: Tensor,
     spread: ByExpert | None,
     combine: ByExpert | None,
     is_used: bool,
 ) -> tuple[Tensor, Tensor | None]:
     rows = _gathered(x, spread)
-    low = None if a is None else kernels.gathered_matmul(kernels, rows, a.mT, ends, None)
+    if a is not None and dropout:
+        low: Tensor | None = dropped_low(kernels, rows.rows(kernels), a, dropout, ends)
+    else:
+        low = None if a is None else kernels.gathered_matmul(kernels, rows, a.mT, ends, None)
     if not is_used:
         return x.new_empty(rows.count if combine is None else len(combine.places), weight.shape[-2]), low
     update = None if low is None else Update(low, b, widths, scale)
@@ -154,17 +159,23 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, low), kernels = ctx.saved_tensors, ctx.kernels
-        weight, a, b, widths, scale, ends, spread, combine, _ = ctx.arguments
+        weight, a, b, widths, scale, dropout, ends, spread, combine, _ = ctx.arguments
         grads, rows = _gathered(grad, combine), _gathered(x, spread)
         grad_x = grad_weight = grad_a = grad_b = update = None
         if ctx.needs_input_grad[1]:
             grad_weight = kernels.grouped_outer(grads.rows(kernels), rows.rows(kernels), ends)
         if a is not None:
             grad_low, grad_b = kernels.lora_gradients(kernels, grads, Update(low, b, widths, scale), ends)
-            grad_a = kernels.gathered_outer(kernels, grad_low, rows, ends)
-            update = Update(grad_low, a.mT, a.shape[2:], 1.0)
+            if dropout:
+                grad_a = dropped_grad_a(kernels, grad_low, rows.rows(kernels), dropout, ends)
+            else:
+                grad_a = kernels.gathered_outer(kernels, grad_low, rows, ends)
+                update = Update(grad_low, a.mT, a.shape[2:], 1.0)
         del rows
         if ctx.needs_input_grad[0]:
             matrices = kernels.dequantise(weight, grad.dtype) if isinstance(weight, Quantised) else weight
-            grad_x = _combined(kernels.gathered_matmul(kernels, grads, matrices, ends, update), spread)
-        return grad_x, grad_weight, grad_a, grad_b, None, None, None, None, None, None
+            grad_x = kernels.gathered_matmul(kernels, grads, matrices, ends, update)
+            grad_x = _combined(
+                dropped_grad_x(kernels, grad_low, a, dropout, ends, grad_x) if dropout else grad_x, spread
+            )
+        return grad_x, grad_weight, grad_a, grad_b, None, None, None, None, None, None, None

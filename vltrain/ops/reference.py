@@ -39,6 +39,8 @@ AS_SIGMOID = {
 }
 """a and b of those that are `x·sigmoid(a·x + b·x³)`, and so share a kernel."""
 
+HASH_FACTORS = 0x7FEB352D, 0x846CA68B - 2**32  # Wellons' lowbias32, as int32
+
 _LOGIT_ROWS = 32  # widened to float32 at a time
 
 
@@ -185,6 +187,38 @@ def _gradients(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -
     leaves = [each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
         return torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def scrambled(numbers: Tensor) -> Tensor:
+    """A hash of each int32, whose products wrap around. No two numbers have the same."""
+    numbers = numbers * HASH_FACTORS[0]
+    numbers ^= (numbers >> 15).bitwise_and_(0x1FFFF)
+    numbers *= HASH_FACTORS[1]
+    return numbers.bitwise_xor_((numbers >> 16).bitwise_and_(0xFFFF))
+
+
+def dropout_threshold(rate: float) -> int:
+    """That share of all int32 is below it."""
+    return int(rate * 2**32) - 2**31
+
+
+def dropout(x: Tensor, keys: Tensor, seed: int, first: int, rate: float, into: Tensor | None) -> Tensor:
+    """Of x [R, width], or else added `into`. The mask follows from the rows' int32 keys, the seed, and the places of
+    the columns, which count from `first`."""
+    places = torch.arange(first, first + x.shape[1], dtype=torch.int32, device=x.device)
+    is_dropped = scrambled(keys[:, None] ^ scrambled(scrambled(places) + seed)) < dropout_threshold(rate)
+    kept = x.masked_fill(is_dropped, 0)
+    return kept.mul_(1 / (1 - rate)) if into is None else into.add_(kept, alpha=1 / (1 - rate))
+
+
+def scale_columns(y: Tensor, gains: Tensor, bias: Tensor | None) -> Tensor:
+    """`(y - bias)·gains + bias` for y [T, width] and float32 gains [width]."""
+    return (y * gains if bias is None else torch.addcmul(bias * (1 - gains), y, gains)).to(y.dtype)
+
+
+def scale_columns_backward(grad: Tensor, y: Tensor, gains: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The gradients of y and of the gains."""
+    return (grad * gains).to(y.dtype), ((y.float() if bias is None else y.float() - bias) * grad).sum(0)
 
 
 def logsumexp(logits: Tensor, held: int, scale: float) -> Tensor:

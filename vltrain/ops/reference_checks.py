@@ -133,6 +133,19 @@ def _routing(kernels: Any, values: Values) -> Sequence[Tensor]:
     return [probabilities, weights, chosen, order, places, ends, spread, combined]
 
 
+def _dropout(kernels: Any, values: Values) -> Sequence[Tensor]:
+    keys = values.whole(2**31, 21, dtype=torch.int32) * 2
+    return [kernels.dropout(values(21, 300), keys, -12345, 7, 0.3, into) for into in (None, values(21, 300))]
+
+
+def _dora(kernels: Any, values: Values) -> Sequence[Tensor]:
+    results, y, gains = [], values(300, 200), values(200).float()
+    for bias in (None, values(200)):
+        results.append(kernels.scale_columns(y, gains, bias))
+        results += kernels.scale_columns_backward(values(300, 200), y, gains, bias)
+    return results
+
+
 def _lora(kernels: Any, values: Values) -> Sequence[Tensor]:
     widths, ends = (272, 16, 48), values.given([3, 3, 140, 150], torch.int32)
     dense = Update(values(300, 48), values(336, 16), widths, 0.5)
@@ -194,6 +207,8 @@ CHECKS: dict[str, Callable[[Any, Values], Sequence[Tensor]]] = {
     "activation": _activation,
     "cross_entropy": _cross_entropy,
     "routing": _routing,
+    "dropout": _dropout,
+    "dora": _dora,
     "lora": _lora,
     "gathered_matmul": _gathered_matmul,
     "router": _router,

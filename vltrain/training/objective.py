@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from vltrain.layers.contexts import PackedContext
+from vltrain.layers.dropout import DropoutKeys
 from vltrain.layers.moe import balance
 from vltrain.models.decoder import Decoded
 from vltrain.models.media_encoder import MediaEncoder
@@ -50,7 +52,9 @@ class Objective(nn.Module):
 
         def decode() -> Decoded:
             context = PackedContext(batch.lengths, batch.starts)
-            return encoder.model.decoder(batch, encoder(batch.media), context, encoder.recompute)
+            seed = micro.dropout_seed if torch.is_grad_enabled() else None  # a reference has no dropout
+            keys = DropoutKeys.of(seed, micro.indices or [0], micro.record_lengths, encoder.device) if seed else None
+            return encoder.model.decoder(batch, encoder(batch.media, seed), context, encoder.recompute, dropout=keys)
 
         loss, decoded, outputs = task(encoder.model, micro, decode)
         totals.loss += loss.detach()

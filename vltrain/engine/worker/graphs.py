@@ -11,6 +11,7 @@ from vltrain.data.packing import Segment
 from vltrain.engine.core.block_pool import BLOCK_TOKENS, blocks_for
 from vltrain.layers.contexts import PagedContext
 from vltrain.layers.kv_cache import KVCache
+from vltrain.layers.linear import Linear
 from vltrain.models.batch import Batch
 from vltrain.models.decoder import Decoder
 from vltrain.ops.layouts import Pages, page_table
@@ -81,6 +82,8 @@ class DecodeGraphs:
             recorded[bucket].replay()
             self.replays += 1
         else:
+            for linear in (each for each in decoder.modules() if isinstance(each, Linear)):
+                linear.dora_gains()  # or the step would compute them in each replay
             recorded[bucket] = self._recorder.record(lambda: self._decode(decoder, bucket))
         return recorded[bucket].output[:count]
 

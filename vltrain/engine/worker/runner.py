@@ -110,6 +110,13 @@ class Runner:
             self.graphs.forget(encoder.model.decoder)
         self._adapted.pop(number, None)
 
+    def note_new_weights(self) -> None:
+        """The base's have changed in place, and DoRA's gains follow from them."""
+        for model in (encoder.model for encoder in self._encoders.values()):
+            model.forget_gains()
+            if self.graphs and any(linear.lora_magnitude is not None for _, linear in model.linears()):
+                self.graphs.forget(model.decoder)
+
     def run(self, model_input: ModelInput) -> Tensor:
         return self.start(model_input)()
 

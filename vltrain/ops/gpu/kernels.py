@@ -5,6 +5,7 @@ from vltrain.ops.gpu.activation import activate, activate_backward
 from vltrain.ops.gpu.cross_entropy import logsumexp, softmax_gradient
 from vltrain.ops.gpu.grouped import gathered_matmul, gathered_outer, grouped_matmul, grouped_outer
 from vltrain.ops.gpu.lora import lora_gradients, lora_matmul
+from vltrain.ops.gpu.lora_variants import dropout, scale_columns, scale_columns_backward
 from vltrain.ops.gpu.norm import add_norm, norm_backward
 from vltrain.ops.gpu.paged import decode_attention, write_kv
 from vltrain.ops.gpu.quantised import dequantise, quantised_matmul

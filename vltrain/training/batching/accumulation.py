@@ -1,6 +1,7 @@
 """Gradient accumulation: a step's micro-batches, run again until all ranks have come through them."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Accumulator:
 
     def __init__(self, model: TrainingModel, loader: Loader, guard: OutOfMemoryGuard) -> None:
         self.zero, self.encoder, self.loader, self._guard = model.zero, model.encoder, loader, guard
+        self._has_dropout = any(linear.lora and linear.lora.dropout for _, linear in self.encoder.model.linears())
 
     def run(self, step: Step, task: Task, loss_scale: float = 1.0) -> Accumulated:
         """The forward passes, and unless autograd is off the backward ones. The gradients stay with `zero`."""
@@ -49,8 +51,9 @@ class Accumulator:
         self.encoder.recompute, self.encoder.patches = execution.recomputed_layers, 0
         totals, targets = Totals(), 0
         lengths: list[int] = []
+        seed = f"{execution.recipe.train.seed}:{step.number}" if self._has_dropout else None
         for micro in self.loader.micro_batches(step):
-            loss = self.zero(micro, task, step, totals)
+            loss = self.zero(replace(micro, dropout_seed=seed), task, step, totals)
             if torch.is_grad_enabled():
                 self.zero.backward(loss, loss_scale)
             lengths += micro.record_lengths[: micro.records]

@@ -22,6 +22,7 @@ class MicroBatch:
     record_lengths: Sequence[int]
     row_counts: Sequence[int]  # of each conversation
     weights: Tensor | None = None  # of the targets, unless all are 1
+    dropout_seed: str | None = None  # of the step, if LoRA has dropout
 
     @property
     def records(self) -> int:

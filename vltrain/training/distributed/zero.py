@@ -268,6 +268,7 @@ class Zero:
     def discard_gradients(self) -> None:
         """Back to the start of the step, from wherever a pass was left. It issues no collective."""
         optimizer = self._optimizer
+        self.model.forget_gains()  # ranks may have stopped apart, and summed them with blanks
         self._engine.module.zero_grad()  # stage 3's own way needs a device with streams
         optimizer.zero_grad()
         optimizer._backward_hook_state.backward_active_depth = 0
@@ -306,6 +307,7 @@ class Zero:
             group["lr"] = learning_rates[component]
         self._group_norms.clear()
         self._engine.step()
+        self.model.forget_gains()
         if self._optimizer.overflow:
             return StepResult(float("inf"), {})
         squares = dict.fromkeys(self._components, 0.0)
@@ -353,6 +355,7 @@ class Zero:
     @torch.no_grad()
     def resume(self, updates: int) -> None:
         """Once the fragments have been filled: bring Adam's count and the model's own weights into line."""
+        self.model.forget_gains()
         for master in self._masters():
             self._adam.state[master]["step"].fill_(updates)
         if not self.partitions_weights:

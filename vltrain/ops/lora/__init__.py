@@ -1,0 +1,1 @@
+"""LoRA's variants: dropout and DoRA."""
