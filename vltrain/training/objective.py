@@ -41,7 +41,7 @@ class Objective(nn.Module):
 
     def forward(self, micro: MicroBatch, task: Task, step: Step, totals: Totals) -> Tensor:
         """This micro-batch's part of the step's loss, scaled to undo DeepSpeed's averaging over ranks."""
-        loss, balancing = self.sums(micro, task, totals)
+        loss, balancing = self.sums(micro, task.for_step(step.weight, step.loss_tokens), totals)
         ranks = self.encoder.model.mesh.data.size
         return loss * (ranks / step.weight) + balancing * (self.balancing_weight * ranks / step.records)
 

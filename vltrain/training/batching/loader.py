@@ -37,6 +37,7 @@ class Step:
     tokens: int
     weight: float  # what the summed loss is divided by
     has_media: bool  # before some target
+    loss_tokens: int = 0  # what a second term of the loss is divided by, if the task has one
 
 
 class _Share(NamedTuple):
@@ -44,7 +45,7 @@ class _Share(NamedTuple):
 
     faults: Faults
     micro_batches: int
-    counts: tuple[int, int, float, int]  # records, tokens, weight, and records that learn from media
+    counts: tuple[int, int, float, int, int]  # records, tokens, weight, records that learn from media, loss tokens
 
 
 class _Decoding(NamedTuple):
@@ -113,7 +114,8 @@ class Loader:
             bins = self.execution.micro_batches(lengths, [example.item.patches for example in examples])
             weight = sum(self._task.weight(example.item) for example in examples)
             media = sum(example.learns_from_media for example in examples)
-            yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media))
+            loss_tokens = sum(self._task.loss_tokens(example.item) for example in examples)
+            yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media, loss_tokens))
             for items in bins:
                 yield self._begin([examples[item] for item in items])
 
@@ -151,9 +153,9 @@ class Loader:
         ranks = self.world.gather(self._share)
         self._report([share.faults for share in ranks])
         shares = ranks[:: self.world.mesh.tensor.size]
-        records, tokens, weight, media = map(sum, zip(*(share.counts for share in shares), strict=True))
+        records, tokens, weight, media, loss_tokens = map(sum, zip(*(share.counts for share in shares), strict=True))
         most = max(share.micro_batches for share in shares)
-        return Step(number, self._source.records_of(number), most, records, tokens, weight, media > 0)
+        return Step(number, self._source.records_of(number), most, records, tokens, weight, media > 0, loss_tokens)
 
     def _report(self, ranks: Sequence[Faults]) -> set[int]:
         """Stop at the ranks' faults, or note that their records are skipped."""

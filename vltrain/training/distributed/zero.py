@@ -22,6 +22,7 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import groups as deepspeed_groups
 
+from vltrain.checkpoint.runs.state import Fragment
 from vltrain.models.model import Model
 from vltrain.ops.kernels import kernels_for
 from vltrain.ops.linear import Weight
@@ -30,7 +31,6 @@ from vltrain.parallel.collectives import all_gather
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.distributed.buckets import Buckets, norm_piece
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.state import Fragment
 from vltrain.training.tuning.parameters import ParameterGroup, adds_gradients_in_place, under_zero
 
 _EXPERTS = "experts"  # DeepSpeed finds the process groups of expert parameters by a name

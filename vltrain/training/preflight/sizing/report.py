@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vltrain.checkpoint.runs.state import KINDS
 from vltrain.errors import UserError
 from vltrain.platform.device import dtype_name
 from vltrain.training.batching.cost import model_flops
@@ -10,7 +11,6 @@ from vltrain.training.preflight.sizing.memory import USABLE_SHARE, fits, plan_me
 from vltrain.training.preflight.sizing.search import best_layout, overrides, spans_hosts
 from vltrain.training.preflight.sizing.step_time import plan_time
 from vltrain.training.preflight.sizing.traffic import plan_traffic
-from vltrain.training.run.state import KINDS
 
 _CLEARLY_FASTER = 1.15
 
