@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", help="Names a column, as in question=ask; may be repeated. Default: as trained."),
+    typer.Option(
+        "--column",
+        help="Names a column, as in question=ask, or those of a JSON answer, as in answer=company,total. It may be "
+        "repeated. Default: as trained.",
+    ),
 ]
 Question = Annotated[
     str | None,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -14,32 +15,41 @@ import pytest
 
 from tests.data.formats.support import answers_in, lay_out, picture, rows_in, shown_in, zipped
 from tests.support.runs import column, recipe_for, run, train_before
-from vltrain import UserError
+from vltrain import Recipe, UserError
 from vltrain.data.formats.files import DataFile
+from vltrain.training.recipe.sources import data_files
 
-NAME, REVISION = "someone/receipts", "a" * 40
+NAME, REVISION, TAGGED = "someone/receipts", "a" * 40, "b" * 40
 A, B = picture(0), picture(1)
 TABLE = b"question,answer,image\nQ,9.40,images/a.png\nQ,007,images/b.png\n"
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Its `files` are the repository's, and `fetched` has those that were downloaded."""
+    """Its `files` are those of main, `tagged` those of the tag v1, and `fetched` those that were downloaded."""
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
-            if name := unquote(self.path.partition(f"/resolve/{REVISION}/")[2]):
-                content = server.files[name]
+            commit, files = (
+                (TAGGED, server.tagged) if re.search(f"/(v1|{TAGGED})", self.path) else (REVISION, server.files)
+            )
+            if "/v9" in self.path:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "RevisionNotFound")
+                self.end_headers()
+                return
+            if name := unquote(self.path.partition(f"/resolve/{commit}/")[2]):
+                content = files[name]
                 server.fetched.add(name)
             elif "/tree/" in self.path:
-                listing = [{"type": "file", "path": name, "size": 1, "oid": REVISION} for name in server.files]
+                listing = [{"type": "file", "path": name, "size": 1, "oid": commit} for name in files]
                 content = json.dumps(listing).encode()
             else:
-                content = json.dumps({"id": NAME, "sha": REVISION}).encode()
+                content = json.dumps({"id": NAME, "sha": commit}).encode()
             self.send_response(200)
             self.send_header("Content-Length", len(content))
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.send_header("X-Repo-Commit", REVISION)
+            self.send_header("X-Repo-Commit", commit)
             self.end_headers()
             self.wfile.write(content * (self.command == "GET"))
 
@@ -96,6 +106,21 @@ def test_only_the_chosen_config_and_split_are_fetched(hub, tmp_path):
         rows_in(NAME)
     with pytest.raises(UserError, match=r"has no split 'tests'. Did you mean 'test'"):
         rows_in(NAME, split="tests", config="small")
+
+
+def test_a_revision_gives_the_files_as_they_were(hub, tmp_path, monkeypatch):
+    def answers(revision, path=NAME):
+        recipe = Recipe(model="m", output="o", data={"train": {"path": path, "revision": revision}})
+        return [record.given["answer"] for file in data_files(recipe, "train") for record in file.records()]
+
+    hub.files, hub.tagged = {"train.csv": TABLE}, {"old/train.csv": b"question,answer\nQ,old\n"}
+    assert [answers(each) for each in (None, "v1", TAGGED)] == [["9.40", "007"], ["old"], ["old"]]
+    with pytest.raises(UserError, match="no revision 'v9'"):
+        answers("v9")
+    with pytest.raises(UserError, match="only a hub dataset has a revision"):
+        answers("v1", str(lay_out(tmp_path, hub.files) / "train.csv"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert answers("v1") == ["old"]
 
 
 def test_files_of_no_split_are_for_training_only(hub):

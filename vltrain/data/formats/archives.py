@@ -21,7 +21,7 @@ from vltrain.data.formats.splits import without_suffixes, word_of
 from vltrain.data.formats.streams import is_litter, read_faults, stamp, start_of
 from vltrain.data.formats.table import names_for
 from vltrain.data.records.fields import SPARE_NAMES, structured
-from vltrain.data.records.reading import Reading, folded
+from vltrain.data.records.reading import Reading, folded, media_folder
 from vltrain.errors import UserError
 from vltrain.platform.lfs import refuse_lfs_pointer
 from vltrain.platform.paths import cause_and_cure, find_path
@@ -111,7 +111,7 @@ class MediaFinder:
     """Looks in the dataset's other `places`, folders and archives, for media that are not where their table is."""
 
     def __init__(self, table: Path, places: Sequence[Path], reading: Reading) -> None:
-        self._table, self._places = table, places
+        self._table, self._places, self._start = table, places, media_folder(table, reading.media_root)
         fields = names_for(reading, "images", "videos", "rejected_images", "rejected_videos")
         self._keys = {*fields, *SPARE_NAMES["images"], "url"}
 
@@ -126,7 +126,7 @@ class MediaFinder:
 
     def _find(self, text: str) -> str:
         name = (url[1] or url[2]) if (url := _DATASETS_URL.fullmatch(text)) else text
-        if "://" in name or not is_media(name.strip()) or os.path.lexists(find_path(self._table.parent, text)):
+        if "://" in name or not is_media(name.strip()) or os.path.lexists(find_path(self._start, text)):
             return text
         for place in self._places:
             if place.is_dir() and os.path.lexists(path := find_path(place, name)):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from vltrain.data.formats.streams import open_text
 from vltrain.data.formats.table import LINES_BEFORE_HEADER, Cells, merit, no_header, refuse_repeats, table_rows
+from vltrain.data.records.fields import named_columns
 from vltrain.data.records.reading import Reading, Row
 from vltrain.errors import UserError
 
@@ -40,7 +41,7 @@ def _find_layout(path: Path, reading: Reading) -> _Layout:
     ]
     layout = max(candidates, key=lambda each: merit(each.names, reading), default=None)
     is_found = layout and merit(layout.names, reading)
-    if not is_found or not all(theirs.isascii() for _, theirs in reading.columns):
+    if not is_found or not all(theirs.isascii() for _, theirs in named_columns(reading)):
         for number, line in enumerate(lines[: layout.line if layout and is_found else 1], 1):
             if _UNDECODED.search(line):
                 raise UserError(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vltrain.data.formats.splits import Wanted, chosen_split, splits_of_images, word_of
 from vltrain.data.formats.streams import IMAGE_START, is_litter, open_text, read_faults
+from vltrain.data.records.fields import named_columns
 from vltrain.data.records.reading import Reading, Row
 from vltrain.errors import UserError
 from vltrain.inputs.media.suffixes import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -164,7 +165,7 @@ def class_rows(folder: Path, reading: Reading) -> Iterator[Row]:
     for name in media:
         if name not in repeated:
             by_class.setdefault(class_of(name), []).append(name)
-    columns = [theirs for _, theirs in reading.columns if f".{theirs}" in _SIDECARS]
+    columns = [theirs for _, theirs in named_columns(reading) if f".{theirs}" in _SIDECARS]
     for number, name in enumerate((name for turn in zip_longest(*by_class.values()) for name in turn if name), 1):
         record = {"videos" if suffix_of(name) in VIDEO_SUFFIXES else "images": name, "label": class_of(name)}
         for column in columns:

@@ -34,23 +34,23 @@ ClassNames = tuple[tuple[str, tuple[str, ...]], ...]
 class Repository:
     """Its files are fetched as they are asked for, since one of a dataset's configs may be a hundredth of it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         from huggingface_hub import errors, get_cached_repo_tree
 
         self.name = name
-        self.folder = self._download(_DESCRIPTIONS)
+        self.folder = self._download(_DESCRIPTIONS, revision)
         try:
             listed = [each.path for each in get_cached_repo_tree(name, repo_type="dataset", revision=self.folder.name)]
         except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older client filled
             listed = visible_files(self.folder)
         self.names = sorted((each for each in listed if not is_litter(each)), key=lambda each: each.split("/"))
 
-    def _download(self, patterns: Iterable[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: Iterable[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download
 
         from vltrain.checkpoint.hub import hub_faults
 
-        with hub_faults(self.name, "dataset"):
+        with hub_faults(self.name, "dataset", revision):
             folder = Path(
                 snapshot_download(self.name, repo_type="dataset", revision=revision, allow_patterns=sorted(patterns))
             )

@@ -3,16 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from vltrain.data.records.literals import python_literal
-from vltrain.data.records.reading import Reading, folded
+from vltrain.data.records.reading import Column, Reading, folded
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import THOUGHT_KEYS
+from vltrain.inputs.coordinates import find_coordinates
 from vltrain.inputs.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from vltrain.platform.paths import find_path
 
@@ -63,8 +64,10 @@ _OURS = {theirs: ours for ours, names in NAMES.items() for theirs in names}
 _SINGULARS = {"image": "images", "video": "videos"}
 UNUSED = "unused"  # the key of `data.columns` that lists columns to pass over, with commas between them
 COLUMNS = (*NAMES, *_SINGULARS, "prompt", "completion", *SETTING_NAMES, UNUSED)
+LISTABLE = ("answer", "images", "videos", UNUSED)  # several columns may make up each
 _STRUCTURED = {"messages", "history", "images", "videos", "tools", "objects", "answers"}
 _STRUCTURED |= {"rejected_messages", "rejected_images", "rejected_videos"}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -108,6 +111,36 @@ def as_text(value: Any) -> str:
     return value.text if isinstance(value, TypedNumber) else json.dumps(value, ensure_ascii=False)
 
 
+def _with_digits(value: Any) -> str:
+    """As JSON, in which each number is written as it was typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_with_digits(key)}: {_with_digits(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_with_digits, value)) + "]"
+    if isinstance(value, TypedNumber):
+        return value.text
+    return json.dumps(value if value == value else None, ensure_ascii=False)
+
+
+def _joined_answer(cells: Mapping[str, Any]) -> str | None:
+    """None for a row that nobody has filled in. Text stays text, but for a box's numbers, which may be converted."""
+    if not any(map(is_filled, cells.values())):
+        return None
+    numbers = {name: cell for name, cell in cells.items() if _NUMBER.fullmatch(as_text(cell))}
+    unquoted = ", ".join(f'"{name}": {cell}' for name, cell in numbers.items())
+    places = "".join(found.text for found in find_coordinates(unquoted))
+    coordinates = {name: _DECODER.decode(as_text(cell)) for name, cell in numbers.items() if f'"{name}":' in places}
+    return _with_digits({**cells, **coordinates})
+
+
+def _joined(ours: str, cells: Mapping[str, Any]) -> Any:
+    """The field that several columns make up."""
+    if ours == "answer":
+        return _joined_answer(cells)
+    values = [structured(cell) for cell in cells.values() if is_filled(cell)]
+    return [each for value in values for each in (value if isinstance(value, list) else [value])] if values else None
+
+
 def structured(value: Any) -> Any:
     """A list or an object that a table holds as text: in JSON, or as Python prints it. Other values stay."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -147,8 +180,21 @@ def field_name(name: str) -> str:
 
 def named_columns(reading: Reading) -> list[tuple[str, str]]:
     """Each column that the user has named, after our name for it."""
-    lists = ((ours, theirs.split(",") if ours == UNUSED else [theirs]) for ours, theirs in reading.columns)
-    return [(field_name(ours), each.strip()) for ours, listed in lists for each in listed]
+    return [(field_name(ours), each.strip()) for ours, theirs in reading.columns for each in _listed(ours, theirs)]
+
+
+def _listed(ours: str, theirs: str | tuple[str, ...]) -> Sequence[str]:
+    return theirs if isinstance(theirs, tuple) else theirs.split(",") if ours == UNUSED else [theirs]
+
+
+def checked_column(ours: str, theirs: str | Sequence[str]) -> Column:
+    if isinstance(theirs, str):
+        return ours, theirs
+    if field_name(ours) not in LISTABLE:
+        raise UserError(f"the {ours} is one column. Only the answer, images, videos, choices and unused take a list")
+    if not theirs or not all(map(folded, theirs)) or len(set(map(folded, theirs))) < len(theirs):
+        raise UserError(f"the list for the {ours} must name each of its columns once")
+    return ours, tuple(each.strip() for each in theirs)
 
 
 @lru_cache(maxsize=4096)
@@ -162,15 +208,22 @@ def is_filled(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def _meanings(
-    keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]
-) -> tuple[list[tuple[str, str]], dict[str, str], frozenset[str]]:
-    """The fields that these keys are, the other keys by their names in snake case, and the fields that were named."""
+    keys: tuple[str, ...], columns: tuple[Column, ...]
+) -> tuple[list[tuple[str, str]], dict[str, dict[str, str]], dict[str, str], frozenset[str]]:
+    """The fields that these keys are, alone and together; the other keys in snake case; and the named fields."""
     named = named_columns(Reading(columns))
     chosen = [(ours, key) for ours, theirs in named for key in keys if folded(key) == folded(theirs)]
     taken, claimed = frozenset(ours for ours, _ in named), {key for _, key in chosen}
     others = [(_OURS.get(folded(key)), key) for key in keys if key not in claimed]
-    meanings = [*(each for each in chosen if each[0] != UNUSED), *((o, k) for o, k in others if o and o not in taken)]
-    return meanings, {snake_case(key): key for ours, key in others if not ours}, taken
+    own = {folded(key): key for key in keys}
+    joined = {
+        field_name(ours): {name: own.get(folded(name), name) for name in theirs}
+        for ours, theirs in columns
+        if isinstance(theirs, tuple) and ours != UNUSED
+    }
+    meanings = [each for each in chosen if each[0] not in (UNUSED, *joined)]
+    meanings += [(ours, key) for ours, key in others if ours and ours not in taken]
+    return meanings, joined, {snake_case(key): key for ours, key in others if not ours}, taken
 
 
 class Fields(dict[str, Any]):
@@ -182,17 +235,23 @@ class Fields(dict[str, Any]):
         self.used: set[str] = set()  # of the record's own names
         self.empty_media: list[str] = []
         self.unused_inside: set[str] = set()  # paths within the fields that are used
-        meanings, self.others, self.named = _meanings(tuple(given), reading.columns)
+        # `joined` has the fields that several columns make up: each one's name as listed, and in the record.
+        meanings, self.joined, self.others, self.named = _meanings(tuple(given), reading.columns)
         for ours, key in meanings:
-            self._add(ours, key)
-        self.columns = {ours for ours, _ in meanings}  # filled or not, so that an empty cell changes no other's meaning
+            self._add(ours, key, given[key])
+        # Filled or not, so that an empty cell changes no other's meaning.
+        self.columns = {ours for ours, _ in meanings}
+        for ours, keys in self.joined.items():
+            if present := [key for key in keys.values() if key in given]:
+                self._add(ours, present[0], _joined(ours, {name: given.get(key) for name, key in keys.items()}))
+                self.columns.add(ours)
         self.is_table = "messages" not in self and not isinstance(self.get("question"), list)
         if self.is_table:
             self._complete_table()
 
     def take(self, name: str, default: Any = None) -> Any:
         if name in self.key_of:
-            self.used.add(self.key_of[name])
+            self.used.update(self.joined[name].values() if name in self.joined else [self.key_of[name]])
         return self.get(name, default)
 
     def settings(self, name: str) -> dict[str, Any]:
@@ -205,8 +264,8 @@ class Fields(dict[str, Any]):
     def unused(self) -> list[str]:
         return [key for key in self.given if key not in self.used] + sorted(self.unused_inside)
 
-    def _add(self, ours: str, key: str) -> None:
-        value = structured(self.given[key]) if ours in _STRUCTURED else self.given[key]
+    def _add(self, ours: str, key: str, value: Any) -> None:
+        value = structured(value) if ours in _STRUCTURED else value
         is_padding = ours in ("images", "videos") and type(value) is dict and not any(map(is_filled, value.values()))
         if is_padding or not is_filled(value):
             self.used.add(key)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import groupby, takewhile
 from operator import attrgetter, itemgetter
 from pathlib import Path
@@ -17,7 +17,7 @@ from vltrain.data.records.grounding import with_boxes
 from vltrain.data.records.literals import written_number
 from vltrain.data.records.media import MEDIA_FIELDS, SIZE_SETTINGS, Message, refuse_empty_cell, with_media
 from vltrain.data.records.messages import PLAIN
-from vltrain.data.records.reading import Reading, folded
+from vltrain.data.records.reading import Reading, folded, media_folder
 from vltrain.data.records.settings import refuse_bad_answer, refuse_masked, variables_of, weight_of
 from vltrain.data.records.unread import refuse_empty_question, refuse_near_misses, refuse_unread
 from vltrain.errors import UserError
@@ -61,7 +61,7 @@ class Record:
 
     @cached_property
     def fields(self) -> Fields:
-        refuse_unread(fields := Fields(self.given, self.reading, _media_folder(self.file)))
+        refuse_unread(fields := Fields(self.given, self.reading, media_folder(self.file, self.reading.media_root)))
         return fields
 
     @property
@@ -133,6 +133,10 @@ class Record:
         """Further answers that count as right."""
         return shapes.references(self.fields)
 
+    def choices(self) -> dict[str, str]:
+        """The options of a multiple-choice question by their letters, if it has them in columns."""
+        return {}
+
     def margin(self) -> float | None:
         margin = self.fields.take("margin")
         with suppress(ValueError):
@@ -173,11 +177,6 @@ class Record:
         tools, path = list(map(structured, _listed(given))), self.fields.key_of.get("tools", "tools")
         self.fields.unused_inside.update(f"{path}[].{key}" for tool in tools for key in unused_keys(tool, False))
         return read_tools(tools)
-
-
-@lru_cache(maxsize=256)
-def _media_folder(file: Path) -> Path:
-    return file if file.is_dir() else file.parent
 
 
 def _listed(value: Any) -> list[Any]:

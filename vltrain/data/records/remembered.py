@@ -1,17 +1,20 @@
 """From a run's data files to what its export remembers of them, and from that to how another file is read."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.streams import stamp
-from vltrain.data.records.fields import field_name, named_columns
-from vltrain.data.records.reading import Reading, folded
+from vltrain.data.records.fields import UNUSED, field_name, named_columns
+from vltrain.data.records.reading import Column, Reading, folded, media_folder
 from vltrain.errors import UserError
-from vltrain.inputs.conversation import sources
+from vltrain.inputs.conversation import media_contents, sources
 from vltrain.inputs.run_settings import RunSettings, SourceSettings
+from vltrain.platform.paths import typed_path
 
 _LOOKED_AT = 20
 
@@ -20,12 +23,22 @@ def source_settings(parts: Sequence[Sequence[DataFile]]) -> list[SourceSettings]
     """One for each way in which these sources are read."""
     ways: dict[str, list[DataFile]] = {}
     for files in parts:
-        way = SourceSettings(columns=dict(files[0].reading.columns), question=_question_in_use(files[0]))
+        columns, question = dict(files[0].reading.columns), _question_in_use(files[0])
+        way = SourceSettings(columns=columns, question=question, media_root=_root_nearby(files[0]))
         ways.setdefault(way.model_dump_json(), []).extend(files)
     found = [SourceSettings.model_validate_json(way) for way in ways]
     for way, files in zip(found, ways.values(), strict=True) if len(ways) > 1 else ():
         way.files = sorted(set(map(_digest, files)))
     return found
+
+
+def _root_nearby(file: DataFile) -> str | None:
+    """From the file's folder. A longer way would tell whoever gets the export of this machine's folders."""
+    if not file.reading.media_root or file.path.is_dir():
+        return None
+    way = Path(os.path.relpath(typed_path(file.reading.media_root), beside := media_folder(file.path, None)))
+    is_near = way.parts.count("..") < min(2, len(beside.absolute().parents))
+    return str(way) if is_near and way.parts else None
 
 
 def _question_in_use(file: DataFile) -> str | None:
@@ -53,26 +66,30 @@ def _digest(file: DataFile) -> str:
 def as_in_run(file: DataFile, given: Reading, run: RunSettings) -> DataFile:
     """What the user has `given` comes first. Of the run's columns, those that the file has are taken."""
     ways = _fitting(file, run.sources)
-    named, taken = {field_name(ours) for ours, _ in given.columns}, {folded(theirs) for _, theirs in given.columns}
+    named, taken = {field_name(ours) for ours, _ in given.columns}, _names(given.columns)
     choices = [
         {
             ours: theirs
             for ours, theirs in way.columns.items()
-            if field_name(ours) not in named and folded(theirs) not in taken
+            if field_name(ours) not in named and (ours == UNUSED or _names([(ours, theirs)]).isdisjoint(taken))
         }
         for way in ways
     ] or [{}]
     if differing := [
         pair for own in choices for pair in own.items() if any(pair not in each.items() for each in choices)
     ]:
+        ours, theirs = differing[0]
         raise UserError(
             f"the model's run read its sources in several ways, and {file.path} fits more than one. Name its columns, "
-            f"as in --column {'='.join(differing[0])}."
+            f"as in --column {ours}={theirs if isinstance(theirs, str) else ','.join(theirs)}."
         )
     replaced = set(map(field_name, choices[0]))
     kept = [(ours, theirs) for ours, theirs in file.reading.columns if field_name(ours) not in replaced]
     system = run.system if given.system is None else given.system
     reading = replace(file.reading, columns=(*kept, *choices[0].items()), system=system, boxes=given.boxes or run.boxes)
+    reading = replace(
+        reading, media_root=given.media_root or _root_as_in_run(replace(file, reading=reading), ways, run)
+    )
     file = replace(file, reading=reading)
     if given.question is not None:
         return file
@@ -92,6 +109,30 @@ def as_in_run(file: DataFile, given: Reading, run: RunSettings) -> DataFile:
     return file
 
 
+def _root_as_in_run(file: DataFile, ways: Sequence[SourceSettings], run: RunSettings) -> str | None:
+    """The file may be laid out as the run's were, or have its media beside it, or name the run's own."""
+    if file.path.is_dir() or not (run.media_roots or any(way.media_root for way in run.sources)):
+        return None
+    beside = str(media_folder(file.path, None))
+    alike = [os.path.normpath(Path(beside, way.media_root or "")) for way in ways]
+    found = {root: media_found(file, root) for root in (*alike, beside, *run.media_roots)}
+    best = [root for root, count in found.items() if count == max(found.values()) > 0]
+    roots = list({os.path.realpath(root): root for root in [each for each in best if each in alike] or best}.values())
+    if len(roots) > 1:
+        raise UserError(f"the media of {file.path} may be those in {' or in '.join(roots)}. Name one as --media-root.")
+    return roots[0] if roots and roots[0] != beside else None
+
+
+def media_found(file: DataFile, root: str) -> int:
+    """How many of the files that its first records name are there, if their paths start from that folder."""
+    count = 0
+    for record in islice(replace(file, reading=replace(file.reading, media_root=root)).records(), _LOOKED_AT):
+        with suppress(UserError):
+            paths = [each for each in media_contents(sources(record.conversation())) if isinstance(each, Path)]
+            count += sum(os.path.lexists(path) for path in paths if path.is_relative_to(typed_path(root)))
+    return count
+
+
 def _fitting(file: DataFile, ways: Sequence[SourceSettings]) -> list[SourceSettings]:
     """The way in which the run read this very file, or else those that name the most of its columns."""
     if any(way.files for way in ways):
@@ -104,17 +145,17 @@ def _fitting(file: DataFile, ways: Sequence[SourceSettings]) -> list[SourceSetti
     fits = [(len(own), len(own) == len(way.columns)) for way, own in zip(ways, narrowed, strict=True)]
     best = max(fits, default=None)
     return [
-        SourceSettings(columns=own, question=way.question)
+        SourceSettings(columns=own, question=way.question, media_root=way.media_root)
         for way, own, fit in zip(ways, narrowed, fits, strict=True)
         if fit == best or not (best and best[0])
     ]
 
 
-def _names(columns: Sequence[tuple[str, str]]) -> set[str]:
+def _names(columns: Sequence[Column]) -> set[str]:
     return {folded(theirs) for _, theirs in named_columns(Reading(tuple(columns)))}
 
 
-def _columns_among(file: DataFile, columns: Sequence[tuple[str, str]]) -> set[str]:
+def _columns_among(file: DataFile, columns: Sequence[Column]) -> set[str]:
     """A record may lack what the next one has, so the file is read until all are found."""
     wanted, found = _names(columns), set[str]()
     trial = replace(file, reading=replace(file.reading, columns=(*file.reading.columns, *columns)))

@@ -130,6 +130,7 @@ def refuse_near_misses(fields: Fields) -> None:
     if not fields.others or "messages" in fields.named or (is_asked and "question" in fields.named):
         return
     goes_on = fields.is_table and not is_asked and fields.keys() & {"question", "images", "videos", "history"}
+    goes_on = goes_on and "answer" not in fields.joined  # whoever lists the answer's columns has left the others out
     for name, key in fields.others.items():
         if not is_filled(value := fields.given[key]):
             continue

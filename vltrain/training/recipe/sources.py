@@ -1,7 +1,10 @@
 """The files that a recipe's sources name."""
 
+from itertools import starmap
+
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.sources import find_files
+from vltrain.data.records.fields import checked_column
 from vltrain.data.records.reading import Reading
 from vltrain.errors import UserError, located
 from vltrain.training.recipe.schema import Recipe
@@ -14,12 +17,13 @@ def files_of(recipe: Recipe, key: str) -> list[list[DataFile]]:
         for source in data.sources(key):
             if source.weight and key == "validation":
                 raise UserError("validation records are each evaluated once. Remove the weight.")
-            columns = tuple((data.columns if source.columns is None else source.columns).items())
-            question, encoding = source.question or data.question, source.encoding or data.encoding
-            reading = Reading(
-                columns, (), question, data.boxes, data.system, encoding=encoding, media_root=data.media_root
+            columns = tuple(
+                starmap(checked_column, (data.columns if source.columns is None else source.columns).items())
             )
-            found.append(find_files(source.path, key, reading, source.split, source.config))
+            question, encoding = source.question or data.question, source.encoding or data.encoding
+            root = source.media_root or data.media_root
+            reading = Reading(columns, (), question, data.boxes, data.system, encoding=encoding, media_root=root)
+            found.append(find_files(source.path, key, reading, source.split, source.config, revision=source.revision))
     return found
 
 

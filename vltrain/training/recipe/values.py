@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from vltrain.data.records.fields import COLUMNS
+from vltrain.data.records.fields import COLUMNS, checked_column
 from vltrain.errors import suggestion
 from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, JUDGE_METRIC, is_answer_metric
 from vltrain.training.recipe.kinds import number_in
@@ -47,11 +47,12 @@ def _known_metric(name: str) -> str:
     return name
 
 
-def _known_columns(columns: dict[str, str]) -> dict[str, str]:
+def _known_columns(columns: dict[str, str | list[str]]) -> dict[str, str | list[str]]:
     for ours, theirs in columns.items():
         if ours not in COLUMNS:
             cure = f"Did you mean {{{theirs}: {ours}}}?" if theirs in COLUMNS else suggestion(ours, COLUMNS)
             raise ValueError(f"'{ours}' is no field of a record. {cure} The file's column comes second")
+        checked_column(ours, theirs)
     return columns
 
 
@@ -65,7 +66,7 @@ Place = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Component = Literal["vision", "connector", "language", "head"]
 Metric = Annotated[str, AfterValidator(_known_metric)]
 Name = Annotated[str, BeforeValidator(_as_name)]
-Columns = Annotated[dict[str, Name], AfterValidator(_known_columns)]
+Columns = Annotated[dict[str, Name | list[Name]], AfterValidator(_known_columns)]
 Mode = Literal["frozen", "lora", "full"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 

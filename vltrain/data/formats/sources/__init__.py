@@ -2,9 +2,12 @@
 
 import glob
 import json
+import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from vltrain.data.formats.files import DataFile
@@ -13,13 +16,15 @@ from vltrain.data.formats.sources.dataset import DatasetFolder, of_path, once
 from vltrain.data.formats.sources.tables import ABOUT_THE_DATA, FORMATS, is_table
 from vltrain.data.formats.splits import Wanted
 from vltrain.data.formats.streams import open_text
-from vltrain.data.records.reading import Reading
+from vltrain.data.records.fields import LISTABLE, UNUSED, checked_column, field_name
+from vltrain.data.records.reading import Column, Reading, folded
 from vltrain.data.records.remembered import as_in_run
 from vltrain.errors import UserError
 from vltrain.inputs.run_settings import RunSettings
-from vltrain.platform.paths import find_path
+from vltrain.platform.paths import find_path, typed_path
 
 _FACTORY_COLUMNS = {"prompt": "question", "query": "input", "response": "answer"}
+_LOOKED_AT = 100  # records
 
 
 def find_files(
@@ -29,6 +34,7 @@ def find_files(
     split: str | None = None,
     config: str | None = None,
     run: RunSettings | None = None,
+    revision: str | None = None,
 ) -> list[DataFile]:
     """Of a folder, a workbook or a hub dataset with several splits, the one for this `purpose`, unless one is named.
 
@@ -36,22 +42,55 @@ def find_files(
     """
     path, wanted, given = find_path(Path(), name), Wanted(purpose, split, config), reading or Reading()
     of_run = (pair for source in (run.sources if run else ()) for pair in source.columns.items())
-    named = replace(given, columns=(*given.columns, *of_run))  # any of these may tell a header
+    listed = _with_lists(given.columns)
+    named = replace(given, columns=(*given.columns, *listed.values(), *of_run))  # any of these may tell a header
     is_local = glob.has_magic(name) or _exists(path)
     if not is_local and re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) and not _is_a_slip(path):
-        repository = Repository(name)
+        repository = Repository(name, revision)
         files = DatasetFolder(repository.folder, repository.names, name, named, repository).files(wanted)
+    elif revision and is_local:
+        raise UserError(f"'{name}' is on this machine, and only a hub dataset has a revision. Remove that key.")
     elif _exists(path):
         files = of_path(path, wanted, named) if path.is_dir() or path.is_file() else []
     else:
         files = [file for each in _matches(path) for file in of_path(each, wanted, named)]
     if not files:
         raise UserError(f"there is no data at '{name}'. {FORMATS} Relative paths start from {Path.cwd()}.")
+    _require_media_root(given.media_root, files[0].path)
+    if listed:
+        names = _first_columns(replace(files[0], reading=replace(named, encoding=files[0].reading.encoding)))
+        columns = (each if folded(str(each[1])) in names else listed.get(each, each) for each in given.columns)
+        given = replace(given, columns=tuple(columns))
     files = [
         replace(file, reading=_as_described(file.path, replace(given, encoding=file.reading.encoding)))
         for file in files
     ]
     return [as_in_run(file, given, run) for file in files] if run else files
+
+
+def _with_lists(columns: Sequence[Column]) -> dict[Column, Column]:
+    """What `a,b`, `a,` and `[a]` stand for, unless the file has one column of that very name."""
+    return {
+        (ours, theirs): checked_column(ours, list(filter(str.strip, re.sub(r"^\[(.*)]$", r"\1", theirs).split(","))))
+        for ours, theirs in columns
+        if isinstance(theirs, str) and ours != UNUSED and field_name(ours) in LISTABLE
+        if "," in theirs or re.fullmatch(r"\[.*]", theirs)
+    }
+
+
+def _first_columns(file: DataFile) -> set[str]:
+    names: set[str] = set()
+    for record in islice(file.records(), _LOOKED_AT):
+        with suppress(UserError):
+            names.update(map(folded, record.given))
+    return names
+
+
+def _require_media_root(root: str | None, file: Path) -> None:
+    if root and not os.path.isdir(typed_path(root)):  # noqa: PTH112 (false where it may not be read)
+        beside = file.parent / root
+        cure = f"Did you mean {beside}?" if _exists(beside) else "Correct data.media_root or --media-root."
+        raise UserError(f"the media root '{root}' is no folder. Relative paths start from {Path.cwd()}. {cure}")
 
 
 def _exists(path: Path) -> bool:

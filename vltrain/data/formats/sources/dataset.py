@@ -17,6 +17,7 @@ from vltrain.data.formats.sources.tables import FORMATS, WORKBOOKS, LocalTables,
 from vltrain.data.formats.splits import Wanted, of_split, without_suffixes
 from vltrain.data.formats.streams import read_faults, start_of
 from vltrain.data.formats.workbook import chosen_sheet, is_workbook
+from vltrain.data.records.fields import named_columns
 from vltrain.data.records.reading import Reading
 from vltrain.errors import UserError
 
@@ -229,7 +230,7 @@ class DatasetFolder:
             return []
         if self.repository and any("/" in name for name in media):
             media = [name for name in media if "/" in name]  # the others illustrate its card
-        columns = {theirs for _, theirs in self.reading.columns}
+        columns = {theirs for _, theirs in named_columns(self.reading)}
         folders.refuse_unread_labels(self.folder, [name for name in names if not is_archive(name)], media, columns)
         prefix, has_splits = folders.classes_at(media, prefix, self.where, None if is_split else wanted)
         if not is_split and not has_splits and (wanted.split or self.repository):

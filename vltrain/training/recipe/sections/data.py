@@ -29,6 +29,10 @@ class Source(Section):
     the one named like `train` or `validation`."""
     config: Name | None = None
     """The configuration (subset) of a folder or a hub dataset."""
+    revision: Name | None = None
+    """The branch, tag or commit of a [hub dataset](files.md#hub-datasets). The default is its main branch."""
+    media_root: Place | None = None
+    """Replaces `data.media_root` for this source."""
     columns: Columns | None = None
     """Replaces `data.columns` for this source."""
     question: Name | None = None
@@ -64,7 +68,8 @@ class Data(Section):
     """The folder that the records' relative media paths start from. The default is the folder of their file."""
     columns: Columns = {}
     """Maps vltrain's field names to [your columns](records.md#tables), as in `{question: ask, answer: reply, image:
-    scan}`. `{unused: "a, b"}` names columns to [pass over](records.md#unused-fields)."""
+    scan}`. `{answer: [company, total]}` makes one JSON answer of several columns, and `{unused: [a, b]}` names columns
+    to [pass over](records.md#unused-fields)."""
     question: Name | None = None
     """The question for each record of a table or image folder that has none."""
     system: Name | None = None
