@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tests.support.runs import recipe_for
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import part_name
-from vltrain.parallel.mesh import SINGLE, Group, Mesh
 from vltrain.checkpoint.runs.state import Fragment, SavedState, write_state
+from vltrain.parallel.mesh import SINGLE, Group, Mesh
 from vltrain.training.tuning.parameters import trainable_skeleton
 
 LAYOUTS = st.tuples(st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(1, 3))

@@ -59,12 +59,10 @@ class OpenedModel:
     def __init__(self, model: str | Path, base: str | None = None, revision: str | None = None) -> None:
         """`base` replaces the one that an adapter names."""
         self.name, local = str(model), typed_path(model)
-        if revision and is_folder(local):
-            raise UserError(f"{model} is a folder, and only a hub model has a revision. Leave that out.")
         self.adapter_path: Path | None = None
         self.run: StoredRun | None = None
         self.is_run = False  # as against a result of one
-        if not (found := find_run(local)):
+        if revision or not (found := find_run(local)):
             self.run = run_around(local)
             return self._open_folder(model, base, revision)
         (self.run, path), self.is_run = found, True
@@ -145,7 +143,8 @@ def _base_of(name: str, adapter: Path, run: StoredRun | None) -> ModelFolder:
             return ModelFolder(folder.path)  # other ranks open it by its name alone
     if base := config.get("base_model_name_or_path"):
         try:
-            folder = ModelFolder(str(base), revision=(revision := config.get("revision")))
+            revision = None if is_folder(typed_path(str(base))) else config.get("revision")
+            folder = ModelFolder(str(base), revision=revision)
             if revision:
                 folder.weight_files()
             return ModelFolder(folder.path) if revision else folder

@@ -125,6 +125,7 @@ class Rank:
     def swap_weights(self) -> None:
         assert self._update
         self._update.apply()
+        self.runner.note_new_weights()
         self._folder, self._update = self._update.folder, None
         if self.runner.graphs and self.runner.model.quantised_bytes:  # they point at the old storage
             self.runner.replay_decoding(self._options.max_length(self._folder.config))

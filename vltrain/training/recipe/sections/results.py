@@ -46,6 +46,9 @@ class Export(Section):
     """The checkpoint to export. `auto` means `best` if `eval.best` is set, and otherwise `last`."""
     dtype: Dtype = "auto"
     """The dtype of the exported weights: `float32`, `bfloat16` or `float16`. `auto` is the training dtype."""
+    base_model: Place | None = None
+    """What the adapter names as its base model, for `AutoPeftModel` and other tools: a hub id or a path. By default a
+    hub model is named and a local one is not, since the adapter is meant to be shared."""
     check: bool = True
     """Whether the export must pass its [self-check](exports.md#the-self-check)."""
 

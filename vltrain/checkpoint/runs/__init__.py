@@ -1,0 +1,1 @@
+"""What a training run has stored, read in place and without the trainer."""

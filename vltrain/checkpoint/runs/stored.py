@@ -1,0 +1,200 @@
+"""The run that a path belongs to, and which of its results the path stands for."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, ModelFolder, read_bytes, read_json
+from vltrain.checkpoint.hub import is_folder, reading
+from vltrain.checkpoint.runs.manifest import MANIFEST, DamagedError, changed_files, read_manifest, steps_in
+from vltrain.errors import UserError
+from vltrain.platform.paths import typed_path
+
+logger = logging.getLogger(__name__)
+
+RUN_FORMAT = 1
+_CHECKED_BYTES = 1 << 31  # a larger checkpoint is trusted as an export is: reading it twice would take minutes
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    """A checkpoint whose manifest is whole."""
+
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        path = Path(os.path.realpath(path))  # a run that is training moves the link to its best
+        manifest = read_manifest(path)
+        step = cls(path, manifest)
+        if missing := [file for file in step.files if not os.path.isfile(file)]:  # noqa: PTH113 (never raises)
+            raise DamagedError(f"{missing[0]} is missing")
+        is_small = sum(file.stat().st_size for file in step.files) <= _CHECKED_BYTES
+        if is_small and (changed := changed_files(path, manifest["files"])):
+            raise DamagedError(f"{path / changed[0]} doesn't match its checksum")
+        return step
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        origin: dict[str, Any] = self.manifest["origin"]
+        return origin
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path / name for name in self.manifest["files"]]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    recipe: dict[str, Any]  # with its defaults filled in
+    facts: dict[str, Any]  # those of run.json, or of a checkpoint's origin
+    step: SavedStep | None = None
+
+    @classmethod
+    def of_step(cls, step: SavedStep) -> Self:
+        """A checkpoint may have been copied out of its run."""
+        folder, facts = step.path, {}
+        if step.path.parent.name == "checkpoints":
+            folder = step.path.parents[1]
+            with suppress(UserError):
+                facts = read_json(folder / "run.json")
+        return cls(folder, step.origin["recipe"], facts | step.origin, step)
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        facts = read_json(folder / "run.json")
+        if facts.get("format", RUN_FORMAT) != RUN_FORMAT:
+            raise UserError(f"{folder} holds a run of format {facts['format']}. Upgrade vltrain to open it.")
+        with suppress(ValueError, LookupError, TypeError, yaml.YAMLError):
+            recipe = yaml.safe_load(read_bytes(folder / "recipe.yaml"))
+            if facts["dtype"] and all(key in recipe for key in ("model", "output", "data", "tune", "eval")):
+                return cls(Path(os.path.realpath(folder)), recipe, facts)
+        raise DamagedError(f"the run.json or the recipe.yaml of {folder} is missing or garbled. Restore it.")
+
+    @property
+    def dtype(self) -> str:
+        return str(self.facts["dtype"])
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether its language model is the base's, but for what an adapter holds."""
+        tune = self.recipe["tune"]
+        return tune["language"] != "full" and "lora" in (tune["vision"], tune["connector"], tune["language"])
+
+    def place(self, text: str) -> str:
+        """A path or a glob of the recipe's, as it is reached from here. Anything else, such as a hub id, stays."""
+        path = typed_path(text)
+        found = (start / path for start in self._starts if _leads_somewhere(start, path))
+        return text if path.is_absolute() else str(next(found, text))
+
+    @cached_property
+    def _starts(self) -> list[Path]:
+        """Where the run was started, and where that is now if the whole project has moved."""
+        starts = [Path(directory)] if (directory := self.facts.get("directory")) else []
+        output = typed_path(self.recipe["output"]).parts
+        if self.folder.parts[-len(output) :] == output and len(output) < len(self.folder.parts):
+            starts.append(self.folder.parents[len(output) - 1])
+        return starts
+
+    def bases(self) -> Iterator[ModelFolder]:
+        """The places where its base model may be, the likeliest first."""
+        model, earlier = self.recipe["model"], self.facts.get("model_path")
+        for path in [] if earlier else steps_in(self.folder / "checkpoints")[:1]:
+            with suppress(UserError):
+                earlier = read_manifest(path)["origin"]["model_path"]
+        if earlier and os.path.isdir(earlier) and Path(earlier).parent.name != "snapshots":  # noqa: PTH112
+            yield ModelFolder(earlier)
+        with suppress(UserError):  # the caller says what is missing
+            yield ModelFolder(self.place(model), earlier, self.recipe.get("revision"))
+
+
+def _leads_somewhere(start: Path, path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return (start / path).exists() or any(start.glob(str(path)))
+    return False
+
+
+def find_run(path: Path) -> tuple[StoredRun, Path] | None:
+    """For a checkpoint or a run folder: the run, and the checkpoint, the adapter or the export that stands for it."""
+    if not is_folder(path):
+        return None
+    with reading(path):
+        if any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE)):
+            return None
+        if (path / MANIFEST).exists() or any(path.glob("state-*.safetensors")):
+            return _first_whole([path])
+        if steps_in(path):
+            return _exported(Path(os.path.realpath(path)).parent, path)
+        if (path / "run.json").is_file() or steps_in(path / "checkpoints"):
+            return _exported(path, path / "checkpoints")
+    return None
+
+
+def run_around(result: Path) -> StoredRun | None:
+    """Of an export/ or an adapter/ that lies in its run folder."""
+    with suppress(UserError):
+        if (path := Path(os.path.realpath(result))).name in ("export", "adapter"):
+            return StoredRun.of_folder(path.parent)
+    return None
+
+
+def _exported(folder: Path, checkpoints: Path) -> tuple[StoredRun, Path]:
+    """A finished run's result holds the very weights of its step, unless it was exported in another dtype."""
+    steps = steps_in(checkpoints)
+    try:
+        run = StoredRun.of_folder(folder)
+    except DamagedError:
+        if not steps:
+            raise
+        run = _first_whole(steps)[0]
+    result = folder / "adapter" if run.has_adapter else folder / "export"
+    if run.facts.get("finished"):
+        config = read_json(result / "config.json")
+        is_exact = run.has_adapter or run.dtype in (config.get("dtype"), config.get("torch_dtype"))
+        if is_folder(result) and is_exact:
+            return run, result
+        steps = [checkpoints / f"step-{run.facts['exported_step']}"] if "exported_step" in run.facts else steps
+    if not any(map(is_folder, steps)):
+        if left := [path for path in (result, folder / "export") if is_folder(path)]:
+            return run, left[0]
+        raise UserError(f"the run {folder} has no checkpoint yet. Wait for its first, which train.save_every sets.")
+    metric = run.recipe["eval"].get("best")
+    if metric and run.recipe["export"].get("checkpoint") != "last" and len(steps) > 1:
+        if is_folder(checkpoints / "best"):
+            steps = [checkpoints / "best"]
+        elif any(map(_is_evaluated, steps)):
+            raise UserError(
+                f"{checkpoints} has lost its link to the best checkpoint by {metric}. Name one, such as {steps[0]}."
+            )
+    found = _first_whole(steps)
+    logger.info("Using %s.", found[1])
+    return found
+
+
+def _is_evaluated(path: Path) -> bool:
+    with suppress(DamagedError):
+        return bool(read_manifest(path)["progress"]["evaluation"])
+    return False
+
+
+def _first_whole(paths: list[Path]) -> tuple[StoredRun, Path]:
+    faults: list[str] = []
+    for path in paths:
+        try:
+            step = SavedStep.open(path)
+        except DamagedError as fault:
+            faults.append(str(fault))
+            continue
+        for each in faults:
+            logger.warning("A checkpoint is damaged: %s. Going back to %s.", each, path.name)
+        return StoredRun.of_step(step), step.path
+    raise UserError(f"the checkpoint is damaged: {'; '.join(faults)}. Name another, or restore it from a copy.")
