@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.simulated.host import on_simulated_gpus, simulated_gpu
-from vltrain.checkpoint.adapters.lora import LoraSettings, attach_lora, initial_value
+from vltrain.checkpoint.adapters.lora import InitialValues, LoraSettings, attach_lora
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item
@@ -39,10 +39,11 @@ def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
     source, device = ModelFolder(folder), card.device if card else CPU
     weights, model = Weights(source, mesh), Model(source.config, mesh)
     settings = LoraSettings(8, 16, ("attention", "mlp", "experts"), 0)
-    attach_lora(model, "language", source.family.layouts[0], settings)
+    attach_lora(model, "language", source.family, settings)
     model.decoder.add_token_rows(TOKENS, TOKENS)
+    initial = InitialValues(model, weights, settings, dtype, device)
     for name, _ in list(model.named_parameters()):
-        value = initial_value(model, weights, name, 0, dtype, device)
+        value = initial(name)
         model.set_parameter(name, value + 0.01 * name.endswith("lora_b"), "lora_" in name or is_whole(name))
     objective, log = Objective(MediaEncoder(model, FeatureCache())), card.log if card else []
     log.clear()

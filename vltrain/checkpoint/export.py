@@ -18,7 +18,7 @@ from vltrain.checkpoint.narrowing import narrowed
 from vltrain.checkpoint.quantisation import without_format
 from vltrain.checkpoint.tensor_file import Pending, write_tensors
 from vltrain.errors import UserError
-from vltrain.layers.linear import Linear
+from vltrain.layers.linear import LORA_PARAMETERS, Linear
 from vltrain.models.model import Model
 from vltrain.platform.device import dtype_name
 
@@ -42,7 +42,8 @@ def whole_tensors(model: Model, read: Reader) -> Callable[[Stored], Pending]:
         path, _, leaf = name.rpartition(".")
         module, value = model.get_submodule(path), read(name)
         if leaf == "weight" and isinstance(module, Linear) and module.lora_a is not None:
-            value = module.merged(value, read(f"{path}.lora_a"), read(f"{path}.lora_b"))
+            own = (read(f"{path}.{each}") for each in LORA_PARAMETERS if getattr(module, each) is not None)
+            value = module.merged(value, *own)
         elif leaf == "weight" and path in with_rows:
             rows = read(f"{path}.rows.weight")
             wider = torch.promote_types(value.dtype, rows.dtype)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from vltrain.checkpoint.adapters.lora import initial_value
+from vltrain.checkpoint.adapters.lora import InitialValues
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.errors import located
@@ -19,7 +19,13 @@ from vltrain.training.objective import Objective
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.run.state import write_state
-from vltrain.training.tuning.parameters import frozen_stages, parameter_groups, trainable_skeleton, under_zero
+from vltrain.training.tuning.parameters import (
+    frozen_stages,
+    lora_settings,
+    parameter_groups,
+    trainable_skeleton,
+    under_zero,
+)
 
 
 class TrainingModel:
@@ -33,11 +39,13 @@ class TrainingModel:
         tokens: Sequence[int],
     ) -> None:
         """The rows of the `tokens` are trained beside LoRA."""
-        self.folder, self.dtype, self._world, self._seed = folder, dtype, world, recipe.train.seed
+        self.folder, self.dtype, self._world = folder, dtype, world
         self.skeleton = trainable_skeleton(folder, recipe, world.mesh, tokens)
         with located(recipe.where("model")):
             self._weights = world.together(lambda: Weights(folder, world.mesh, recipe.tune.quantize))
         self._weights.log_skipped()
+        settings, quantize = lora_settings(recipe), recipe.tune.quantize
+        self._new = InitialValues(self.skeleton, self._weights, settings, dtype, world.device, quantize)
         self.zero = world.together(lambda: Zero(self.skeleton, recipe, dtype, self._initial_value))
         self.encoder = MediaEncoder(self.zero.model, cache, frozen_stages(recipe))
         balancing = recipe.train.router_aux_loss
@@ -50,7 +58,7 @@ class TrainingModel:
         device = self._world.device
         if not self.skeleton.get_parameter(name).requires_grad:
             return self._weights.held(name, self.dtype, device)
-        return initial_value(self.skeleton, self._weights, name, self._seed, self.dtype, device)
+        return self._new(name)
 
     def inference_view(self) -> Model:
         return self.zero.model.inference_view(self.zero.read)

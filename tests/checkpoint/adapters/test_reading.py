@@ -35,6 +35,8 @@ PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.self_attn\.q_p
             {"target_modules": [], "target_parameters": ["q_proj.weight"], "alpha_pattern": {"q_proj.weight": 32}},
         ),
         ("qwen2_5_vl", {"target_modules": "all-linear"}),
+        ("qwen2_vl", {"target_modules": ["v_proj", "down_proj", "qkv"], "use_dora": True}),
+        ("qwen2", {"target_modules": ["k_proj", "embed_tokens", "lm_head"], "use_dora": True}),
         ("idefics3", {"target_modules": ["k_proj"], "modules_to_save": ["connector"]}),
     ],
 )

@@ -28,7 +28,7 @@ def tuned(model, folder, seed, rank=3, tokens=(), **components):
     settings = LoraSettings(rank, 2 * rank, ("attention", "mlp", "experts"), seed)
     for name, module in skeleton.components().items():
         if components.get(name, "lora") == "lora":
-            attach_lora(skeleton, name, source.family.layouts[0], settings)
+            attach_lora(skeleton, name, source.family, settings)
         elif components[name] == "full":
             module.requires_grad_(True)
     skeleton.decoder.add_token_rows(tokens, tokens)

@@ -1,6 +1,8 @@
 """The tokenizer, chat template, processor and generation config that another tool saved with its adapter."""
 
 import re
+import zlib
+from base64 import b64decode, b64encode
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +25,21 @@ from vltrain.checkpoint.folder import (
 from vltrain.errors import UserError
 
 SWIFT_FILE = "args.json"  # ms-swift saves its arguments with an adapter, and no tokenizer
+
+
+def listed_files(adapter: Path, settings: dict[str, Any]) -> Files:
+    """For an adapter of ours. Those that it took over from an earlier adapter are only named, and lie beside it."""
+    named = [name for name in INPUT_FILES if name in settings.get("own_files", ())]
+    return {name: read_bytes(adapter / name) for name in named} | settings.get("files", {})
+
+
+def packed(files: Files) -> dict[str, str]:
+    """As a checkpoint's manifest holds them. A tokenizer has some MB."""
+    return {name: b64encode(zlib.compress(as_bytes(content))).decode() for name, content in files.items()}
+
+
+def unpacked(files: dict[str, str]) -> Files:
+    return {name: zlib.decompress(b64decode(content)) for name, content in files.items()}
 
 
 def own_files(adapter: Path, base: ModelFolder) -> Files:

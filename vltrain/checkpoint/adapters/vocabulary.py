@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from vltrain.checkpoint.adapters.lora import MAGNITUDE
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD, published_name
 from vltrain.errors import UserError
@@ -29,8 +30,10 @@ def with_vocabulary_lora_merged(
             a, b = (merged.pop(each).float() for each in factors)
             if base.config.decoder.tied and len(merged[name]) != base.config.decoder.vocabulary:
                 merged.setdefault(other, merged[name])  # PEFT saves only the one that has factors
-            update = b @ a * scale(module, len(a))
-            merged[name] = merged[name].float() + (update.T if name == embedding else update)
+            weight = (merged[name].T if name == embedding else merged[name]) + b @ a * scale(module, len(a))
+            if (magnitude := merged.pop(f"{module}.{MAGNITUDE}", None)) is not None:
+                weight *= (magnitude / weight.norm(dim=1))[:, None]
+            merged[name] = weight.T if name == embedding else weight
     return merged
 
 

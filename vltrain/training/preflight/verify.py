@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vltrain.checkpoint.adapters.lora import initial_value
+from vltrain.checkpoint.adapters.lora import InitialValues
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, command_line
@@ -20,7 +20,7 @@ from vltrain.training.preflight.tiny_model import TinyModelFolder
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.folder import Run
 from vltrain.training.run.retention import find_checkpoint
-from vltrain.training.tuning.parameters import trainable_skeleton
+from vltrain.training.tuning.parameters import lora_settings, trainable_skeleton
 
 TOLERANCE = 1e-4
 _ROUNDING = 2e-7  # of a float32 weight itself
@@ -88,9 +88,10 @@ def _weight_error(runs: list[Run], folder: TinyModelFolder, recipe: Recipe) -> f
     """The worst parameter's, against the size of its own update."""
     checkpoints, weights = [find_checkpoint(run.folder) for run in runs], Weights(folder)
     skeleton = trainable_skeleton(folder, recipe, SINGLE, checkpoints[0].manifest.origin.trainable_tokens)
+    initial = InitialValues(skeleton, weights, lora_settings(recipe), torch.float32, torch.device("cpu"))
     states, errors = [checkpoint.state() for checkpoint in checkpoints], []
     for name in (name for name, parameter in skeleton.named_parameters() if parameter.requires_grad):
-        start = initial_value(skeleton, weights, name, recipe.train.seed, torch.float32, torch.device("cpu"))
+        start = initial(name)
         ours, alone = (state.weight(skeleton, name) for state in states)
         scale = (alone - start).norm() + _ROUNDING / TOLERANCE * start.norm()
         errors.append((ours - alone).norm() / scale.clamp(min=1e-30))

@@ -1,18 +1,23 @@
 """The parameters that a recipe trains."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 from torch import nn
 
 from vltrain.checkpoint.adapters.lora import LoraSettings, attach_lora
+from vltrain.checkpoint.adapters.targets import ALL_LINEAR, KINDS, endings, projections, targeted
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.names import SCORE_HEAD
-from vltrain.errors import UserError
+from vltrain.checkpoint.names import EMBEDDING, SCORE_HEAD, TIED_HEAD, stored_tensors
+from vltrain.errors import UserError, suggestion
+from vltrain.models.family import Family
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe.schema import Recipe
+
+_TARGETS = "tune.lora.targets"
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,8 @@ class ParameterGroup:
 
 
 def lora_settings(recipe: Recipe) -> LoraSettings:
-    lora = recipe.tune.lora
-    return LoraSettings(lora.rank, lora.alpha, lora.targets, recipe.train.seed)
+    values = recipe.tune.lora.model_dump(exclude={"trainable_tokens", "modules_to_save"})
+    return LoraSettings(**values, seed=recipe.train.seed)
 
 
 def trainable_skeleton(folder: ModelFolder, recipe: Recipe, mesh: Mesh, tokens: Sequence[int] = ()) -> Model:
@@ -36,16 +41,72 @@ def trainable_skeleton(folder: ModelFolder, recipe: Recipe, mesh: Mesh, tokens: 
         if mode == "full":
             module.requires_grad_(True)
         else:
-            attach_lora(model, component, folder.family.layouts[0], lora_settings(recipe))
+            attach_lora(model, component, folder.family, lora_settings(recipe))
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise UserError(
-                f"{recipe.where('tune.lora.targets')}: no layer of the {component} component matches "
-                f"tune.lora.targets. Add attention or mlp, or set tune.{component} to frozen or full."
+                f"{recipe.where(_TARGETS)}: no layer of the {component} component matches {_TARGETS}. Add attention "
+                f"or mlp, or set tune.{component} to frozen or full."
             )
-    model.decoder.add_token_rows(tokens, tokens)
+    if recipe.tune.language == "lora" and (whole := recipe.tune.lora.modules_to_save):
+        for parameter, names in whole_modules(model, folder.family).items():
+            model.get_parameter(parameter).requires_grad_(not names.isdisjoint(whole))
+    trained = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    model.decoder.add_token_rows(*(() if name in trained else tokens for name in (EMBEDDING, TIED_HEAD)))
     if folder.config.decoder.score:
         model.decoder.score.requires_grad_(True)
     return model
+
+
+def whole_modules(model: Model, family: Family) -> dict[str, set[str]]:
+    """The parameters that `modules_to_save` may name, each with all that it answers to."""
+    linears, found = tuple(f"{path}." for path, _ in model.linears()), defaultdict[str, set[str]](set)
+    for layout in family.layouts:
+        for name, stored in stored_tensors(Model(model.config), layout).items():
+            parameter = stored.pieces[0].parameter
+            if parameter.startswith("decoder.") and not parameter.startswith(linears):
+                owner = EMBEDDING if parameter == TIED_HEAD and model.config.decoder.tied else parameter
+                found[owner].update(endings(name.rpartition(".")[0]))
+    return found
+
+
+def check_targets(recipe: Recipe, folder: ModelFolder) -> None:
+    """Each name under `tune.lora` must stand for something that the run can tune so."""
+    lora, model = recipe.tune.lora, Model(folder.config)
+    components = [name for name, mode in recipe.tune.trained().items() if mode == "lora"]
+    if not components:
+        return
+    known, modules = projections(model, folder.family), set().union(*whole_modules(model, folder.family).values())
+    for target in (each for each in lora.targets if each not in (*KINDS, ALL_LINEAR)):
+        owners = [each.component for each in known if each.is_named(target)]
+        if set(owners).isdisjoint(components):
+            names = {endings(name)[0] for each in known if each.component in components for name in each.names}
+            cure = suggestion(target, {*KINDS, ALL_LINEAR, *names})
+            if owners:
+                cure = f"It is in the {owners[0]} component, so set tune.{owners[0]} to lora."
+            elif target in modules:
+                cure = "List it under tune.lora.modules_to_save to train it in full."
+            _refuse(recipe, _TARGETS, f"'{target}' is no projection that the run tunes by LoRA. {cure}")
+    tuned = [each for component in components for each in targeted(known, component, lora.targets)]
+    for key in ("rank_pattern", "alpha_pattern"):
+        for target in getattr(lora, key):
+            if not any(each.is_named(target) for each in tuned):
+                cure = suggestion(target, {endings(each.names[0])[0] for each in tuned})
+                _refuse(recipe, f"tune.lora.{key}", f"'{target}' names none of the targets. {cure}")
+    for name in lora.modules_to_save:
+        if recipe.tune.language != "lora" or name not in modules:
+            cure = suggestion(name, {each for each in modules if "." not in each})
+            fault = f"'{name}' is no embedding, head or norm of a language model that is tuned by LoRA."
+            _refuse(recipe, "tune.lora.modules_to_save", f"{fault} {cure}")
+    stacks = Counter(each.path for each in tuned if each.path.endswith(".expert_up") and len(each.parts) == 1)
+    if 1 in stacks.values():
+        _refuse(recipe, _TARGETS, "PEFT holds the experts' gate_proj and up_proj as one. Target both, or neither.")
+    if lora.dora and any(each.is_parameter for each in tuned):
+        fault = "PEFT opens no adapter with DoRA on experts or routers."
+        _refuse(recipe, "tune.lora.dora", f"{fault} Set {_TARGETS} to [attention, mlp], or leave DoRA off.")
+
+
+def _refuse(recipe: Recipe, key: str, message: str) -> NoReturn:
+    raise UserError(f"{recipe.where(key)}: in {key}, {message}")
 
 
 def parameter_groups(skeleton: Model, recipe: Recipe) -> list[ParameterGroup]:

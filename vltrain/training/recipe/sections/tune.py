@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from vltrain.training.recipe.values import (
+    Beta,
     Mode,
     PositiveAmount,
     PositiveCount,
@@ -13,20 +14,30 @@ from vltrain.training.recipe.values import (
 )
 
 COMPONENTS = ("vision", "connector", "language")
+_Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class Lora(Section):
     rank: PositiveCount = 16
-    """The LoRA rank, which PEFT calls `r`. There is no LoRA dropout."""
+    """The LoRA rank, which PEFT calls `r`."""
     alpha: PositiveAmount = 32
     """The LoRA update is scaled by `alpha / rank`."""
-    targets: Annotated[list[Literal["attention", "mlp", "experts"]], BeforeValidator(as_list)] = [
-        "attention",
-        "mlp",
-        "experts",
-    ]
-    """The target modules. `mlp` includes an MoE model's shared expert. Routers, embeddings and the head never get
-    LoRA."""
+    dropout: Beta = 0.0
+    """The share of a projection's inputs that its LoRA factors don't see in training."""
+    rslora: bool = False
+    """Rank-stabilised LoRA, which scales the update by `alpha / sqrt(rank)` instead."""
+    dora: bool = False
+    """[DoRA](tuning.md#dora), which also trains the length of each row of a targeted weight."""
+    targets: _Names = ["attention", "mlp", "experts"]
+    """The [target modules](tuning.md#targets): `attention`, `mlp` and `experts`, `all-linear` for all three, or
+    projections by name, such as `q_proj`. `mlp` includes an MoE model's shared expert."""
+    rank_pattern: dict[str, PositiveCount] = {}
+    """Other ranks for some targets, by name, as in `{v_proj: 4}`."""
+    alpha_pattern: dict[str, PositiveAmount] = {}
+    """The same for `alpha`."""
+    modules_to_save: _Names = []
+    """The language model's embedding, head or norms to [train in full](tuning.md#whole-modules) beside LoRA, by name,
+    as in `[embed_tokens, lm_head]`."""
     trainable_tokens: Literal["auto"] | bool | list[str] = "auto"
     """The tokens whose [rows of the embedding and the head](exports.md#trainable-tokens) are trained beside LoRA.
     `auto` takes the chat template's markers if the model has never learned to write them, as in a base model. `true`
