@@ -8,6 +8,7 @@ import torch
 from vltrain.checkpoint.adapters.lora import InitialValues
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.state import write_state
 from vltrain.errors import located
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
@@ -18,7 +19,6 @@ from vltrain.training.distributed.zero import Zero
 from vltrain.training.objective import Objective
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
-from vltrain.training.run.state import write_state
 from vltrain.training.tuning.parameters import (
     frozen_stages,
     lora_settings,

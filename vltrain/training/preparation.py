@@ -22,6 +22,7 @@ from vltrain.training.evaluation.settings import check_metrics, groups_of
 from vltrain.training.recipe.checks import check_against_model, warn_of_idle_settings
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tuning.new_tokens import check_records, pipeline_with_new_tokens
+from vltrain.training.tuning.parameters import check_targets
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ def open_model(recipe: Recipe, base: ModelFolder | None = None, earlier_path: st
     """The recipe's new tokens, and a head whose outputs are the data's labels, are added only in `prepare`."""
     folder = base or open_base(recipe, earlier_path)
     check_against_model(recipe, folder)
+    check_targets(recipe, folder)
     head = recipe.task_class.head
     return _with_head(recipe, folder, head) if head else folder
 

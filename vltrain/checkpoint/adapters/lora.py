@@ -34,6 +34,8 @@ class LoraSettings:
     dora: bool = False
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+    modules_to_save: Collection[str] = ()
+    base_model: str | None = None  # what the adapter calls its base
 
     def rank_of(self, projection: Projection) -> int:
         return int(projection.value_in(self.rank_pattern, self.rank))

@@ -19,13 +19,14 @@ from torch import Tensor
 from vltrain.checkpoint.adapters.factors import Update, Updates, by_part, factor_value
 from vltrain.checkpoint.adapters.input_files import SWIFT_FILE, listed_files, own_files
 from vltrain.checkpoint.adapters.lora import MAGNITUDE, divisor
-from vltrain.checkpoint.adapters.token_rows import StoredRows, check_rows, set_rows, take_rows
+from vltrain.checkpoint.adapters.token_rows import StoredRows, base_value, check_rows, set_rows, take_rows
 from vltrain.checkpoint.adapters.vocabulary import with_own_vocabulary, with_vocabulary_lora_merged
 from vltrain.checkpoint.adapters.writing import ADAPTER_FORMAT, CONFIG_FILE, PREFIX, TENSORS_FILE
 from vltrain.checkpoint.folder import INPUT_FILES, SETTINGS_FILE, ModelFolder, read_json
 from vltrain.checkpoint.hub import download, is_folder, require_readable
 from vltrain.checkpoint.loading import is_finite, read_piece, some_of
 from vltrain.checkpoint.names import Piece, Stored, part_path, stored_tensors
+from vltrain.checkpoint.new_tokens import listed_tokens, with_new_tokens
 from vltrain.errors import UserError, located
 from vltrain.layers.linear import LORA_PARAMETERS, Lora
 from vltrain.models.family import Names
@@ -74,12 +75,11 @@ class StoredAdapter:
             if settings.get("format", ADAPTER_FORMAT) != ADAPTER_FORMAT:
                 raise UserError(f"it has format {settings['format']}. Upgrade vltrain to open it.")
             files = listed_files(folder, settings) if settings else own_files(folder, base)
+            self.settings, rows = settings, base.config.decoder.vocabulary
+            base = with_new_tokens(base, listed_tokens(base.overlaid(files).settings)) if settings else base
             self._tensors = with_vocabulary_lora_merged(self._tensors, base, self._scale)
             self.folder = with_own_vocabulary(self._tensors, self._with_own_head(base.overlaid(files)), base)
             skeleton = Model(self.folder.config)
-            self._has_separate_experts = any(
-                ".experts.#." in name for each in base.family.layouts for name in each.values()
-            )
             readings = [(self._match(skeleton, names), names) for names in base.family.layouts]
             best, self._names = min(readings, key=lambda each: len(each[0][-1]))
             self.updates, self._whole, self.rows, unmatched = best
@@ -93,7 +93,8 @@ class StoredAdapter:
         changed = {*_parameters_of(self._whole), *self.updates}
         self.changes_vision = any(not name.startswith("decoder.") for name in changed)
         # One that only adds factors and token rows to the decoder can share a pass with others.
-        self.mixes = not any(name.startswith("decoder.") for name in _parameters_of(self._whole))
+        replaces = any(name.startswith("decoder.") for name in _parameters_of(self._whole))
+        self.mixes = not replaces and self.folder.config.decoder.vocabulary == rows
 
     def _with_own_head(self, folder: ModelFolder) -> ModelFolder:
         """Another tool's adapter doesn't name its head's outputs."""
@@ -108,13 +109,14 @@ class StoredAdapter:
     def _match(self, skeleton: Model, names: Names) -> tuple[Updates, list[Stored], dict[str, StoredRows], list[str]]:
         left, updates, whole = dict(self._tensors), defaultdict(list), []
         rows = take_rows(left, self.config, skeleton.config.decoder, names)
+        may_be_apart = any(".experts.#." in name for each in self.folder.family.layouts for name in each.values())
         linears = {f"{path}.weight" for path, _ in skeleton.linears()}
         for name, target in stored_tensors(skeleton, names).items():
             if name in left and left[name].shape == target.shape:
                 del left[name]
                 whole.append(target)
             if not target.kernel and target.pieces[0].parameter in linears and (found := self._take(left, target)):
-                may_be_blocks = found.b.dim() == 3 and found.rank % 2 == 0 and self._has_separate_experts
+                may_be_blocks = found.b.dim() == 3 and found.rank % 2 == 0 and may_be_apart
                 for part, update in by_part(found, target, may_be_blocks):
                     updates[part].append(update)
         return dict(updates), whole, rows, sorted(left)
@@ -194,9 +196,10 @@ class StoredAdapter:
         self.check_range(like.dtype)
         whole = self.whole_in(view)
         for name, _ in list(view.named_parameters()):
-            if view.holds(name):
-                value = self.whole_value(view, name, whole[name]).to(like) if name in whole else base.value_of(name)
-                view.set_parameter(name, value)
+            if view.holds(name) and name in whole:
+                view.set_parameter(name, self.whole_value(view, name, whole[name]).to(like))
+            elif view.holds(name):
+                view.set_parameter(name, base_value(base, view, name))
         for path, linear in view.linears():
             own = {part: found for part in linear.outputs if (found := self.updates.get(part_path(path, part)))}
             if own and view.holds(f"{path}.weight"):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vltrain.checkpoint.names import part_path, published_name
+from vltrain.checkpoint.names import EMBEDDING, SCORE_HEAD, TIED_HEAD, part_path, published_name, stored_tensors
 from vltrain.models.family import Family
 from vltrain.models.model import Model
 
@@ -65,6 +65,18 @@ def targeted(known: Sequence[Projection], component: str, targets: Collection[st
         if not any((each.path, part) in owners for part in each.parts):
             owners.update({(each.path, part): each for part in each.parts})
     return [each for each in own if owners.get((each.path, each.parts[0])) is each]
+
+
+def whole_modules(model: Model, family: Family) -> dict[str, set[str]]:
+    """The parameters that `modules_to_save` may name, each with all names that it answers to."""
+    plain, found = Model(model.config), defaultdict[str, set[str]](set)
+    others = (SCORE_HEAD, *(f"{path}." for path, _ in plain.linears()))
+    for name, stored in (each for layout in family.layouts for each in stored_tensors(plain, layout).items()):
+        parameter = stored.pieces[0].parameter
+        if parameter.startswith("decoder.") and not parameter.startswith(others):
+            owner = EMBEDDING if parameter == TIED_HEAD and model.config.decoder.tied else parameter
+            found[owner].update(endings(name.rpartition(".")[0]))
+    return found
 
 
 def shortest_names(wanted: Iterable[Projection], others: Iterable[Projection]) -> list[str]:

@@ -99,7 +99,7 @@ class Adapter:
             self.add(f"{module}.{MAGNITUDE}", update.magnitude)
 
 
-def _config(folder: ModelFolder, settings: LoraSettings, base_name: str | None) -> dict[str, Any]:
+def _config(folder: ModelFolder, settings: LoraSettings) -> dict[str, Any]:
     base, revision = folder.hub_revision or (None, None)  # a local path is private, and would mean nothing to others
     task: dict[str, Any] = {"task_type": "SEQ_CLS" if folder.config.decoder.score else "CAUSAL_LM"}
     if folder.config.tower and not folder.config.decoder.score:  # no task type stands for its class
@@ -108,8 +108,8 @@ def _config(folder: ModelFolder, settings: LoraSettings, base_name: str | None) 
     return {
         "peft_type": "LORA",
         **task,
-        "base_model_name_or_path": base_name or base,
-        "revision": revision if base_name in (None, base) else None,
+        "base_model_name_or_path": settings.base_model or base,
+        "revision": revision if settings.base_model in (None, base) else None,
         "r": settings.rank,
         "lora_alpha": settings.alpha,
         **{key: True for key, is_on in (("use_rslora", settings.rslora), ("use_dora", settings.dora)) if is_on},
@@ -131,13 +131,11 @@ def _updates(model: Model, tuned: Sequence[Projection], settings: LoraSettings, 
         yield Update(a[..., :rank, :], b[..., :rank], settings.scale_of(each), magnitude)
 
 
-def make_adapter(
-    model: Model, weights: Weights, settings: LoraSettings, read: Reader, base_name: str | None = None
-) -> Adapter:
+def make_adapter(model: Model, weights: Weights, settings: LoraSettings, read: Reader) -> Adapter:
     """The LoRA factors, the token rows, and whole copies of what was tuned in full."""
     family = weights.folder.family
     names = family.layouts[family.adapter_layout]
-    adapter = Adapter(weights.folder, settings, _config(weights.folder, settings, base_name))
+    adapter = Adapter(weights.folder, settings, _config(weights.folder, settings))
     layers = {path: list(own) for path, own in groupby(tuned_projections(model, family), key=lambda each: each.path)}
     for path, tuned in layers.items():
         updates = list(_updates(model, tuned, settings, read))

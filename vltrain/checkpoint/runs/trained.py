@@ -46,7 +46,7 @@ class TrainedModel:
             )
         self.base, self.folder = base, as_trained(base, origin)
         self.quantize: str | None = origin["recipe"]["tune"].get("quantize")
-        self.skeleton = skeleton_of(self.folder, origin)
+        self.skeleton = skeleton_of(self.folder, origin["recipe"], origin.get("trainable_tokens", ()))
 
     @cached_property
     def weights(self) -> Weights:
@@ -65,7 +65,7 @@ class TrainedModel:
         return self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
 
     def write_adapter(self, target: Path) -> None:
-        adapter = make_adapter(self.skeleton, self.weights, lora_of(self.step.origin), self.read)
+        adapter = make_adapter(self.skeleton, self.weights, lora_of(self.step.origin["recipe"]), self.read)
         adapter.write(target, self.step.origin["export_files"], self.quantize)
 
 

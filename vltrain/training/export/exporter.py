@@ -16,10 +16,11 @@ from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.model_files import write_files
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
-from vltrain.checkpoint.new_tokens import listed_tokens, with_new_tokens
 from vltrain.checkpoint.quantisation.writing import write_quantised
+from vltrain.checkpoint.runs.skeleton import as_trained
 from vltrain.errors import UserError
 from vltrain.inputs.run_settings import RunSettings
+from vltrain.layers.linear import LORA_PARAMETERS
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.training.distributed.world import ONE_PROCESS
@@ -47,8 +48,7 @@ class Exporter:
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
                 "Name that one with vltrain export --model."
             )
-        folder = with_new_tokens(folder, listed_tokens(origin.export_files[SETTINGS_FILE]))
-        self.base = folder = folder.with_head(origin.head) if origin.head else folder
+        self.base = folder = as_trained(folder, origin.model_dump())
         self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
         self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE, origin.trainable_tokens)
         settings = {**RunSettings.of_recipe(origin.recipe).stored(), **origin.export_files[SETTINGS_FILE]}
@@ -64,7 +64,7 @@ class Exporter:
             return self._read_base(name)
         is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
         value = self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
-        is_factor = name.endswith((".lora_a", ".lora_b"))
+        is_factor = name.endswith(LORA_PARAMETERS)
         return value.to(dtype) if dtype == DTYPES[self.origin.dtype] and not is_factor else value
 
     def write_adapter(self, target: Path, replace: bool = True) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from vltrain.checkpoint.adapters.lora import InitialValues
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.new_tokens import with_new_tokens
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, command_line
 from vltrain.parallel.mesh import SINGLE
@@ -36,8 +38,9 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
     records = [data.record(index).where for index in probed_records(data, ranks // recipe.parallel.tensor + 2)]
     with tempfile.TemporaryDirectory(prefix="vltrain-verify-") as name:
         scratch = Path(name)
-        folder = TinyModelFolder(recipe.model, scratch / "model.safetensors")
-        folder.write_weights()
+        tiny = TinyModelFolder(recipe.model, scratch / "model.safetensors", recipe.revision)
+        tiny.write_weights()
+        folder = with_new_tokens(tiny, data.pipeline.folder.new_tokens)
         if head := data.pipeline.folder.config.decoder.score:
             folder = folder.with_head(head)
         print(f"\nVerifying: {_STEPS} float32 steps of a tiny copy, on {ranks} rank(s) and on one.", flush=True)
@@ -84,7 +87,7 @@ def _metric_error(runs: list[Run], key: str) -> float:
     return max(abs(ours[key] - alone[key]) / (abs(alone[key]) or 1) for ours, alone in pairs)
 
 
-def _weight_error(runs: list[Run], folder: TinyModelFolder, recipe: Recipe) -> float:
+def _weight_error(runs: list[Run], folder: ModelFolder, recipe: Recipe) -> float:
     """The worst parameter's, against the size of its own update."""
     checkpoints, weights = [find_checkpoint(run.folder) for run in runs], Weights(folder)
     skeleton = trainable_skeleton(folder, recipe, SINGLE, checkpoints[0].manifest.origin.trainable_tokens)
@@ -103,7 +106,7 @@ def _be_a_rank(job_file: Path) -> None:
 
     content = json.loads(job_file.read_text())
     recipe = Recipe.model_validate(content["recipe"])
-    folder = TinyModelFolder(recipe.model, job_file.with_name("model.safetensors"))
+    folder = TinyModelFolder(recipe.model, job_file.with_name("model.safetensors"), recipe.revision)
     with command_line(verbose=False), open_job(recipe, folder, content["records"]) as job:
         job.fit()
 

@@ -81,7 +81,7 @@ class Dpo(Preference):
 
     @classmethod
     def of(cls, recipe: Recipe, train: Dataset) -> Self:
-        stores_references = bool(recipe.adapter) or "full" in recipe.tune.trained().values()
+        stores_references = bool(recipe.adapter) or recipe.tune.changes_base
         if stores_references and recipe.data.transform:
             raise UserError(
                 f"{recipe.where('data.transform')}: the reference's log-probabilities are computed once before the "

@@ -7,17 +7,19 @@ from typing import NoReturn
 
 from torch import nn
 
-from vltrain.checkpoint.adapters.lora import LoraSettings, attach_lora
-from vltrain.checkpoint.adapters.targets import ALL_LINEAR, KINDS, endings, projections, targeted
+from vltrain.checkpoint.adapters.lora import LoraSettings
+from vltrain.checkpoint.adapters.targets import ALL_LINEAR, KINDS, endings, projections, targeted, whole_modules
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.names import EMBEDDING, SCORE_HEAD, TIED_HEAD, stored_tensors
+from vltrain.checkpoint.names import SCORE_HEAD
+from vltrain.checkpoint.runs.skeleton import lora_of, skeleton_of
 from vltrain.errors import UserError, suggestion
-from vltrain.models.family import Family
+from vltrain.layers.linear import Linear
 from vltrain.models.model import Model
 from vltrain.parallel.mesh import Mesh
 from vltrain.training.recipe.schema import Recipe
 
 _TARGETS = "tune.lora.targets"
+_SECTIONS = {"tune", "train", "export"}
 
 
 @dataclass(frozen=True)
@@ -29,44 +31,20 @@ class ParameterGroup:
 
 
 def lora_settings(recipe: Recipe) -> LoraSettings:
-    values = recipe.tune.lora.model_dump(exclude={"trainable_tokens", "modules_to_save"})
-    return LoraSettings(**values, seed=recipe.train.seed)
+    return lora_of(recipe.model_dump(include=_SECTIONS))
 
 
 def trainable_skeleton(folder: ModelFolder, recipe: Recipe, mesh: Mesh, tokens: Sequence[int] = ()) -> Model:
     """Without storage. Each component is unfrozen or given LoRA as the recipe says, and the `tokens` get rows."""
-    model = Model(folder.config, mesh)
+    model = skeleton_of(folder, recipe.model_dump(include=_SECTIONS), tokens, mesh)
     for component, mode in recipe.tune.trained().items():
-        module = model.components()[component]
-        if mode == "full":
-            module.requires_grad_(True)
-        else:
-            attach_lora(model, component, folder.family, lora_settings(recipe))
-        if not any(parameter.requires_grad for parameter in module.parameters()):
+        inside = model.components()[component].modules()
+        if mode == "lora" and not any(isinstance(module, Linear) and module.lora for module in inside):
             raise UserError(
                 f"{recipe.where(_TARGETS)}: no layer of the {component} component matches {_TARGETS}. Add attention "
                 f"or mlp, or set tune.{component} to frozen or full."
             )
-    if recipe.tune.language == "lora" and (whole := recipe.tune.lora.modules_to_save):
-        for parameter, names in whole_modules(model, folder.family).items():
-            model.get_parameter(parameter).requires_grad_(not names.isdisjoint(whole))
-    trained = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
-    model.decoder.add_token_rows(*(() if name in trained else tokens for name in (EMBEDDING, TIED_HEAD)))
-    if folder.config.decoder.score:
-        model.decoder.score.requires_grad_(True)
     return model
-
-
-def whole_modules(model: Model, family: Family) -> dict[str, set[str]]:
-    """The parameters that `modules_to_save` may name, each with all that it answers to."""
-    linears, found = tuple(f"{path}." for path, _ in model.linears()), defaultdict[str, set[str]](set)
-    for layout in family.layouts:
-        for name, stored in stored_tensors(Model(model.config), layout).items():
-            parameter = stored.pieces[0].parameter
-            if parameter.startswith("decoder.") and not parameter.startswith(linears):
-                owner = EMBEDDING if parameter == TIED_HEAD and model.config.decoder.tied else parameter
-                found[owner].update(endings(name.rpartition(".")[0]))
-    return found
 
 
 def check_targets(recipe: Recipe, folder: ModelFolder) -> None:

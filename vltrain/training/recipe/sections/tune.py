@@ -60,3 +60,8 @@ class Tune(Section):
     def trained(self) -> dict[str, str]:
         """The mode of each component that isn't frozen."""
         return {name: getattr(self, name) for name in COMPONENTS if getattr(self, name) != "frozen"}
+
+    @property
+    def changes_base(self) -> bool:
+        """Whether any of the model's own weights are trained."""
+        return "full" in self.trained().values() or bool(self.lora.modules_to_save)
