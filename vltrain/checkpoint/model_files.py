@@ -10,7 +10,7 @@ from vltrain.checkpoint.hub import reading
 from vltrain.checkpoint.weight_files import NAMED_IN_CONFIG
 from vltrain.platform.lfs import POINTER_START
 
-_LICENCES = tuple(
+LICENCES = tuple(
     f"{name}{ending}"
     for name in ("LICENSE", "LICENCE", "LICENSE-MODEL", "LICENSE-CODE", "NOTICE", "USE_POLICY")
     for ending in ("", ".txt", ".md")
@@ -23,7 +23,7 @@ def copy_model_files(source: ModelFolder, target: Path, files: Files, with_confi
     """The source's own, with `files` laid over them. Without the config, those that prepare a model's inputs."""
     names = MODEL_FILES if with_config else INPUT_FILES
     settings = {name: source.read_json(name) for name in names if name.endswith(("config.json", "tokens_map.json"))}
-    for name in (*names, *_LICENCES, *_code_files(source.path, list(settings.values()))):
+    for name in (*names, *LICENCES, *code_files(source.path, list(settings.values()))):
         if source.has(name) and not (content := source.read_bytes(name)).startswith(POINTER_START):
             (target / name).write_bytes(content)
     placed = {name: content for name, content in settings.items() if _without_places(content) != content}
@@ -50,7 +50,7 @@ def _without_places(content: Any) -> Any:
     }
 
 
-def _code_files(folder: Path, settings: list[dict[str, Any]]) -> list[str]:
+def code_files(folder: Path, settings: list[dict[str, Any]]) -> list[str]:
     """Those that an `auto_map` names, and those that they import. transformers needs them; we never run them."""
     found: list[str] = []
     waiting = [module for each in settings for module in _mapped_modules(each)]

@@ -21,6 +21,7 @@ THINK, GEMMA4_THOUGHT = ThoughtFormat("<think>", "</think>"), ThoughtFormat("<|c
 JSON_CALL = CallFormat("<tool_call>", "</tool_call>", "json")
 XML_CALL = JSON_CALL._replace(syntax="xml")
 GEMMA4_CALL = CallFormat("<|tool_call>", "<tool_call|>", "gemma4", padding="", quote='<|"|>')
+TAGS = frozenset([*THINK, *GEMMA4_THOUGHT, *JSON_CALL[:2], *GEMMA4_CALL[:2], GEMMA4_CALL.quote])
 
 # By vLLM's and SGLang's names.
 REASONING_PARSERS = {"qwen3": THINK, "deepseek_r1": THINK, "gemma4": GEMMA4_THOUGHT, "none": None}

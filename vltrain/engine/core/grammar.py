@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import llguidance
@@ -44,6 +44,19 @@ def unenforceable(fault: str) -> UserError:
     return UserError(f"the schema or pattern can't be enforced ({reason}). Simplify it.")
 
 
+class _WithTextTokens:
+    """A tokenizer in the one form in which llguidance lets its caller say which tokens are special."""
+
+    def __init__(self, plain: llguidance.LLTokenizer, as_text: Collection[int]) -> None:
+        ids, self.eos_token_id, self.bos_token_id = range(plain.vocab_size), plain.eos_token, None
+        self.tokens = [plain.decode_bytes([token]) for token in ids]
+        self.special_token_ids = [token for token in ids if plain.is_special_token(token) and token not in as_text]
+        self._plain = plain
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._plain.tokenize_bytes(text)
+
+
 class GrammarCompiler:
     """Any thread may compile a grammar before its request is submitted, so that no step waits for that."""
 
@@ -51,12 +64,19 @@ class GrammarCompiler:
         self._tokenizers: dict[str, llguidance.LLTokenizer] = {}
         self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def add_tokenizer(self, definition: str, size: int, end_ids: Sequence[int]) -> str:
-        """From the text of a tokenizer.json, which takes a second or so. Gives the key by which grammars name it."""
-        key = f"{hashlib.sha256(definition.encode()).hexdigest()}:{size}:{end_ids}"
+    def add_tokenizer(self, definition: str, size: int, end_ids: Sequence[int], as_text: Collection[int] = ()) -> str:
+        """From the text of a tokenizer.json, which takes a second or so. Gives the key by which grammars name it.
+
+        No pattern matches an added token such as `<tag>`, unless it is among those `as_text`.
+        """
+        key = f"{hashlib.sha256(definition.encode()).hexdigest()}:{size}:{end_ids}:{sorted(as_text)}"
         if key not in self._tokenizers:
             try:
-                self._tokenizers[key] = llguidance.LLTokenizer(definition, size, list(end_ids))
+                tokenizer = llguidance.LLTokenizer(definition, size, list(end_ids))
+                if any(map(tokenizer.is_special_token, as_text)):
+                    wrapped = llguidance.TokenizerWrapper(_WithTextTokens(tokenizer, as_text))
+                    tokenizer = llguidance.LLTokenizer(wrapped, size, list(end_ids))
+                self._tokenizers[key] = tokenizer
             except ValueError as error:
                 raise UserError(f"this model's tokenizer can't be held to a grammar ({error}).") from None
         return key

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
+from vltrain.checkpoint.new_tokens import all_new_tokens
 from vltrain.engine.core.grammar import CACHED_GRAMMARS, GrammarCompiler, unenforceable
 from vltrain.engine.core.messages import Grammar
 from vltrain.engine.frontend.calls.grammar import call_rules, with_any_arguments
@@ -13,7 +14,7 @@ from vltrain.engine.frontend.response_parser import Place
 from vltrain.engine.frontend.sampling_params import Sampling, Schema
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.response_format import ResponseFormat, ThoughtFormat
+from vltrain.inputs.response_format import TAGS, ResponseFormat, ThoughtFormat
 from vltrain.inputs.tokenizer import check_text
 
 _OBJECT: Schema = {"type": "object"}
@@ -29,7 +30,13 @@ class Grammars:
 
     @cached_property
     def _tokens(self) -> Tokens:
-        return Tokens(self._pipeline.vocabulary, self._pipeline.format.stop_ids)
+        return Tokens(self._pipeline.vocabulary, self._pipeline.format.stop_ids, self._as_text)
+
+    @cached_property
+    def _as_text(self) -> set[str]:
+        """A run's new tokens stand for their text in a pattern or a schema, as the records had them."""
+        own = {token.text for token in all_new_tokens(self._pipeline.folder) if not token.special}
+        return (own & self._pipeline.vocabulary.added.keys()) - TAGS
 
     def compile(
         self, sampling: Sampling, response: ResponseFormat, gap: str, places: Iterable[Place]
@@ -74,8 +81,8 @@ class Grammars:
             if not self._tokenizer:
                 vocabulary, rows = self._pipeline.vocabulary, self._pipeline.folder.config.decoder.vocabulary
                 ends = [token for token in self._pipeline.format.stop_ids if token < rows]
-                size = max(rows, vocabulary.size)
-                self._tokenizer = self.compiler.add_tokenizer(vocabulary.backend.to_str(), size, ends)
+                size, as_text = max(rows, vocabulary.size), set(map(vocabulary.id_of, self._as_text))
+                self._tokenizer = self.compiler.add_tokenizer(vocabulary.backend.to_str(), size, ends, as_text)
             return self._tokenizer
 
     def _start(self, place: Place, thought: ThoughtFormat, gap: str) -> list[str]:

@@ -22,8 +22,8 @@ _JSON_SPACE = r"( |\n[ \t]{0,12})"
 class Tokens:
     """To llguidance an added token is not text, so a tag is written in one way or the other by the tokenizer."""
 
-    def __init__(self, vocabulary: Vocabulary, stop_ids: Collection[int]) -> None:
-        self._ids = {token: vocabulary.id_of(token) for token in vocabulary.added}
+    def __init__(self, vocabulary: Vocabulary, stop_ids: Collection[int], as_text: Collection[str] = ()) -> None:
+        self._ids = {token: vocabulary.id_of(token) for token in vocabulary.added if token not in as_text}
         self._stop_ids = stop_ids
         tags = sorted((token for token in self._ids if token.strip()), key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
