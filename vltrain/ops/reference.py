@@ -5,7 +5,7 @@ The fused kernels are defined in `ops.composed`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -42,6 +42,7 @@ AS_SIGMOID = {
 HASH_FACTORS = 0x7FEB352D, 0x846CA68B - 2**32  # Wellons' lowbias32, as int32
 
 _LOGIT_ROWS = 32  # widened to float32 at a time
+_WIDENED_ROWS = 256
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
@@ -202,23 +203,38 @@ def dropout_threshold(rate: float) -> int:
     return int(rate * 2**32) - 2**31
 
 
+def _in_runs(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """A few rows of each at a time, so that what is made of them in 32 bits stays small."""
+    return zip(*(each.split(_WIDENED_ROWS) for each in tensors), strict=True)
+
+
 def dropout(x: Tensor, keys: Tensor, seed: int, first: int, rate: float, into: Tensor | None) -> Tensor:
-    """Of x [R, width], or else added `into`. The mask follows from the rows' int32 keys, the seed, and the places of
-    the columns, which count from `first`."""
+    """The dropout of x [R, width], or else `into` with that added.
+
+    The mask follows from the rows' int32 keys, the seed, and the columns' places, which count from `first`.
+    """
     places = torch.arange(first, first + x.shape[1], dtype=torch.int32, device=x.device)
-    is_dropped = scrambled(keys[:, None] ^ scrambled(scrambled(places) + seed)) < dropout_threshold(rate)
-    kept = x.masked_fill(is_dropped, 0)
-    return kept.mul_(1 / (1 - rate)) if into is None else into.add_(kept, alpha=1 / (1 - rate))
+    columns, out = scrambled(scrambled(places) + seed), x.new_zeros(x.shape) if into is None else into
+    for rows, own, total in _in_runs(x, keys, out):
+        is_dropped = scrambled(own[:, None] ^ columns) < dropout_threshold(rate)
+        total.add_(rows.masked_fill(is_dropped, 0).float(), alpha=1 / (1 - rate))
+    return out
 
 
 def scale_columns(y: Tensor, gains: Tensor, bias: Tensor | None) -> Tensor:
     """`(y - bias)·gains + bias` for y [T, width] and float32 gains [width]."""
-    return (y * gains if bias is None else torch.addcmul(bias * (1 - gains), y, gains)).to(y.dtype)
+    out, offsets = y.new_empty(y.shape), None if bias is None else bias * (1 - gains)
+    for rows, own in _in_runs(y, out):
+        own.copy_(rows * gains if offsets is None else torch.addcmul(offsets, rows, gains))
+    return out
 
 
 def scale_columns_backward(grad: Tensor, y: Tensor, gains: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradients of y and of the gains."""
-    return (grad * gains).to(y.dtype), ((y.float() if bias is None else y.float() - bias) * grad).sum(0)
+    grad_gains = torch.zeros_like(gains)
+    for own, rows in _in_runs(grad, y):
+        grad_gains += ((rows.float() if bias is None else rows.float() - bias) * own).sum(0)
+    return scale_columns(grad, gains, None), grad_gains
 
 
 def logsumexp(logits: Tensor, held: int, scale: float) -> Tensor:

@@ -32,6 +32,11 @@ def _kept_input(linear: Linear) -> int:
     return linear.inputs.local if linear.weight.requires_grad else 0
 
 
+def _kept_results(block: Block) -> int:
+    """The gradient of DoRA's magnitude needs a layer's result as it was before it was scaled."""
+    return sum(each.shape[-2] for each in block.modules() if isinstance(each, Linear) and each.lora and each.lora.dora)
+
+
 def _mlp_columns(mlp: MLP) -> tuple[int, int]:
     inner = mlp.down.inputs.local
     return _kept_input(mlp.up) + _kept_input(mlp.down) + inner * (1 + mlp.config.gated), inner
@@ -41,6 +46,7 @@ def _layer(block: Block, size: int, is_gpu: bool) -> Layer:
     mlp, width, ranks = block.mlp, block.width, block.group.size
     inputs = width / ranks  # of each norm, whose rows sequence parallelism divides
     kept = 2 * inputs + _kept_input(block.mixer.input_projection) + block.config.mixer.activations(ranks).kept
+    kept += _kept_results(block)
     if isinstance(mlp, MoE):
         rows, inner = mlp.config.top_k, mlp.expert_down.inputs.local
         shared, shared_inner = _mlp_columns(mlp.shared) if mlp.config.shared else (0, 0)
@@ -51,9 +57,11 @@ def _layer(block: Block, size: int, is_gpu: bool) -> Layer:
         if has_rows and mlp.experts.group.size == 1:
             kept -= width * (rows - 1 + bool(shared and _kept_input(mlp.shared.up)))
         # The experts' results, or their input's gradient. A GPU's matmuls read the other wide rows where they lie.
-        wide = 3 if mlp.experts.group.size > 1 else 1 if is_gpu and not mlp.expert_up.weight.requires_grad else 2
+        drops = any(each.lora and each.lora.dropout for each in (mlp.expert_up, mlp.expert_down))
+        in_place = is_gpu and not (drops or mlp.expert_up.weight.requires_grad)
+        wide = 3 if mlp.experts.group.size > 1 else 1 if in_place else 2
         passing = max(rows * max(wide * width + 2 * inner, 3 * inner), 3 * shared_inner) + 2 * width
-        routing = 4 * mlp.config.experts + 8 * rows  # the balancing loss needs it
+        routing = 4 * mlp.config.experts + (8 + 4 * drops) * rows  # for the balancing loss, and dropout's keys
         return Layer(size * kept + routing, size * passing, size * inputs + routing, block)
     columns, inner = _mlp_columns(mlp)
     return Layer(size * (kept + columns), size * (3 * inner + 2 * width), size * inputs, block)
@@ -61,12 +69,14 @@ def _layer(block: Block, size: int, is_gpu: bool) -> Layer:
 
 def layers_of(blocks: nn.ModuleList, size: int, is_gpu: bool) -> list[Layer]:
     """`size` is the bytes of an element. Layers that are alike are one object."""
-    distinct: dict[BlockConfig, Layer] = {}
+    distinct: dict[tuple[BlockConfig, str], Layer] = {}
     layers = []
     for block in cast(Sequence[Block], blocks):
-        if block.config not in distinct:
-            distinct[block.config] = _layer(block, size, is_gpu)
-        layers.append(distinct[block.config])
+        # An adapter that a run starts from may adapt only some layers.
+        key = block.config, repr([each.lora for each in block.modules() if isinstance(each, Linear)])
+        if key not in distinct:
+            distinct[key] = _layer(block, size, is_gpu)
+        layers.append(distinct[key])
     return layers
 
 

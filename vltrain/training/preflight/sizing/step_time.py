@@ -160,19 +160,28 @@ class _Stack(NamedTuple):
         if self.is_quantised and linear.lora_target:
             decoding = PER_KERNEL + weights * (size + 0.6) / rates.memory
             forward, backward = forward + decoding, backward + decoding
-        skipped = forward
+        skipped, large = forward, product(False)
         if linear.lora:  # its thin products are bound by memory. An expert's wide side is read by token, not by row
             narrow, factors = rows * min(inputs, outputs), experts * linear.lora.rank * (inputs + outputs)
             read = (narrow, 1.2 * narrow) if stack else (rows * (inputs + outputs), rows * (2 * inputs + 1.3 * outputs))
             forward += 2 * PER_KERNEL + (read[0] + factors) * size / rates.memory
             backward += 4 * PER_KERNEL + (read[1] + 2 * factors) * size / rates.memory
             skipped += 0 if stack else PER_KERNEL + rows * outputs * size / rates.memory  # x·Aᵀ is still needed
+            groups, per_element = len(linear.lora.groups), rows * size / rates.memory
+            if linear.lora.dropout:  # each projection writes and reads an input of its own, and a gradient for it
+                forward += (2 * groups - 1) * PER_KERNEL + (3 * groups - 1) * inputs * per_element
+                backward += (4 * groups - 2) * PER_KERNEL + (7 * groups - 3) * inputs * per_element
+            if linear.lora.dora:  # with dropout, it also multiplies the dropped input by the weight
+                passes, again = ((7, 6), large) if linear.lora.dropout else ((2, 3), 0)
+                forward += PER_KERNEL + passes[0] * outputs * per_element + again
+                backward += 3 * PER_KERNEL + passes[1] * outputs * per_element + again
+                skipped = 0
         return Passes(forward, backward, skipped * is_last)
 
     def _collectives(self, block: Block, linears: Sequence[Linear]) -> Passes:
         forward = backward = 0
         if block.group.size > 1:  # a parameter that every rank holds whole also sums its gradient
-            whole = sum(bool(each.lora) for each in linears) + 2 * block.mixer_norm.weight.requires_grad
+            whole = sum(1 + each.lora.dora for each in linears if each.lora) + 2 * block.mixer_norm.weight.requires_grad
             forward, backward = 4, 4 + whole
         if isinstance(block.mlp, MoE) and block.mlp.experts.group.size > 1:
             forward, backward = forward + 4, backward + 3
