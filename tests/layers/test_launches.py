@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vltrain.layers.attention import AttentionConfig
 from vltrain.layers.block import Block, BlockConfig
 from vltrain.layers.contexts import PackedContext
+from vltrain.layers.dropout import DropoutKeys
 from vltrain.layers.linear import Linear, Lora
 from vltrain.layers.mlp import MLPConfig
 from vltrain.layers.moe import MoEConfig, Routing, balance
@@ -63,22 +64,22 @@ def blank(*shape, dtype=DTYPE):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def block_of(kind, tuning, expert_ranks=1):
+def block_of(kind, tuning, expert_ranks=1, **variant):
     with META:
         block = Block(*BLOCKS[kind], 0, Mesh(expert=Group(0, expert_ranks)))
     for linear in (each for each in block.modules() if isinstance(each, Linear)):
         if linear.lora_target in TARGETS[tuning]:
-            linear.add_lora(Lora([[part] for part in linear.outputs], 16, 2.0))
+            linear.add_lora(Lora([[part] for part in linear.outputs], 16, 2.0, **variant))
     for module in block.modules():
         for name, each in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(blank(*each.shape), tuning == "full" or "lora" in name))
     return block
 
 
-def forward_of(block, tokens=TOKENS, recompute=False):
+def forward_of(block, tokens=TOKENS, recompute=False, lora=()):
     x, table = blank(tokens, len(block.mlp_norm.weight)).requires_grad_(), blank(tokens, 64, dtype=torch.float32)
     (context := PackedContext([tokens])).attend(*blank(3, tokens, 1, 8), layer=0, scale=1, window=None)  # its uploads
-    return lambda: block(x, TensorParallel(ALONE), Rotation(table, table), context, (), recompute)
+    return lambda: block(x, TensorParallel(ALONE), Rotation(table, table), context, lora, recompute)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,20 @@ def test_a_training_layer_keeps_to_its_launches(kind, tuning, expert_ranks, forw
     (y, routing), there = Launches().of(forward_of(block_of(kind, tuning, expert_ranks)))
     outputs = [y, routing.probabilities] if routing else [y]
     _, back = Launches().of(lambda: torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs]))
+    assert len(there) <= forward, there
+    assert len(back) <= backward, back
+
+
+@pytest.mark.parametrize(
+    ("variant", "forward", "backward"),
+    [({}, 18, 25), ({"dropout": 0.1}, 30, 47), ({"dora": True}, 22, 41), ({"dropout": 0.1, "dora": True}, 64, 78)],
+    ids=str,
+)
+def test_lora_s_variants_keep_to_their_launches(variant, forward, backward):
+    run = forward_of(block_of("dense", "lora", **variant), lora=DropoutKeys(blank(TOKENS, dtype=torch.int32)))
+    Launches().of(run)  # a step's first micro-batch also computes DoRA's norms
+    (y, _), there = Launches().of(run)
+    _, back = Launches().of(lambda: y.backward(torch.empty_like(y)))
     assert len(there) <= forward, there
     assert len(back) <= backward, back
 

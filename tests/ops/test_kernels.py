@@ -17,11 +17,13 @@ from vltrain.checkpoint.quantisation.matrix import Placed, assemble
 from vltrain.checkpoint.quantisation.schemes import SCHEMES
 from vltrain.layers.contexts import PackedContext, PagedContext
 from vltrain.layers.kv_cache import KVCache, KVSpec
-from vltrain.ops import cross_entropy
+from vltrain.ops import cross_entropy, reference
 from vltrain.ops.experts import ByExpert, grouped_linear, route
 from vltrain.ops.kernels import using
 from vltrain.ops.layouts import Pages, slots_of
 from vltrain.ops.linear import Factors, linear
+from vltrain.ops.lora.dora import Gains, dropped_dora, rescale
+from vltrain.ops.lora.dropout import Dropout
 from vltrain.ops.rowwise import activate, add, add_rms_norm, rotate_qkv
 from vltrain.parallel.shards import Split
 
@@ -63,6 +65,36 @@ def test_lora(backend, rows, rank, widths):
     trial, out = Trial(*backend), sum(widths)
     shapes = [(rows, 37), (out, 37), (out,), (len(widths) * rank, 37), (out, rank)]
     trial.check(ours, plain, *(trial.draw(*shape) for shape in shapes))
+
+
+@pytest.mark.parametrize(("rate", "has_gains"), [(0.3, False), (0, True), (0.3, True)])
+@pytest.mark.parametrize(("rows", "inputs", "widths"), [(270, 300, [272, 16, 48]), (3, 37, [5]), (0, 32, [32])])
+def test_lora_with_dropout_or_dora(backend, rows, inputs, widths, rate, has_gains):
+    """The norms are taken as 1, so the magnitudes are the gains."""
+    trial, out = Trial(*backend), sum(widths)
+    keys, seeds = torch.randint(-(2**31), 2**31, [rows], generator=trial.generator).int(), [1, -(2**31), 77]
+    dropout = Dropout(rate, keys.to(trial.device), seeds[: len(widths)], 5) if rate else None
+    masks = [reference.dropout(torch.ones(rows, inputs), keys, seed, 5, rate, None).double() for seed in seeds]
+    weight, bias = trial.draw(out, inputs), trial.draw(out)
+
+    def ours(x, a, b, magnitude=None):
+        factors = Factors(a, b, widths, 0.5, dropout)
+        if magnitude is None:
+            return linear(x, weight, bias, factors)
+        gains = Gains(own := magnitude.detach().float(), torch.ones_like(own))
+        if dropout:
+            return dropped_dora(x, weight, bias, factors, magnitude, gains)
+        return rescale(linear(x, weight, bias, factors), bias, magnitude, gains)
+
+    def plain(x, a, b, magnitude=1):
+        def dropped(matrix):
+            return torch.cat([x * mask @ own.T for mask, own in zip(masks, matrix.split(widths), strict=False)], 1)
+
+        exact = weight.cpu().double()
+        return x @ exact.T + bias.cpu().double() + magnitude * dropped(merged(exact, a, b, widths)) - dropped(exact)
+
+    factors = trial.draw(len(widths) * 16, inputs), trial.draw(out, 16)
+    trial.check(ours, plain, trial.draw(rows, inputs), *factors, *[1 + trial.draw(out) / 8] * has_gains)
 
 
 def merged(weight, a, b, widths):

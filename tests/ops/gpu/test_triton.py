@@ -92,6 +92,11 @@ def as_in_a_model(dtype, width, heads, kv_heads, inner, experts=0, top_k=0, rank
         for other in (x, None):
             kernels.add_norm(x, other, 1.0, weight, 1e-6)
             kernels.norm_backward(x, other, x, weight, 1e-6, other is not None)
+            kernels.dropout(x, blank(rows, dtype=torch.int32), 1, 0, 0.05, other)
+            kernels.scale_columns(
+                x, gains := blank(width, dtype=torch.float32), bias := None if other is None else weight
+            )
+            kernels.scale_columns_backward(x, x, gains, bias)
         kernels.write_kv(pool, pool, k, v, numbers)
         kernels.decode_attention(q, pool, pool, Pages(blank(rows, 64, dtype=torch.int32), numbers, 16, ()), 0.1, None)
         totals = kernels.logsumexp(logits := blank(rows, 151936), 151936, 1.0)
