@@ -54,7 +54,7 @@ def tagged(question, **fields):
         (tagged("Hi", audios=["a.wav"]), "has audio"),
         ({"question": "Hi", "prompt": "Ho", "answer": "x"}, 'both "question" and "prompt". Keep one'),
         ({"question": "Hi", "answer": "x", "scan": "a.jpg"}, '"scan" looks like media'),
-        ({"question": "Hi", "answer": "x", "choices": ["x", "y"]}, '"choices" is not read'),
+        ({"question": "Hi", "answer": "x", "choices": "x or y"}, '"choices" is not read'),
         (tagged("What?", file_name="a.jpg"), '"file_name" looks like media'),
         ({"question": "Hi", "answer": "x", "image": "a.jpg", "image_2": "b.jpg"}, '"image_2" looks like media'),
         ({"user": "bob", "text": "A good pump", "label": 1}, '"text" is not read'),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
+from vltrain.data.formats.choices import OPTION_COLUMNS
 from vltrain.data.records.fields import (
     KNOWN_NAMES,
     NAMES,
@@ -41,7 +42,7 @@ def known_names(reading: Reading) -> set[str]:
 def read_names(reading: Reading) -> set[str]:
     """Of the columns that may change a record, folded."""
     unused = {folded(theirs) for ours, theirs in named_columns(reading) if ours == UNUSED}
-    return known_names(reading).union(*SETTING_NAMES.values()) - unused
+    return known_names(reading).union(*SETTING_NAMES.values(), OPTION_COLUMNS) - unused
 
 
 def names_for(reading: Reading, *fields: str) -> set[str]:
@@ -132,7 +133,7 @@ def table_rows(path: Path, header: Sequence[str], read: Callable[[], Cells], rea
     ours = {folded(theirs): name for name, theirs in reading.columns if isinstance(theirs, str)}
     joined = {folded(name) for _, theirs in reading.columns if isinstance(theirs, tuple) for name in theirs}
     meanings = {name: ours.get(folded(name), folded(name)) for name in header}
-    labels = {name for name, meaning in meanings.items() if meaning in NAMES["label"]}
+    labels = {name for name, meaning in meanings.items() if meaning in NAMES["label"] and folded(name) not in joined}
     numeric = {name for name in labels if _has_numbers(read(), name)}
 
     def value(name: str, cell: str) -> str:

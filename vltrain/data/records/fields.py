@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from vltrain.data.formats.choices import ANSWER_COLUMNS, FORMS, LIST_COLUMNS, option_columns
 from vltrain.data.records.literals import python_literal
 from vltrain.data.records.reading import Column, Reading, folded
 from vltrain.errors import UserError
@@ -63,9 +64,9 @@ _MOSTLY_NOT_MEDIA = (".pdf", ".ts", ".mts")  # a cell often names the document o
 _OURS = {theirs: ours for ours, names in NAMES.items() for theirs in names}
 _SINGULARS = {"image": "images", "video": "videos"}
 UNUSED = "unused"  # the key of `data.columns` that lists columns to pass over, with commas between them
-COLUMNS = (*NAMES, *_SINGULARS, "prompt", "completion", *SETTING_NAMES, UNUSED)
-LISTABLE = ("answer", "images", "videos", UNUSED)  # several columns may make up each
-_STRUCTURED = {"messages", "history", "images", "videos", "tools", "objects", "answers"}
+COLUMNS = (*NAMES, *_SINGULARS, "prompt", "completion", "choices", *FORMS, *SETTING_NAMES, UNUSED)
+LISTABLE = ("answer", "images", "videos", "choices", UNUSED)  # several columns may make up each
+_STRUCTURED = {"messages", "history", "images", "videos", "tools", "objects", "answers", "choices"}
 _STRUCTURED |= {"rejected_messages", "rejected_images", "rejected_videos"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -137,6 +138,8 @@ def _joined(ours: str, cells: Mapping[str, Any]) -> Any:
     """The field that several columns make up."""
     if ours == "answer":
         return _joined_answer(cells)
+    if ours == "choices":
+        return list(cells.values())
     values = [structured(cell) for cell in cells.values() if is_filled(cell)]
     return [each for value in values for each in (value if isinstance(value, list) else [value])] if values else None
 
@@ -167,6 +170,21 @@ def are_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
 
 
+def labelled_options(value: Any) -> tuple[list[str], list[str]] | None:
+    """The texts in a cell of options, and the labels that it gives them. None if it holds something else."""
+    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+        value = {key: [each.get(key) for each in value] for key in value[0]}
+    texts, labels = value, []
+    if isinstance(value, dict) and "text" in value and value.keys() <= {"text", "label"}:
+        texts, labels = value["text"], value.get("label", [])
+    elif isinstance(value, dict) and all(re.fullmatch("[A-Za-z]|[0-9]+", key) for key in value):
+        labels = sorted(value, key=lambda key: (len(key), key))
+        texts = [value[key] for key in labels]
+    if not isinstance(texts, list) or not isinstance(labels, list) or any(isinstance(each, dict) for each in texts):
+        return None
+    return [as_text(each) if is_filled(each) else "" for each in texts], list(map(as_text, labels))
+
+
 def _is_embedded(media: Any) -> bool:
     first = media[0] if isinstance(media, list) and media else media
     content = first.get("bytes") if isinstance(first, dict) else first
@@ -175,7 +193,7 @@ def _is_embedded(media: Any) -> bool:
 
 def field_name(name: str) -> str:
     """Of a key of `data.columns`: `image` and `images` are one field."""
-    return _OURS.get(name, name)
+    return "answer" if name in FORMS else _OURS.get(name, name)
 
 
 def named_columns(reading: Reading) -> list[tuple[str, str]]:
@@ -190,7 +208,7 @@ def _listed(ours: str, theirs: str | tuple[str, ...]) -> Sequence[str]:
 def checked_column(ours: str, theirs: str | Sequence[str]) -> Column:
     if isinstance(theirs, str):
         return ours, theirs
-    if field_name(ours) not in LISTABLE:
+    if field_name(ours) not in LISTABLE or ours in FORMS:
         raise UserError(f"the {ours} is one column. Only the answer, images, videos, choices and unused take a list")
     if not theirs or not all(map(folded, theirs)) or len(set(map(folded, theirs))) < len(theirs):
         raise UserError(f"the list for the {ours} must name each of its columns once")
@@ -223,6 +241,8 @@ def _meanings(
     }
     meanings = [each for each in chosen if each[0] not in (UNUSED, *joined)]
     meanings += [(ours, key) for ours, key in others if ours and ours not in taken]
+    if "answer" in own and ("choices" in taken or not own.keys().isdisjoint(LIST_COLUMNS)):
+        meanings = [each for each in meanings if each[1] != own.get("solution") or each in chosen]  # as in ScienceQA
     return meanings, joined, {snake_case(key): key for ours, key in others if not ours}, taken
 
 
@@ -286,6 +306,18 @@ class Fields(dict[str, Any]):
                     f"{ours} under data.columns."
                 )
 
+    def _find_options(self, spare: dict[str, str]) -> None:
+        """In one column that lists them, or in a column each. Those leave the `spare` ones."""
+        for name in filter(spare.__contains__, LIST_COLUMNS):
+            if not is_filled(value := structured(self.given[spare[name]])) or labelled_options(value):
+                self._add("choices", spare.pop(name), value)
+                self.columns.add("choices")
+                return
+        if keys := {name: spare.pop(name) for name in option_columns(spare)}:
+            self.joined = {**self.joined, "choices": keys}
+            self._add("choices", next(iter(keys.values())), [self.given[key] for key in keys.values()])
+            self.columns.add("choices")
+
     def _complete_table(self) -> None:
         spare, columns = dict(self.others), self.columns
 
@@ -305,6 +337,14 @@ class Fields(dict[str, Any]):
             if is_wanted and (kind := media_kind(self.given[spare[name]], self.folder)):
                 columns.discard(kind)
                 adopt(kind, name)
+        if spare and "choices" not in self.named:
+            self._find_options(spare)
+        if "choices" in columns:
+            adopt("answer", *ANSWER_COLUMNS)
+            adopt("input", "hint")
+            if "label" in self and "label" not in self.named and "answer" not in columns:
+                columns.add("answer")
+                self["answer"], self.key_of["answer"] = self.pop("label"), self.key_of.pop("label")
         adopt("answer", *SPARE_NAMES["answer"])
         if "rejected_response" in columns and "answer" not in columns:
             adopt("chosen", *SPARE_NAMES["chosen"])

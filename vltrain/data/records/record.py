@@ -133,10 +133,6 @@ class Record:
         """Further answers that count as right."""
         return shapes.references(self.fields)
 
-    def choices(self) -> dict[str, str]:
-        """The options of a multiple-choice question by their letters, if it has them in columns."""
-        return {}
-
     def margin(self) -> float | None:
         margin = self.fields.take("margin")
         with suppress(ValueError):

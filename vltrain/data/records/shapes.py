@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from vltrain.data.records.fields import Fields, are_texts, as_text, structured
+from vltrain.data.formats.choices import FORMS, Options
+from vltrain.data.records.fields import Fields, are_texts, as_text, is_filled, labelled_options, structured
 from vltrain.data.records.media import Message
 from vltrain.data.records.messages import as_messages, read_messages
 from vltrain.data.records.settings import typed
@@ -23,7 +24,36 @@ def references(fields: Fields) -> list[str]:
     given = given.get("text", given) if isinstance(given, dict) else given
     listed = given if isinstance(given, list) else [given]
     # VQAv2 keeps each under "answer", and COCO's captions under "raw".
-    return [as_text(each.get("answer", each.get("raw", each)) if isinstance(each, dict) else each) for each in listed]
+    texts = [as_text(each.get("answer", each.get("raw", each)) if isinstance(each, dict) else each) for each in listed]
+    return [_letters(fields, "answers", text) or text for text in texts]
+
+
+def options_of(fields: Fields) -> Options | None:
+    """Of a multiple-choice question."""
+    if (given := fields.take("choices")) is None:
+        return None
+    if not fields.is_table:
+        raise UserError("the record has options beside its messages. Write them into its question.")
+    if not (found := labelled_options(given)):
+        raise UserError(
+            f'"{fields.key_of["choices"]}" is no list of options. Write it as ["red", "blue"], or name it under '
+            "data.columns as the input."
+        )
+    return options if (options := Options.of(*found)).texts else None
+
+
+def chosen_options(answer: Any, options: Options) -> list[str]:
+    """An answer may be a list of several right options."""
+    listed = answer if as_text(answer).strip() in options.texts else structured(answer)
+    return list(map(as_text, listed if isinstance(listed, list) and listed else [answer]))
+
+
+def _letters(fields: Fields, name: str, answer: Any) -> str | None:
+    """What is learned, if the record has options."""
+    if not (options := options_of(fields)) or not is_filled(answer) or name in fields.joined:
+        return None
+    form = next((ours for ours, _ in fields.reading.columns if ours in FORMS), None)
+    return options.letters(chosen_options(answer, options), form, fields.key_of[name])
 
 
 def _text_part(text: str) -> dict[str, str]:
@@ -36,6 +66,22 @@ def _masked(messages: list[Message]) -> list[Message]:
 
 def _prompt_of(fields: Fields, reads_messages: bool = True) -> list[Message]:
     """The turns that a record has before its answer, or before its pair of them."""
+    turns = _asked(fields, reads_messages)
+    if not (options := options_of(fields)):
+        return turns
+    if not turns or turns[-1]["role"] != "user":
+        turns.append({"role": "user", "content": ""})
+    content = turns[-1].get("content") or ""
+    if listed := options.listed_after(as_text(content)):
+        turns[-1]["content"] = _followed_by(content, listed) if content else listed
+    return turns
+
+
+def _followed_by(content: Any, text: str) -> Any:
+    return f"{content}\n{text}" if isinstance(content, str) else [*content, _text_part(f"\n{text}")]
+
+
+def _asked(fields: Fields, reads_messages: bool) -> list[Message]:
     if "messages" in fields and reads_messages:
         if fields.get("history"):
             raise UserError(
@@ -51,8 +97,7 @@ def _prompt_of(fields: Fields, reads_messages: bool = True) -> list[Message]:
     else:
         return [*turns, {"role": "user", "content": ""}] if fields.get("images") or fields.get("videos") else turns
     if "input" in fields and asked:
-        content, more = asked[-1].get("content") or "", f"\n{as_text(fields.take('input'))}"
-        asked[-1]["content"] = content + more if isinstance(content, str) else [*content, _text_part(more)]
+        asked[-1]["content"] = _followed_by(asked[-1].get("content") or "", as_text(fields.take("input")))
     return turns + asked
 
 
@@ -74,7 +119,7 @@ def conversation_of(fields: Fields, label_answers: bool) -> list[Message]:
     if not messages:
         return messages
     if "answer" in fields:
-        return messages + as_messages(fields, "answer", "assistant")
+        return messages + as_messages(fields, "answer", "assistant", _letters(fields, "answer", fields.take("answer")))
     if fields.get("tools") and _are_calls(calls := fields.take("answers")):  # as in xLAM
         return [*messages, {"role": "assistant", "content": "", "tool_calls": calls}]
     if several := references(fields):
@@ -86,7 +131,8 @@ def conversation_of(fields: Fields, label_answers: bool) -> list[Message]:
 
 def _label_as_answer(fields: Fields) -> str:
     """A list of classes is written as JSON. ChartQA, though, keeps its one answer in a list."""
-    label = fields.take("label")
+    if letters := _letters(fields, "label", label := fields.take("label")):
+        return letters
     is_like_chartqa = "images" in fields and fields.key_of.get("question") == "query" and "label" not in fields.named
     if not is_like_chartqa or not are_texts(listed := structured(label)):
         return as_text(label)

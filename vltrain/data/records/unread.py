@@ -73,7 +73,7 @@ def refuse_unread(fields: Fields) -> None:
             if not is_document and not is_shown:
                 raise _unread(key, "looks like media, but is not read", "image or video")
         elif fields.is_table and _CHOICES.fullmatch(name):
-            raise _unread(key, "is not read, so the model would not see the choices", "input")
+            raise _unread(key, "is not read, so the model would not see the choices", "input, as the choices")
         elif fields.is_table and name in SPARE_NAMES["question"] and as_text(answer) not in as_text(value):
             raise _unread(key, "is not read, since another column was taken for the question", "question or input")
 

@@ -7,11 +7,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
+from vltrain.data.formats.choices import FORMS
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.hub import Repository, as_saved
+from vltrain.data.formats.sources.columns import first_columns, with_answer_form
 from vltrain.data.formats.sources.dataset import DatasetFolder, of_path, once
 from vltrain.data.formats.sources.tables import ABOUT_THE_DATA, FORMATS, is_table
 from vltrain.data.formats.splits import Wanted
@@ -24,7 +25,6 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.platform.paths import find_path, typed_path
 
 _FACTORY_COLUMNS = {"prompt": "question", "query": "input", "response": "answer"}
-_LOOKED_AT = 100  # records
 
 
 def find_files(
@@ -58,14 +58,14 @@ def find_files(
         raise UserError(f"there is no data at '{name}'. {FORMATS} Relative paths start from {Path.cwd()}.")
     _require_media_root(given.media_root, files[0].path)
     if listed:
-        names = _first_columns(replace(files[0], reading=replace(named, encoding=files[0].reading.encoding)))
+        names = set(map(folded, first_columns(files[0])))
         columns = (each if folded(str(each[1])) in names else listed.get(each, each) for each in given.columns)
         given = replace(given, columns=tuple(columns))
     files = [
         replace(file, reading=_as_described(file.path, replace(given, encoding=file.reading.encoding)))
         for file in files
     ]
-    return [as_in_run(file, given, run) for file in files] if run else files
+    return with_answer_form([as_in_run(file, given, run) for file in files] if run else files)
 
 
 def _with_lists(columns: Sequence[Column]) -> dict[Column, Column]:
@@ -73,17 +73,9 @@ def _with_lists(columns: Sequence[Column]) -> dict[Column, Column]:
     return {
         (ours, theirs): checked_column(ours, list(filter(str.strip, re.sub(r"^\[(.*)]$", r"\1", theirs).split(","))))
         for ours, theirs in columns
-        if isinstance(theirs, str) and ours != UNUSED and field_name(ours) in LISTABLE
+        if isinstance(theirs, str) and ours not in (UNUSED, *FORMS) and field_name(ours) in LISTABLE
         if "," in theirs or re.fullmatch(r"\[.*]", theirs)
     }
-
-
-def _first_columns(file: DataFile) -> set[str]:
-    names: set[str] = set()
-    for record in islice(file.records(), _LOOKED_AT):
-        with suppress(UserError):
-            names.update(map(folded, record.given))
-    return names
 
 
 def _require_media_root(root: str | None, file: Path) -> None:
