@@ -23,17 +23,31 @@ if TYPE_CHECKING:
     from vltrain.engine.frontend.outputs import Answer
     from vltrain.engine.frontend.scoring import Score
     from vltrain.errors import UserError
-    from vltrain.training.job import train
+    from vltrain.training.api import train
+    from vltrain.training.callbacks import Callback
     from vltrain.training.recipe.schema import Recipe
     from vltrain.training.run.folder import Run
 
 __version__ = "0.1.0"
-__all__ = ["Answer", "Boxes", "Engine", "Recipe", "Run", "Score", "UserError", "run_server", "run_training", "train"]
+__all__ = [
+    "Answer",
+    "Boxes",
+    "Callback",
+    "Engine",
+    "Recipe",
+    "Run",
+    "Score",
+    "UserError",
+    "run_server",
+    "run_training",
+    "train",
+]
 
 # Resolved on first use, so that serving never imports DeepSpeed and `--help` never imports torch.
 _HOMES = {
     "Answer": "vltrain.engine.frontend.outputs",
     "Boxes": "vltrain.engine.boxes",
+    "Callback": "vltrain.training.callbacks",
     "Engine": "vltrain.engine.api",
     "Recipe": "vltrain.training.recipe.schema",
     "Run": "vltrain.training.run.folder",
@@ -41,7 +55,7 @@ _HOMES = {
     "UserError": "vltrain.errors",
     "run_server": "vltrain.cli",
     "run_training": "vltrain.cli",
-    "train": "vltrain.training.job",
+    "train": "vltrain.training.api",
 }
 
 

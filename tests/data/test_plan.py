@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltrain.data.plan import Plan, Portion, fill_bins, share_out
+from vltrain.data.plan import Plan, Portion, Position, fill_bins, share_out
 from vltrain.platform.chunks import fill_in_order
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=30)
@@ -55,3 +55,16 @@ def test_a_mixture_keeps_its_shares_and_repeats_evenly(parts, seed):
         assert max(counts) - min(counts) <= 1 and sum(counts)
         assert abs(sum(counts) / 3 - total * weight / sum(each for _, each in parts)) <= len(parts)
         first += records
+
+
+@given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 9), st.integers(0, 12), st.integers(1, 3))
+def test_another_batch_size_goes_on_through_the_same_order(records, first_size, size, step, more):
+    first = Plan(records, first_size, 7)
+    second = Plan(records, size, 7, start=Position(step, first.drawn_after(step)))
+    last = second.last_step(epochs := int(first.epochs_after(step)) + more)
+    drawn = [index for each in range(1, last + 1) for index in (first if each <= step else second).records_of(each)]
+    assert drawn == [index for epoch in range(epochs) for index in Plan(records, records, 7).records_of(epoch + 1)]
+
+
+def test_a_part_of_an_epoch_is_that_share_of_its_steps():
+    assert [Plan(59, 2, 0).last_step(epochs) for epochs in (1e-9, 0.1, 0.5, 0.99, 1, 2.25)] == [1, 3, 15, 30, 30, 68]

@@ -1,5 +1,6 @@
 """Training runs on real DeepSpeed, and the plain torch loop that they must equal."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import peft
@@ -9,6 +10,7 @@ import torch
 from tests.support.models.oracle import Oracle
 from tests.support.ranks import run_ranks
 from vltrain import Recipe, UserError, train
+from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.run.saver import Saver
 from vltrain.training.trainer import Trainer
 
@@ -59,6 +61,17 @@ def train_before(step, recipe):
 
     with patch.object(Trainer, "_step", step_or_crash), pytest.raises(CrashError):
         train(recipe)
+
+
+def scoring(*losses):
+    """The evaluations to come give these losses."""
+    real, left = Evaluator.__call__, iter(losses)
+
+    def evaluate(self, *arguments):
+        evaluation = real(self, *arguments)
+        return replace(evaluation, metrics=evaluation.metrics | {"loss": next(left)})
+
+    return patch.object(Evaluator, "__call__", evaluate)
 
 
 def without_probes():

@@ -94,6 +94,13 @@ def test_the_decay_is_that_of_transformers(schedule):
     assert ours == pytest.approx([1 / 3, 2 / 3, 1, *map(theirs, range(3, 20))])
 
 
+def test_a_share_of_the_steps_warms_up():
+    factors = [learning_rate_factor(Train(warmup_ratio=0.1, schedule="constant"), step, 41) for step in range(1, 7)]
+    assert factors == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1])
+    with pytest.raises(ValueError, match="Keep one"):
+        Train(warmup_ratio=0.1, warmup_steps=10)
+
+
 def test_the_run_folder(recipe):
     finished = run(recipe(train={"steps": None, "epochs": 2, "batch_size": 3}))
     assert column(finished, "step") == [1, 2, 3, 4]

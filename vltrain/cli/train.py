@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from vltrain.errors import UserError, command_line
+from vltrain.platform.terminal import activity
 from vltrain.training.distributed.placement import check_world_size, read_placement
 from vltrain.training.distributed.stopping import Stopped, stop_on_signals
 
@@ -68,7 +69,8 @@ def train_rank(
         try:
             parsed = Recipe.from_file(recipe, overrides or ())
 
-            from vltrain import train
+            with activity("Importing torch and DeepSpeed"):
+                from vltrain import train
 
             train(parsed)
         except UserError:

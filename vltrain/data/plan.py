@@ -1,7 +1,10 @@
 """Which records make up each step, and how ranks and micro-batches divide them."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,6 +18,13 @@ class Portion(NamedTuple):
     weight: float
 
 
+class Position(NamedTuple):
+    """How far a run has come."""
+
+    step: int = 0
+    drawn: int = 0  # records, over all epochs
+
+
 @dataclass(frozen=True)
 class Plan:
     """A step's records depend on the seed and the step alone."""
@@ -23,16 +33,39 @@ class Plan:
     batch_size: int
     seed: int
     mixture: tuple[Portion, ...] = ()  # each part fills its weight's share of an epoch
+    start: Position = Position()  # of a run that goes on from another's checkpoint  # noqa: RUF009 (a tuple)
 
     @property
     def steps_per_epoch(self) -> int:
         return -(-self.records // self.batch_size)
 
-    def records_of(self, step: int) -> list[int]:
+    def drawn_after(self, step: int) -> int:
         """Steps count from 1. An epoch's last batch is short."""
-        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        epoch, offset = divmod(self.start.drawn, self.records)
+        steps, in_first = step - self.start.step, -((offset - self.records) // self.batch_size)
+        if steps < in_first:
+            return self.start.drawn + steps * self.batch_size
+        epochs, steps = divmod(steps - in_first, self.steps_per_epoch)
+        return (epoch + 1 + epochs) * self.records + steps * self.batch_size
+
+    def epochs_after(self, step: int) -> float:
+        return self.drawn_after(step) / self.records
+
+    def last_step(self, epochs: float) -> int:
+        """As in transformers, a part of an epoch is that share of its steps, rounded up."""
+        whole, steps = divmod(share_of(epochs, self.steps_per_epoch), self.steps_per_epoch)
+        wanted, first = whole * self.records + steps * self.batch_size, self.start.step
+        return first + bisect_left(range(first, first + wanted + 1), wanted, key=self.drawn_after)
+
+    def records_of(self, step: int) -> list[int]:
+        epoch, offset = divmod(self.drawn_after(step - 1), self.records)
         order = _mixed(self.mixture, self.seed, epoch) if self.mixture else _order(self.records, self.seed, epoch)
-        return order[batch * self.batch_size :][: self.batch_size].tolist()
+        return order[offset:][: self.batch_size].tolist()
+
+
+def share_of(share: float, count: int) -> int:
+    """Rounded up, and in decimal, so that 0.1 of 30 is 3."""
+    return math.ceil(Fraction(str(share)) * count)
 
 
 @lru_cache(maxsize=2)

@@ -1,8 +1,10 @@
 """What a long job prints: output that may fail, as on a full disk or a closed pipe, and progress."""
 
 import atexit
+import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -11,7 +13,9 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, ProgressColumn
 
-_SECONDS_BETWEEN_LINES = 10
+logger = logging.getLogger(__name__)
+
+_SECONDS_OF_SILENCE, _SECONDS_BETWEEN_LINES = 2, 10
 
 
 class _Lossy:
@@ -78,3 +82,21 @@ def counting(activity: str, total: int, visible: bool) -> Iterator[Callable[[int
             bar.tell_log(f"{activity}: {bar.tasks[0].completed:.0f}/{total}")
 
         yield advance
+
+
+@contextmanager
+def activity(work: str) -> Iterator[None]:
+    """Says what is being done if that takes a while, and again for as long as it lasts."""
+    began, is_over = time.monotonic(), threading.Event()
+
+    def tell() -> None:
+        wait = _SECONDS_OF_SILENCE
+        while not is_over.wait(wait):
+            logger.info("%s... (%.0f s)", work, time.monotonic() - began)
+            wait = _SECONDS_BETWEEN_LINES
+
+    threading.Thread(target=tell, name="vltrain-activity", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()

@@ -1,9 +1,9 @@
 """Putting a trainer together: its model, its examples, its callbacks and its place in the run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 import vltrain
+from vltrain.data.plan import Position
 from vltrain.errors import UserError, located
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES
 from vltrain.platform.gpus import gpu_of
+from vltrain.platform.terminal import activity
 from vltrain.training import guards
 from vltrain.training.batching.accumulation import Accumulator
 from vltrain.training.batching.loader import Loader
@@ -56,17 +58,22 @@ class Assembly:
     checkpoints: Checkpoints
     resumed: Checkpoint | None
     world: World
+    parent: Checkpoint | None  # to begin at, for a run that has no checkpoint of its own
+    callbacks: Sequence[Callback]
+    deadline: float
 
     @contextmanager
     def open_trainer(self) -> Iterator[Trainer]:
         """What can be refused comes first, before the weights are loaded and the run folder is changed."""
         recipe, inputs, world = self.recipe, self.inputs, self.world
-        execution, cache = self._execution(), FeatureCache(recipe.media.feature_cache_mb)
-        task, validation = make_task(recipe, inputs.train), self._validation(cache)
+        with activity("Planning memory"):
+            execution, cache = self._execution(), FeatureCache(recipe.media.feature_cache_mb)
+            task, validation = make_task(recipe, inputs.train), self._validation(cache)
         with ExitStack() as stack:
-            model = TrainingModel(
-                recipe, inputs.pipeline.folder, execution.dtype, cache, world, self.origin.trainable_tokens
-            )
+            with activity("Loading the weights"):
+                model = TrainingModel(
+                    recipe, inputs.pipeline.folder, execution.dtype, cache, world, self.origin.trainable_tokens
+                )
             stack.callback(model.zero.close)
             guard = stack.enter_context(closing(OutOfMemoryGuard(world)))
             accumulator = Accumulator(model, Loader(execution, cache, world), guard)
@@ -81,13 +88,16 @@ class Assembly:
             self._describe(execution)
 
             plan = inputs.train.plan(recipe.train.batch_size, recipe.train.seed)
+            plan = replace(plan, start=Position(*self.origin.start))
             task.start(StartingModel(inputs.train, accumulator, self.origin, self.folder, plan, progress.step))
             if validation and inputs.validation:
                 validation.task.start(StartingModel(inputs.validation, accumulator, self.origin, self.folder))
-            if self.resumed:
-                model.restore(self.resumed)
-                logger.info("Resuming from %s.", self.resumed.path)
+            if source := self.resumed or self.parent:
+                with activity("Reading the checkpoint"):
+                    model.restore(source)
+                logger.info("%s from %s.", "Resuming" if self.resumed else "Branching", source.path)
 
+            display = ProgressDisplay(progress.step, self.origin.steps, visible=world.rank == 0)
             yield Trainer(
                 recipe=recipe,
                 steps=self.origin.steps,
@@ -98,7 +108,10 @@ class Assembly:
                 accumulator=accumulator,
                 validation=validation,
                 saver=saver,
-                callbacks=self._callbacks(progress) if world.rank == 0 else [],
+                callbacks=self._callbacks(progress, display) if world.rank == 0 else [],
+                showing=display.showing,
+                epochs_after=plan.epochs_after,
+                deadline=self.deadline,
                 profiled=self._profiled,
                 world=world,
             )
@@ -147,15 +160,19 @@ class Assembly:
             self.inputs.train.skipped.update(dict.fromkeys(progress.skipped))
             if progress.step == self.origin.steps and recipe.eval.best and recipe.eval.best not in progress.evaluation:
                 progress.awaits_evaluation = True
+        elif self.parent:
+            kept = {"step", "updates", "loss_scale", "steps_at_scale"}
+            progress = progress.model_copy(update=self.parent.manifest.progress.model_dump(include=kept))
         if DTYPES[self.origin.dtype] != torch.float16:
             progress.loss_scale = 1.0
-        elif not resumed or resumed.manifest.origin.dtype != self.origin.dtype:
+        elif not (source := resumed or self.parent) or source.manifest.origin.dtype != self.origin.dtype:
             progress.loss_scale = guards.FIRST_LOSS_SCALE
         return progress
 
     def _start_folder(self, model: TrainingModel, progress: Progress) -> None:
         train, sources = self.inputs.train, self.origin.sources
-        self.folder.start(self.origin.recipe, self._facts(model), progress.step, not progress.awaits_evaluation)
+        kept = progress.step if self.resumed else 0
+        self.folder.start(self.origin.recipe, self._facts(model), kept, not progress.awaits_evaluation)
         if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
             self.folder.write_record_list(list_lines(train, sources))
         self.checkpoints.tidy()
@@ -165,12 +182,15 @@ class Assembly:
         return {
             "versions": {"vltrain": vltrain.__version__, **versions},
             "directory": str(Path.cwd()),  # where the recipe's relative paths start
+            "model_path": self.origin.model_path,
             "ranks": self.world.size,
             "device": self.world.device.type,
             "dtype": self.origin.dtype,
             "weight_bytes": model.weight_bytes(),
             "records": len(self.inputs.train),
             "steps": self.origin.steps,
+            "start": self.origin.start,
+            "label_sum": self.inputs.train.facts.label_sum,
             "data_fingerprint": self.inputs.fingerprint,
             "sources": self.origin.sources,
         }
@@ -190,12 +210,13 @@ class Assembly:
         if warning := execution.small_batch_warning():
             logger.warning("%s", warning)
 
-    def _callbacks(self, progress: Progress) -> list[Callback]:
+    def _callbacks(self, progress: Progress, display: ProgressDisplay) -> list[Callback]:
         """The log comes first, since the report is drawn from its files."""
         return [
             RunLog(self.folder, self.inputs.datasets),
-            ProgressDisplay(progress, self.origin.steps),
+            display,
             Monitors(Watched(self.recipe, self.origin, self.inputs.validation, self.folder.path, progress.step)),
+            *self.callbacks,
         ]
 
     def _profiled(self, step: int) -> AbstractContextManager[None]:

@@ -31,8 +31,8 @@ def check_finite(step: Step, loss: float, result: StepResult, source: ExampleSou
     if not (math.isfinite(loss) and math.isfinite(result.grad_norm)):
         raise UserError(
             f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {step.number} is not finite. The checkpoints "
-            "are from before it. Start a run with a lower train.lr or a wider train.dtype, or check the step's "
-            f"records: {', '.join(map(source.where, step.indices))}."
+            "are from before it. Branch from one (train.resume_from) with a lower train.lr or a wider train.dtype, or "
+            f"check the step's records: {', '.join(map(source.where, step.indices))}."
         )
 
 

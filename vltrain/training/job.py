@@ -1,7 +1,8 @@
 """A job from start to end: whether it begins, resumes or is done already, and its export."""
 
 import logging
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -10,23 +11,26 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.index import BadRecord, Scope
+from vltrain.data.plan import Position
 from vltrain.errors import UserError, located
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
 from vltrain.platform.paths import typed_path
-from vltrain.platform.terminal import lossy_output
+from vltrain.platform.terminal import activity
 from vltrain.training.assembly import Assembly
-from vltrain.training.distributed.stopping import stop_on_signals
+from vltrain.training.callbacks import Callback
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
-from vltrain.training.preparation import RunInputs, open_model, prepare
+from vltrain.training.preparation import RunInputs, open_base, open_model, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.branch import check_branch, find_parent, refuse_own_output, start_of
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, Run, RunFolder
 from vltrain.training.run.identity import (
     Sources,
+    earlier_model_path,
     model_settings,
     model_weights,
     refuse_changes,
@@ -35,31 +39,21 @@ from vltrain.training.run.identity import (
     template_sources,
 )
 from vltrain.training.run.record_list import continued_sources
+from vltrain.training.run.requests import PATIENCE
 from vltrain.training.run.retention import to_export
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe) -> Run:
-    """Run a recipe to its export, alone or as one of a launcher's ranks.
-
-    An interrupted run resumes from its newest whole checkpoint, and a finished one is returned as it is.
-    """
-    with lossy_output(), stop_on_signals(), open_job(recipe) as job:
-        if job.is_done:
-            logger.warning("%s already holds this run, finished. Nothing to do.", job.run.folder)
-            return job.run
-        job.export(job.fit())
-    logger.info("Done. Serve the model with: python %s", job.run.export / "server.py")
-    return job.run
-
-
 @contextmanager
 def open_job(recipe: Recipe, model: ModelFolder | None = None, only: Collection[str] | None = None) -> Iterator["Job"]:
     """`model` stands in for the recipe's, and `only` narrows its training records."""
     check_ranks(recipe, launched_ranks())
-    with join_world(recipe.parallel, typed_path(recipe.output)) as world, ExitStack() as stack:
+    refuse_own_output(recipe)
+    with ExitStack() as stack:
+        with activity("Joining the ranks"):
+            world = stack.enter_context(join_world(recipe.parallel, typed_path(recipe.output)))
         yield Job(recipe, world, stack, model, only)
 
 
@@ -74,6 +68,7 @@ class Job:
     def __init__(
         self, recipe: Recipe, world: World, stack: ExitStack, model: ModelFolder | None, only: Collection[str] | None
     ) -> None:
+        self.stopped_by: str | None = None
         self.recipe, self.world, self.run = recipe, world, Run(typed_path(recipe.output))
         self.folder = stack.enter_context(closing(RunFolder(self.run.folder)))
         self.checkpoints = Checkpoints(self.run.folder / "checkpoints", world)
@@ -83,7 +78,8 @@ class Job:
             if finished:
                 refuse_other_recipe(recipe, finished.recipe, "a finished run")
             is_as_asked = bool(finished and world.on_first(lambda: self._is_as_asked(finished)))
-            self.resumed = None if is_as_asked else self.checkpoints.newest_whole()
+            with activity("Checking the newest checkpoint"):
+                self.resumed = None if is_as_asked else self.checkpoints.newest_whole()
             earlier = self.resumed.manifest.origin if self.resumed else None
             if earlier:
                 refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
@@ -96,25 +92,36 @@ class Job:
             self._kernels = world.together(
                 lambda: choose_kernels(world.device, DTYPES[self._dtype.name], recipe.train.kernels)
             )
-        started = earlier.started if earlier else world.on_first(lambda: datetime.now().isoformat())
-        is_same_model = earlier and earlier.recipe["model"] == recipe.filled_in()["model"]
-        earlier_path = earlier.model_path if earlier and is_same_model else None
-        folder = world.together(lambda: open_model(recipe, model, earlier_path))
+        with activity("Checking the checkpoint to branch from"):
+            self.parent = None if earlier or is_as_asked else find_parent(recipe, world)
+        before = earlier or (self.parent.manifest.origin if self.parent else None)  # of the weights that go on
+        started = before.started if before else world.on_first(lambda: datetime.now().isoformat())
+        earlier_path = earlier_model_path(before or finished, recipe)
+        with activity("Opening the model"):
+            commit = None if model else world.on_first(lambda: open_base(recipe, earlier_path).commit)
+            folder = world.together(lambda: open_model(recipe, model or open_base(recipe, earlier_path, commit)))
         # These are read before the data's check, which may take hours.
         settings, template = world.on_first(lambda: (model_settings(folder), template_sources(recipe)))
-        self.inputs = world.together(lambda: self._prepare(folder, started, only, earlier, bool(begun)))
-        stack.callback(self.inputs.close)
-        self._trainable_tokens = earlier.trainable_tokens if earlier else []
-        if not earlier and not is_as_asked:
-            self._trainable_tokens = world.on_first(lambda: choose_trainable_tokens(recipe, self.inputs.train))
+        with activity("Checking the records"):
+            self.inputs = world.together(lambda: self._prepare(folder, started, only, before, bool(begun)))
+            stack.callback(self.inputs.close)
+            self._trainable_tokens = before.trainable_tokens if before else []
+            if not before and not is_as_asked:
+                self._trainable_tokens = world.on_first(lambda: choose_trainable_tokens(recipe, self.inputs.train))
         for rank, fingerprint in enumerate(fingerprints := world.gather(self.inputs.fingerprint)):
             if fingerprint != fingerprints[0]:
                 raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
         data = continued_sources(self.inputs, begun, recipe, self.folder, world)
-        with located(recipe.where("model")):
+        with located(recipe.where("model")), activity("Fetching and checking the model's weights"):
             sources = {"model": model_weights(folder, world) | settings, "chat_template": template, **data}
+        if self.parent:
+            start = start_of(self.parent, recipe, sources, len(self.inputs.train))
+        else:
+            start = Position(*(earlier.start if earlier else finished.facts.get("start", ()) if finished else ()))
+        self.origin = self._origin(sources, started, start)
+        if self.parent:
+            check_branch(self.parent, recipe, self.origin)
         with located(recipe.where("output")):
-            self.origin = self._origin(sources, started)
             if earlier:
                 self._compare_with_checkpoints(earlier)
             elif finished:
@@ -132,6 +139,8 @@ class Job:
         now, before = self.recipe, Recipe.model_validate(finished.recipe)
         is_as_long = (now.train.steps, now.train.epochs) == (before.train.steps, before.train.epochs)
         has_export = bool(finished.facts["finished"]) and self.run.export.exists()
+        if finished.facts.get("stopped_by"):
+            is_as_long &= (now.eval.patience, now.eval.best) == (before.eval.patience, before.eval.best)
         return has_export and is_as_long and _exported_by(now) == _exported_by(before)
 
     def _prepare(
@@ -161,11 +170,12 @@ class Job:
                     "not be whole. Put the output on a file system that all hosts share."
                 )
 
-    def _origin(self, sources: Sources, started: str) -> Origin:
+    def _origin(self, sources: Sources, started: str, start: Position) -> Origin:
         recipe, inputs, folder = self.recipe, self.inputs, self.inputs.pipeline.folder
         return Origin(
             recipe=recipe.filled_in(),
-            steps=recipe.total_steps(len(inputs.train)),
+            steps=recipe.total_steps(len(inputs.train), start),
+            start=start,
             started=started,
             dtype=self._dtype.name,
             model_path=str(folder.path.resolve()),
@@ -203,14 +213,15 @@ class Job:
         if origin.dtype != earlier.dtype:
             logger.warning("The run began in %s, and goes on in %s on this device.", earlier.dtype, origin.dtype)
 
-    def fit(self) -> Checkpoint:
-        """Gives the last step's checkpoint."""
+    def fit(self, callbacks: Sequence[Callback] = (), deadline: float = math.inf) -> Checkpoint:
+        """Gives the checkpoint of the last step that it ran. The `deadline` is by the monotonic clock."""
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         self.inputs.log_unused_fields()
-        parts = Assembly(self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.resumed, self.world)
+        run = (self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.resumed, self.world)
+        parts = Assembly(*run, self.parent, callbacks, deadline)
         try:
             with using(self._kernels), self._noting_faults(), parts.open_trainer() as trainer:
-                last = trainer.run()
+                last, self.stopped_by = trainer.run(), trainer.stopped_by
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"{str(error).split('.')[0]}. Ask vltrain check for a layout that fits. The run then resumes from its "
@@ -232,6 +243,9 @@ class Job:
                 self.run.export, self.world.device, check=self.recipe.export.check, kernels=self.recipe.train.kernels
             )
             release_memory()
-            self.folder.mark(finished=True, exported_step=chosen.step)
+            # What a callback has stopped goes on when it is started again.
+            stop = {"stopped_by": self.stopped_by} if self.stopped_by else {}
+            self.folder.mark(finished=self.stopped_by in (None, PATIENCE), exported_step=chosen.step, **stop)
 
-        self.world.on_first(write)
+        with activity("Writing and checking the export"):
+            self.world.on_first(write)

@@ -1,15 +1,18 @@
 """What the progress bar says around an evaluation that comes before the first step."""
 
+import time
 from unittest.mock import patch
 
 import pytest
 
+from tests.support.commands import call_forked, write_recipe
 from tests.support.runs import CrashError, recipe_for, run
 from tests.support.samples import chat, write_records
+from vltrain.platform import terminal
+from vltrain.platform.terminal import activity
 from vltrain.training.callbacks import Ending
-from vltrain.training.evaluation.evaluator import Evaluation, Evaluator
+from vltrain.training.evaluation.evaluator import Evaluator
 from vltrain.training.monitors.terminal import ProgressDisplay
-from vltrain.training.run.checkpoints import Progress
 
 
 def test_the_bar_says_that_the_starting_model_is_being_evaluated(tiny, tmp_path, monkeypatch, capsys):
@@ -24,10 +27,31 @@ def test_the_bar_says_that_the_starting_model_is_being_evaluated(tiny, tmp_path,
 
 def test_the_time_left_leaves_that_evaluation_out(capsys):
     with patch("rich.console.monotonic", return_value=1000.0) as clock:
-        display = ProgressDisplay(progress := Progress(awaits_evaluation=True), steps=11)
+        display = ProgressDisplay(0, steps=11)
         clock.return_value += 600
-        display.on_evaluation(0, Evaluation({"loss": 1.0}, []))
+        display.on_evaluation({"step": 0, "eval/loss": 1.0}, [])
         clock.return_value += 2
-        display.on_step({"step": 1, "loss": 1.0, "tokens_per_s": 1.0, "memory_gb": 1.0}, progress)
+        update = {"step": 1, "loss": 1.0, "lr": 2e-4, "grad_norm": 0.5}
+        display.on_step(update | {"epoch": 0.25, "tokens_per_s": 1.0, "memory_gb": 1.5})
         display.on_end(Ending(1))
-    assert "0:00:20 left" in capsys.readouterr().err
+    line = "step 1/11  loss 1.0000  lr 2.00e-04  grad norm 0.5  epoch 0.25  1 tokens/s  memory 1.5 GB  0:00:20 left"
+    assert line in capsys.readouterr().err
+
+
+def test_long_work_is_named_for_as_long_as_it_lasts(caplog):
+    caplog.set_level("INFO", "vltrain")
+    with activity("Quick"):
+        pass
+    with patch.multiple(terminal, _SECONDS_OF_SILENCE=0, _SECONDS_BETWEEN_LINES=0.01), activity("Loading"):
+        while len(caplog.messages) < 2:
+            time.sleep(0.01)
+    assert all(message.startswith("Loading... (") for message in caplog.messages)
+
+
+def test_a_run_says_when_it_saves_and_ends_by_naming_its_results(tiny, tmp_path):
+    data = write_records(tmp_path / "x.jsonl", [chat(["Hello?"], "yes")])
+    recipe = recipe_for(tiny("qwen2"), data, folder := tmp_path / "run", log={"report": True})
+    status, output = call_forked("train", write_recipe(recipe, tmp_path / "recipe.yaml"))
+    assert status == 0 and f"Saved the checkpoint {folder}/checkpoints/step-2." in output
+    named = [f"Report: {folder}/report.html", f"Adapter: {folder}/adapter", f"Export: {folder}/export"]
+    assert output.splitlines()[-4:-1] == named

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from vltrain import Recipe, UserError
 from vltrain.training.preparation import open_model
+from vltrain.training.recipe.kinds import Kind
+from vltrain.training.recipe.other_tools import RENAMED
 
 LEAST = "model: m\noutput: o\ndata:\n  train: t.jsonl\n"
 
@@ -97,3 +99,15 @@ def test_any_yaml_gives_a_recipe_or_a_message(read, extra):
         assert "recipe.yaml" in str(error)
     else:
         assert read(yaml.safe_dump(recipe.filled_in())).filled_in() == recipe.filled_in()
+
+
+def test_another_tools_keys_are_answered_with_ours(read):
+    with pytest.raises(UserError) as caught:
+        read(LEAST + "train:\n  learning_rate: 1e-4\n  gradient_accumulation_steps: 4\nlora_rank: 8\n")
+    first, *others = str(caught.value).splitlines()
+    assert first.endswith("recipe.yaml:6: unknown key 'train.learning_rate'. vltrain's key is 'train.lr'.")
+    assert "train.batch_size" in others[0] and others[1] == "  lora_rank: vltrain's key is 'tune.lora.rank'."
+
+
+def test_each_key_that_is_offered_for_another_tools_exists():
+    assert [key for key in RENAMED if not Kind.of(Recipe).follow(key)[1].types] == []

@@ -22,6 +22,7 @@ from tests.support.runs import (
     recipe_for,
     refusal,
     run,
+    scoring,
     snapshot,
     train_before,
     without_probes,
@@ -30,7 +31,6 @@ from tests.support.samples import chat, noise, write_records
 from vltrain import Run, UserError, train
 from vltrain.data.plan import Plan
 from vltrain.inputs.media.images import ImageSource
-from vltrain.training.trainer import Trainer
 
 RECORDS = [chat([noise(20, 20 + number, number), "Which?"], "x" * number + "!") for number in range(10)]
 
@@ -129,10 +129,7 @@ def test_the_last_and_the_best_are_kept(recipe, tmp_path):
     losses = [3.0, 2.0, 1.0, 1.5, 1.0, 4.0]
     settings = {"data": {"validation": tmp_path / "train.jsonl"}, "eval": {"every": 1, "best": "loss"}}
     settings["eval"] |= {"metrics": [], "max_records": 1}
-    real = Trainer._evaluate
-    with patch.object(
-        Trainer, "_evaluate", lambda self, data: real(self, data) | {"loss": losses[self.progress.step - 1]}
-    ):
+    with scoring(*losses):
         train_before(6, recipe(train={"keep_last": 2}, **settings))
         shutil.copytree(tmp_path / "run", tmp_path / "copy")  # which turns the link into a folder
         finished = run(recipe("copy", train={"keep_last": 2}, **settings))

@@ -3,17 +3,15 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from vltrain.training.callbacks import Callback, Ending, evaluation_object
-from vltrain.training.evaluation.evaluator import Evaluation
+from vltrain.training.callbacks import Callback, Ending
 from vltrain.training.monitors.base import Monitor, Watched
 from vltrain.training.monitors.loggers import TensorBoard, WeightsAndBiases
 from vltrain.training.monitors.report import Report
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.checkpoints import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -68,13 +66,13 @@ class Monitors(Callback):
     def __init__(self, watched: Watched) -> None:
         self._workers = [_Worker(key, watched) for key in usable_monitors(watched.recipe)]
 
-    def on_step(self, metrics: Mapping[str, Any], progress: Progress) -> None:
+    def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._send("metrics", dict(metrics))
 
-    def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        self._send("metrics", evaluation_object(step, evaluation))
-        if evaluation.rows:
-            self._send("answers", step, evaluation.rows)
+    def on_evaluation(self, metrics: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> None:
+        self._send("metrics", metrics)
+        if records:
+            self._send("answers", metrics["step"], records)
 
     def on_end(self, ending: Ending) -> None:
         self._send("close", ending)

@@ -1,26 +1,29 @@
 """What a person sees while a run goes on: a bar on a terminal, plain lines in a log."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.table import Column
 
-from vltrain.platform.terminal import ProgressBar
+from vltrain.platform.terminal import ProgressBar, activity
 from vltrain.training.callbacks import Callback, Ending, numbers
 from vltrain.training.evaluation.coverage import COUNTS, coverage
-from vltrain.training.evaluation.evaluator import Evaluation
-from vltrain.training.run.checkpoints import Checkpoint, Progress
 
 _SECONDS_AVERAGED = 3600  # for the time left; it must span several of the longest steps
 
 
 class ProgressDisplay(Callback):
-    def __init__(self, progress: Progress, steps: int) -> None:
-        self._done_before, self._steps = progress.step, steps
-        columns = ("Training", BarColumn(), MofNCompleteColumn(), "{task.description}")
-        self._bar = ProgressBar(*columns, speed_estimate_period=_SECONDS_AVERAGED)
-        self._task = self._bar.add_task("evaluating" if progress.awaits_evaluation else "", total=steps)
+    def __init__(self, done_before: int, steps: int, visible: bool = True) -> None:
+        self._done_before, self._steps, self._status = done_before, steps, ""
+        # On a narrow terminal the numbers wrap, and none is cut.
+        status = TextColumn("{task.description}", table_column=Column(overflow="fold"), markup=False)
+        columns = ("Training", BarColumn(15), MofNCompleteColumn(), status)
+        self._bar = ProgressBar(*columns, visible=visible, speed_estimate_period=_SECONDS_AVERAGED)
+        self._task = self._bar.add_task("", total=steps)
         self._start_timing()
         self._bar.start()
 
@@ -28,30 +31,37 @@ class ProgressDisplay(Callback):
         self._bar.reset(self._task, completed=self._done_before)
         self._bar.advance(self._task, 0)  # so that the first step has a speed
 
-    def on_step(self, metrics: Mapping[str, Any], progress: Progress) -> None:
+    @contextmanager
+    def showing(self, work: str) -> Iterator[None]:
+        self._bar.update(self._task, description=f"{self._status}  {work.lower()}".strip(), refresh=True)
+        with activity(work) if self._bar.disable else nullcontext():
+            yield
+        self._bar.update(self._task, description=self._status)
+
+    def on_step(self, metrics: Mapping[str, Any]) -> None:
         step = metrics["step"]
         self._bar.update(self._task, completed=step)
-        parts = [f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_s']:,.0f} tokens/s"]
-        if "mfu" in metrics:
-            parts.append(f"MFU {metrics['mfu']:.0%}")
-        parts.append(f"{metrics['memory_gb']:.1f} GB")
+        parts = [
+            *(f"loss {metrics['loss']:.4f}", f"lr {metrics['lr']:.2e}", f"grad norm {metrics['grad_norm']:.3g}"),
+            *(f"epoch {metrics['epoch']:.2f}", f"{metrics['tokens_per_s']:,.0f} tokens/s"),
+            *([f"MFU {metrics['mfu']:.0%}"] if "mfu" in metrics else []),
+            f"memory {metrics['memory_gb']:.1f} GB",
+        ]
         if (seconds := self._bar.tasks[0].time_remaining) is not None:
             parts.append(f"{timedelta(seconds=seconds)} left")
-        status = "  ".join(parts)
-        self._bar.update(self._task, description="saving" if progress.is_saved else status)
-        self._bar.tell_log(f"step {step}/{self._steps}  {status}")
+        self._status = "  ".join(parts)
+        self._bar.update(self._task, description=self._status)
+        self._bar.tell_log(f"step {step}/{self._steps}  {self._status}")
 
-    def on_save(self, checkpoint: Checkpoint) -> None:
-        is_evaluated = checkpoint.manifest.progress.awaits_evaluation
-        self._bar.update(self._task, description="evaluating" if is_evaluated else "")
+    def on_save(self, checkpoint: Path) -> None:
+        self._bar.console.print(f"Saved the checkpoint {checkpoint}.")
 
-    def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        self._bar.update(self._task, description="")
-        if step == self._done_before:  # or its time would count as the first step's, in the time left
+    def on_evaluation(self, metrics: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> None:
+        values = {name.removeprefix("eval/"): value for name, value in numbers(metrics).items()}
+        if (step := values.pop("step")) == self._done_before:  # or its time would count as the first step's
             self._start_timing()
-        metrics = numbers(evaluation.metrics)
-        scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name not in COUNTS)
-        notes = ", ".join(coverage(metrics))
+        scores = "  ".join(f"{name} {value:.4f}" for name, value in values.items() if name not in COUNTS)
+        notes = ", ".join(coverage(values))
         self._bar.console.print(f"evaluation at step {step}:  {scores}" + (f"  ({notes})" if notes else ""))
 
     def on_end(self, ending: Ending) -> None:

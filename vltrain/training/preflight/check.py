@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.runs.manifest import DamagedError
 from vltrain.data.dataset import Dataset
 from vltrain.data.index import Scope
 from vltrain.errors import UserError, located
@@ -21,14 +22,21 @@ from vltrain.training.preflight.data_report import Faults, report_data, shown
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
 from vltrain.training.preflight.verify import verify
-from vltrain.training.preparation import RunInputs, open_model, prepare
+from vltrain.training.preparation import RunInputs, open_base, open_model, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
-from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, DamagedError
+from vltrain.training.run.branch import find_parent, refuse_own_output
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
-from vltrain.training.run.folder import RunFolder
-from vltrain.training.run.identity import model_settings, refuse_changes, refuse_other_recipe, source_changes
+from vltrain.training.run.folder import Finished, RunFolder
+from vltrain.training.run.identity import (
+    earlier_model_path,
+    model_settings,
+    refuse_changes,
+    refuse_other_recipe,
+    source_changes,
+)
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.tasks import make_task
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
@@ -47,7 +55,11 @@ class Hardware(NamedTuple):
 
 def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -> None:
     """Print the findings. A fault, or a layout that doesn't fit, is an error."""
-    folder = open_model(recipe)
+    refuse_own_output(recipe)
+    stored = _stored_run(recipe)
+    parent = None if stored else find_parent(recipe, ONE_PROCESS)
+    stored = parent.manifest.origin if parent else stored
+    folder = open_model(recipe, open_base(recipe, earlier_model_path(stored, recipe)))
     ranks, _ = _ranks_and_nodes(recipe, hardware)
     check_ranks(recipe, ranks)
     inputs, fault, faults = None, None, Faults()
@@ -56,10 +68,13 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
         if begun := _check_output(recipe):
             recipe = begun.continued(recipe)
         if has_tokenizer(folder) or also_verify:
-            inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults)
+            files = stored.export_files if isinstance(stored, Origin) else None
+            inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults, earlier_files=files)
             make_task(recipe, inputs.train)
             report_data(recipe, inputs, faults, decode)
             _check_sources(recipe, inputs, begun)
+            if parent:
+                print(f"The run branches from {parent.path}, so it leaves out the steps that came before.")
         else:
             for key in ("train", "validation"):
                 data_files(recipe, key)
@@ -85,6 +100,17 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
         if also_verify and inputs:
             verify(recipe, inputs.train, ranks)
         report_fit(execution)
+
+
+def _stored_run(recipe: Recipe) -> Origin | Finished | None:
+    """The one that training would go on from. What is wrong with it is reported later."""
+    path = typed_path(recipe.output)
+    with suppress(UserError):
+        for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
+            return Checkpoint.open(newest).manifest.origin
+        if finished := RunFolder(path).inspect():
+            return finished
+    return None
 
 
 def _check_output(recipe: Recipe) -> EarlierRun | None:

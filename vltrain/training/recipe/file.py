@@ -1,7 +1,8 @@
 """YAML and command-line overrides, with the place that each key came from."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 _SENTENCES = (".question", ".system")
 
+Overrides = Mapping[str, Any] | Sequence[str]
 _Entry = tuple[yaml.Node, yaml.Node]
 
 
@@ -32,7 +34,7 @@ class Origins:
         return self.places.get(key, self.file)
 
 
-def read_recipe(path: Path, overrides: Sequence[str], recipe: Kind) -> tuple[dict[str, Any], Origins]:
+def read_recipe(path: Path, recipe: Kind) -> tuple[dict[str, Any], Origins]:
     """A value is read as what its key holds, so that a folder named 007 doesn't become 7."""
     origins = Origins(str(path))
     try:
@@ -42,29 +44,47 @@ def read_recipe(path: Path, overrides: Sequence[str], recipe: Kind) -> tuple[dic
     values = _Parser(origins, lambda line: f"{path}:{line + 1}").parse(content, "", recipe)
     if not isinstance(values, dict):
         raise UserError(f"{path}:1: a recipe is a set of keys. Give it at least model, output and data.train.")
-    for override in overrides:
-        _override(values, origins, override, recipe)
     return values, origins
 
 
-def _override(values: dict[str, Any], origins: Origins, override: str, recipe: Kind) -> None:
-    key, equals, text = override.partition("=")
-    place = f"the argument '{override}'"
-    if not equals or not key:
-        raise UserError(f"{place} is not an override. Write it as key.path=value.")
-    (*sections, leaf), kind = recipe.follow(key)
+def override(values: dict[str, Any], origins: Origins, overrides: Overrides, recipe: Kind) -> None:
+    if isinstance(overrides, Mapping):
+        for key, value in _flattened(overrides, recipe):
+            _put(values, origins, key, deepcopy(value), f"the override {key}", recipe)
+        return
+    for each in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = str(each).partition("=")
+        place = f"the argument '{each}'"
+        if not equals or not key:
+            raise UserError(f"{place} is not an override. Write it as key.path=value.")
+        kind = recipe.follow(key)[1]
+        # The shell has taken the quotes that would have kept YAML from reading a colon, a # or a * in a text.
+        if kind.is_text and not (text := text.strip()).startswith(tuple("'\"" if kind.is_single else "'\"[{")):
+            value = None if text in _NULLS else text
+        else:
+            value = _Parser(origins, lambda line, place=place: place).parse(text, key, kind)  # type: ignore[misc]
+        _put(values, origins, key, value, place, recipe)
+
+
+def _flattened(given: Mapping[str, Any], section: Kind, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """So that `{"train": {"lr": 0.1}}` leaves the section's other keys as they are."""
+    for name, value in given.items():
+        inner = section.follow(str(name))[1]
+        if isinstance(value, Mapping) and inner.fields and len(inner.types) == 1:
+            yield from _flattened(value, inner, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _put(values: dict[str, Any], origins: Origins, key: str, value: Any, place: str, recipe: Kind) -> None:
+    *sections, leaf = recipe.follow(key)[0]
     for depth, name in enumerate(sections, 1):
         if values.get(name) is None:
             values[name] = {}
             origins.places[".".join(sections[:depth])] = place
         if not isinstance(values := values[name], dict):
             raise UserError(f"{place}: '{'.'.join(sections[:depth])}' holds a single value. Override all of it.")
-    # The shell has taken the quotes that would have kept YAML from reading a colon, a # or a * in a text.
-    if kind.is_text and not (text := text.strip()).startswith(tuple("'\"" if kind.is_single else "'\"[{")):
-        values[leaf] = None if text in _NULLS else text
-    else:
-        values[leaf] = _Parser(origins, lambda line: place).parse(text, key, kind)
-    origins.places[key] = place
+    values[leaf], origins.places[key] = value, place
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,18 +1,20 @@
 """The recipe: every setting of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
-from pydantic import BeforeValidator, PrivateAttr, ValidationError
+from pydantic import BeforeValidator, PrivateAttr, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from vltrain.data.plan import Plan
+from vltrain.data.plan import Plan, Position
 from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, is_answer_metric
-from vltrain.training.recipe.file import Origins, read_recipe
+from vltrain.training.recipe.file import Origins, Overrides, override, read_recipe
 from vltrain.training.recipe.kinds import Kind
+from vltrain.training.recipe.other_tools import our_name_for
 from vltrain.training.recipe.sections.data import Data, Media, Source
 from vltrain.training.recipe.sections.results import Eval, Export, Log
 from vltrain.training.recipe.sections.tasks import Classify, Dpo, Reward
@@ -37,7 +39,7 @@ class Recipe(Section):
     adapter: Place | None = None
     """A LoRA adapter to [go on from](continuing.md#from-an-adapter): ours or PEFT's, a checkpoint or a run folder."""
     new_tokens: Annotated[list[Name], BeforeValidator(as_list)] = []
-    """Tokens to [add to the vocabulary](tuning.md#new-tokens). They are trained under LoRA too."""
+    """Tokens to [add to the vocabulary](tokens.md#new-tokens). They are trained under LoRA too."""
     task: TaskName = DEFAULT_TASK
     """What to train. `sft` is supervised fine-tuning, `pretrain` takes [plain text](records.md#plain-text), and
     `reward`, `classify` and `dpo` have [a page of their own](scoring.md)."""
@@ -56,13 +58,38 @@ class Recipe(Section):
     eval: Eval = Eval()
     export: Export = Export()
     log: Log = Log()
+    callbacks: Annotated[list[Name], BeforeValidator(as_list)] = []
+    """Your own [callbacks](python.md#callbacks), each as `file.py:Class`."""
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
+    @model_validator(mode="after")
+    def _patience_keeps_the_best(self) -> Self:
+        """Or the export would be of a step that is known to be worse."""
+        if self.eval.patience and not self.eval.best:
+            self.eval = self.eval.model_copy(update={"best": "loss"})
+        return self
+
     @classmethod
-    def from_file(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
-        """Each override is `key.path=value`, with the value in YAML."""
-        return cls.from_values(*read_recipe(typed_path(path), overrides, Kind.of(cls)))
+    def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
+        """The overrides are a mapping such as `{"train.lr": 1e-4}`, or a list such as `["train.lr=1e-4"]`."""
+        return cls.of(typed_path(path), overrides)
+
+    @classmethod
+    def of(cls, given: "Recipe | Mapping[str, Any] | str | Path", *overrides: Overrides) -> Self:
+        """From a recipe, its keys or its file."""
+        kind, values, origins = Kind.of(cls), dict[str, Any](), Origins()
+        if isinstance(given, Recipe):
+            values, origins = given.model_dump(exclude_unset=True), deepcopy(given._origins)
+        elif isinstance(given, Mapping):
+            override(values, Origins(), given, kind)
+        elif isinstance(given, str | Path):
+            values, origins = read_recipe(typed_path(given), kind)
+        else:
+            raise UserError(f"a recipe is a path, a mapping or a vltrain.Recipe, and not a {type(given).__name__}.")
+        for each in overrides:
+            override(values, origins, each, kind)
+        return cls.from_values(values, origins)
 
     @classmethod
     def from_values(cls, values: dict[str, Any], origins: Origins) -> Self:
@@ -111,9 +138,11 @@ class Recipe(Section):
         wanted = [name for name in dict.fromkeys(listed) if is_answer_metric(name)]
         return [*wanted, JUDGE_METRIC] if self.eval.reward_model else wanted
 
-    def total_steps(self, records: int) -> int:
+    def total_steps(self, records: int, start: Position = Position()) -> int:  # noqa: B008 (a tuple)
         settings = self.train
-        return settings.steps or settings.epochs * Plan(records, settings.batch_size, settings.seed).steps_per_epoch
+        return settings.steps or Plan(records, settings.batch_size, settings.seed, start=start).last_step(
+            settings.epochs
+        )
 
     def filled_in(self) -> dict[str, Any]:
         values, rates = self.model_dump(mode="json"), self.learning_rates()
@@ -144,8 +173,11 @@ def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
         homes = [other for other in _all_keys(Recipe) if other.rpartition(".")[2] == path[-1]]
-        cure = f"Did you mean '{homes[0]}'?" if homes else suggestion(path[-1], known)
-        return UserError(f"{origins.of(key)}: unknown key '{key}'. {cure}")
+        cure = our_name_for(path[-1]) or (f"Did you mean '{homes[0]}'?" if homes else suggestion(path[-1], known))
+        # Another tool's whole file would otherwise take an attempt for each key.
+        others = [str(each["loc"][-1]) for each in errors if each["type"] == "extra_forbidden" and each is not error]
+        more = "".join(f"\n  {name}: {ours}" for name in others if (ours := our_name_for(name)))
+        return UserError(f"{origins.of(key)}: unknown key '{key}'. {cure}{more}")
     if error["type"] == "missing" and not steps:
         return UserError(f"{origins.of(key)}: '{'data.train' if key == 'data' else key}' is required. Add it.")
     if error["type"] == "model_type":

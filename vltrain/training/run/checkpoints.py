@@ -1,10 +1,9 @@
 """Checkpoint folders: written under a hidden name, renamed when whole, and checked before they are trusted."""
 
 import errno
-import hashlib
 import json
 import logging
-import re
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,24 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from vltrain.checkpoint.runs.manifest import (
+    CHECKPOINT_FORMAT,
+    MANIFEST,
+    DamagedError,
+    manifest_digest,
+    read_manifest,
+    steps_in,
+)
+from vltrain.checkpoint.runs.state import SavedState
 from vltrain.errors import UserError
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import cause_and_cure, sync, write_whole
 from vltrain.training.distributed.world import ONE_PROCESS, World
+from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
 from vltrain.training.export.probes import Probe
 from vltrain.training.run.identity import Sources, file_digest
-from vltrain.training.run.state import SavedState
 
 logger = logging.getLogger(__name__)
-
-CHECKPOINT_FORMAT = 1
-_MANIFEST = "checkpoint.json"
-
-
-class DamagedError(UserError):
-    pass
 
 
 class Origin(BaseModel):
@@ -44,6 +45,16 @@ class Origin(BaseModel):
     export_files: dict[str, Any]
     head: ScoreConfig | None = None
     trainable_tokens: list[int] = []  # chosen when the run began
+    start: tuple[int, int] = (0, 0)  # under train.resume_from, the steps and the records that came before the run
+
+
+class Plateau(BaseModel):
+    """The best score by `eval.best` so far, and how many evaluations have not beaten it since."""
+
+    metric: str
+    fingerprint: str  # of how it was measured
+    score: float | None  # higher is better
+    evaluations: int = 0
 
 
 class Progress(BaseModel):
@@ -55,9 +66,17 @@ class Progress(BaseModel):
     skipped: list[str] = []
     evaluation: dict[str, float] = {}  # at this step, if there was one
     fingerprints: dict[str, str] = {}  # by metric: of the records and the settings that it was measured with
+    lower_is_better: list[str] = sorted(LOWER_IS_BETTER)
+    plateau: Plateau | None = None
     awaits_evaluation: bool = False
     is_provisional: bool = False  # saved only in case the evaluation fails, and removed once there is a newer one
     probes: list[Probe] = []
+
+    def score(self, metric: str) -> float | None:
+        """In this step's evaluation, with the sign that makes higher better."""
+        value = self.evaluation.get(metric, math.nan)
+        is_lower = not {metric, metric.partition("/")[0]}.isdisjoint(self.lower_is_better)
+        return None if math.isnan(value) else -value if is_lower else value
 
     @property
     def is_saved(self) -> bool:
@@ -72,13 +91,9 @@ class Manifest(BaseModel, ser_json_inf_nan="constants"):
     best_by: str | None = Field(default=None, exclude=True)  # the metric, when it is chosen for an export as the best
 
 
-def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format": CHECKPOINT_FORMAT, **manifest.model_dump()}
-    write_whole(folder / _MANIFEST, json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n")
+    write_whole(folder / MANIFEST, json.dumps({**content, "sha256": manifest_digest(content)}, indent=1) + "\n")
 
 
 @dataclass(frozen=True)
@@ -94,20 +109,9 @@ class Checkpoint:
     def open(path: Path) -> "Checkpoint":
         """Checks the manifest alone."""
         try:
-            content = json.loads((path / _MANIFEST).read_bytes())
-            version, digest = content["format"], content.pop("sha256", None)
-            if isinstance(version, int) and version > CHECKPOINT_FORMAT:
-                raise UserError(f"{path} is a checkpoint of format {version}. Upgrade vltrain to open it.")
-            if digest != _digest(content):
-                raise DamagedError(f"{path / _MANIFEST} doesn't match its checksum")
-            manifest = Manifest.model_validate(content)
-        except UserError:
-            raise
-        except OSError as error:
-            raise DamagedError(f"{path / _MANIFEST} can't be read ({error.strerror})") from None
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise DamagedError(f"{path / _MANIFEST} is cut off or garbled") from None
-        return Checkpoint(path, manifest)
+            return Checkpoint(path, Manifest.model_validate(read_manifest(path)))
+        except ValidationError:
+            raise DamagedError(f"{path / MANIFEST} is cut off or garbled") from None
 
     def fault(self, world: World) -> str | None:
         """What is wrong with its files. The ranks share the reading."""
@@ -134,8 +138,7 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """The newest first."""
-        found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-        return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+        return steps_in(self.folder)
 
     def opened(self) -> list[Checkpoint]:
         """Those whose manifest is whole, the newest first."""
@@ -234,11 +237,11 @@ def _open_or_fault(path: Path) -> Checkpoint | str:
         return str(fault)
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, world: World = ONE_PROCESS) -> Checkpoint:
     """All its files are checked."""
-    if not (path / _MANIFEST).exists() and not any(path.glob("state-*")):
+    if not (path / MANIFEST).exists() and not any(path.glob("state-*")):
         raise UserError(f"{path} holds no checkpoint. Name a folder such as runs/mine/checkpoints/step-100.")
-    opened = _checked(path, ONE_PROCESS)
+    opened = _checked(path, world)
     if isinstance(opened, str):
         raise UserError(f"the checkpoint is damaged: {opened}. Use another, or restore it from a copy.")
     return opened

@@ -17,20 +17,21 @@ from typing import Any
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from vltrain.checkpoint.runs.stored import RUN_FORMAT
 from vltrain.errors import UserError
-from vltrain.platform.paths import cause_and_cure, sync, write_whole
+from vltrain.platform.paths import cause_and_cure, sync, typed_path, write_whole
 
 logger = logging.getLogger(__name__)
 
-RUN_FORMAT = 1
 METRICS, REFERENCES, RECORD_LIST = "metrics.jsonl", "references.jsonl", "record-list.jsonl"
+GIVEN_DATA = "given-data"
 _FAULTS = "reported-faults.jsonl"
 _MODELS = ("export", "adapter")
 _RESULTS = (
     *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, _FAULTS),
     *("skipped.txt", "report.html", "generations", *_MODELS),
 )
-_OWN = (*_RESULTS, "checkpoints", "profile", "tensorboard", "wandb", "references.safetensors")
+_OWN = (*_RESULTS, GIVEN_DATA, "checkpoints", "profile", "tensorboard", "wandb", "references.safetensors")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Run:
     """A run's results."""
 
     folder: Path
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        object.__setattr__(self, "folder", typed_path(os.fspath(folder)))
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     @property
     def export(self) -> Path:
@@ -50,9 +57,16 @@ class Run:
         return path if (path := self.folder / "adapter").is_dir() else None
 
     @property
+    def report(self) -> Path | None:
+        return path if (path := self.folder / "report.html").is_file() else None
+
+    @property
     def metrics(self) -> list[dict[str, Any]]:
         """The objects of metrics.jsonl."""
-        return [json.loads(line) for line in (self.folder / METRICS).read_text("utf-8").splitlines()]
+        try:
+            return list(json_lines(self.folder / METRICS))
+        except OSError as error:
+            raise UserError(f"{error.filename} can't be read ({error.strerror}). Name a run's folder.") from None
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,10 @@ class Finished:
 
     recipe: dict[str, Any]
     facts: dict[str, Any]
+
+    @property
+    def model_path(self) -> str | None:
+        return self.facts.get("model_path")
 
 
 class RunFolder:
@@ -121,7 +139,8 @@ class RunFolder:
             if (self.path / "run.json").exists():
                 raise UserError(f"another run has just used {self.path}. Choose another output.")
         self._make_private()
-        self._facts = {"format": RUN_FORMAT, **facts}
+        # The inode tells a run that was trained here from one that was downloaded, whose recipe must not run code.
+        self._facts = {"format": RUN_FORMAT, "inode": self.path.stat().st_ino, **facts}
         self.mark(finished=False)
         end = (step, is_evaluated) if step else (-1, False)
         with self._writing():

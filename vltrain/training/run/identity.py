@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -15,6 +15,10 @@ from vltrain.platform.paths import cause_and_cure, typed_path
 from vltrain.training.distributed.world import World
 from vltrain.training.recipe.schema import Recipe
 
+if TYPE_CHECKING:
+    from vltrain.training.run.checkpoints import Origin
+    from vltrain.training.run.folder import Finished
+
 Sources = dict[str, dict[str, str]]
 """Digests, by what they are for and by file."""
 
@@ -25,8 +29,8 @@ _FREE_KEYS = {
         for key in ("micro_batch_tokens", "activation_checkpointing", "kernels", "save_every", "keep_last")
     ),
     *("train.steps", "train.epochs"),  # compared as a number of steps
-    *("model", "chat_template"),  # compared by content
-    "train.profile",
+    *("model", "revision", "chat_template", "data.media_root"),  # compared by content
+    *("train.profile", "train.max_hours", "callbacks"),
 }
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "vltrain.json", "chat_template.*"),
@@ -65,6 +69,12 @@ def model_sources(folder: ModelFolder, world: World) -> dict[str, str]:
     return model_weights(folder, world) | world.on_first(lambda: model_settings(folder))
 
 
+def earlier_model_path(earlier: "Origin | Finished | None", recipe: Recipe) -> str | None:
+    """Where the run found its model, unless the recipe now names another. A hub id so stays at its commit."""
+    is_same = earlier and (earlier.recipe["model"], earlier.recipe.get("revision")) == (recipe.model, recipe.revision)
+    return earlier.model_path if earlier and is_same else None
+
+
 def template_sources(recipe: Recipe) -> dict[str, str]:
     """One that is absent is reported where it is read."""
     paths = [typed_path(recipe.chat_template)] if recipe.chat_template else []
@@ -87,16 +97,19 @@ def is_lenient(earlier: dict[str, Any]) -> bool:
     return "encoding" not in earlier["data"]
 
 
-def _compared(recipe: Recipe) -> dict[str, Any]:
+def compared(recipe: Recipe) -> dict[str, Any]:
     """Without the data's paths: its content decides."""
     values = recipe.filled_in()
     values["data"]["boxes"] = recipe.data.boxes or "as_written"  # a record that is taken is the same under both
     for key in ("train", "validation"):
-        values["data"][key] = [source.model_dump(mode="json", exclude={"path"}) for source in recipe.data.sources(key)]
+        values["data"][key] = [
+            source.model_dump(mode="json", exclude={"path", "media_root", "revision"})
+            for source in recipe.data.sources(key)
+        ]
     return values
 
 
-def _recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
+def recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
     """The differences that would change the result."""
     # A run that would have stopped at a bad record has met none so far.
     if key in _FREE_KEYS or (key, new) == ("data.on_error", "skip") or old == new:
@@ -104,30 +117,33 @@ def _recipe_changes(old: Any, new: Any, key: str = "") -> list[str]:
     if key in ("data.train", "data.validation"):
         if len(old) != len(new):
             return [f"{key} had {len(old)} source(s), and now has {len(new)}"]
-        return [change for pair in zip(old, new, strict=True) for change in _recipe_changes(*pair, f"{key}.")]
+        return [change for pair in zip(old, new, strict=True) for change in recipe_changes(*pair, f"{key}.")]
     if isinstance(old, dict) and isinstance(new, dict):
         keys = {name: f"{key.removesuffix('.')}.{name}".lstrip(".") for name in {**old, **new}}
-        return [change for name in keys for change in _recipe_changes(old.get(name), new.get(name), keys[name])]
+        return [change for name in keys for change in recipe_changes(old.get(name), new.get(name), keys[name])]
     return [f"{key} was {'unset' if old is None else old}, and is now {'unset' if new is None else new}"]
 
 
-def refuse_changes(recipe: Recipe, changes: Sequence[str], what: str) -> None:
+def refuse_changes(recipe: Recipe, changes: Sequence[str], what: str, cure: str = "") -> None:
     if changes:
-        raise UserError(f"{recipe.output} holds {what} ({'; '.join(changes)}). Undo that, or choose another output.")
+        found = f"{recipe.output} holds {what} ({'; '.join(changes)})"
+        raise UserError(f"{found}. Undo that, or choose another output.{cure}")
 
 
 def refuse_other_recipe(recipe: Recipe, earlier: dict[str, Any], what: str) -> None:
     """A key that the earlier version didn't have counts as its default."""
     try:
-        now = _compared(recipe)
+        now = compared(recipe)
         for part in (now["data"], *now["data"]["train"], *now["data"]["validation"]) if is_lenient(earlier) else ():
             (part["columns"] or {}).pop(UNUSED, None)
         if is_lenient(earlier) and recipe.media.bit_depth == 16:  # as that version read every deep image
             now["media"]["bit_depth"] = None
-        changes = _recipe_changes(_compared(Recipe.model_validate(earlier)), now)
+        changes = recipe_changes(compared(Recipe.model_validate(earlier)), now)
     except ValidationError as error:
         changes = [f"this version can't read its {'.'.join(map(str, error.errors()[0]['loc'])) or 'keys'}"]
-    refuse_changes(recipe, changes, f"{what} of a different recipe")
+    may_branch = all(change.startswith(("train.", "data.")) for change in changes)
+    cure = f" There, train.resume_from: {recipe.output} goes on from this run." if may_branch else ""
+    refuse_changes(recipe, changes, f"{what} of a different recipe", cure)
 
 
 def source_changes(old: Sources, new: Sources) -> list[str]:

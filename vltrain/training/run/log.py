@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vltrain.data.dataset import Dataset
-from vltrain.training.callbacks import Callback, Ending, evaluation_object
-from vltrain.training.evaluation.evaluator import Evaluation
-from vltrain.training.run.checkpoints import Progress
+from vltrain.training.callbacks import Callback, Ending
 from vltrain.training.run.folder import METRICS, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -19,14 +17,14 @@ class RunLog(Callback):
         self._reported: set[str] = set()
         self._report_skipped()
 
-    def on_step(self, metrics: Mapping[str, Any], progress: Progress) -> None:
+    def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._report_skipped()
         self._folder.append(METRICS, metrics)
 
-    def on_evaluation(self, step: int, evaluation: Evaluation) -> None:
-        self._folder.append(METRICS, evaluation_object(step, evaluation))
-        if evaluation.rows:
-            self._folder.write_generations(step, evaluation.rows)
+    def on_evaluation(self, metrics: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> None:
+        self._folder.append(METRICS, metrics)
+        if records:
+            self._folder.write_generations(metrics["step"], records)
         self._report_skipped()
 
     def on_end(self, ending: Ending) -> None:

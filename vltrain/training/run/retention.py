@@ -1,7 +1,6 @@
 """Which of a run's checkpoints is the best, which are kept, and which one is exported."""
 
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,17 +11,17 @@ import yaml
 from vltrain.errors import UserError
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Manifest, open_checkpoint, remove
+from vltrain.training.run.checkpoints import (
+    Checkpoint,
+    Checkpoints,
+    Manifest,
+    Plateau,
+    Progress,
+    open_checkpoint,
+    remove,
+)
 
 logger = logging.getLogger(__name__)
-
-_LOWER_IS_BETTER = {"loss", "mse"}
-
-
-def _score(manifest: Manifest, metric: str) -> float:
-    """Higher is better."""
-    value = manifest.progress.evaluation.get(metric, math.nan)
-    return -math.inf if math.isnan(value) else -value if metric in _LOWER_IS_BETTER else value
 
 
 def _comparable(first: Manifest, second: Manifest, metric: str) -> bool:
@@ -42,10 +41,30 @@ def _comparable(first: Manifest, second: Manifest, metric: str) -> bool:
 
 def ranked(checkpoints: Sequence[Checkpoint], metric: str, like: Checkpoint | None = None) -> list[Checkpoint]:
     """Those that were scored as `like` was, or else the newest scored one. The best, then the earliest, comes first."""
-    scored = [each for each in checkpoints if _score(each.manifest, metric) > -math.inf]
+    scored = [each for each in checkpoints if each.manifest.progress.score(metric) is not None]
     like = like or max(scored, key=lambda each: each.step, default=None)
     rivals = [each for each in scored if like and _comparable(each.manifest, like.manifest, metric)]
-    return sorted(rivals, key=lambda each: (-_score(each.manifest, metric), each.step))
+    return sorted(rivals, key=lambda each: (-(each.manifest.progress.score(metric) or 0), each.step))
+
+
+def plateau_after(progress: Progress, metric: str) -> Plateau:
+    """With the evaluation that `progress` has just had. The count starts again if that was measured in another way."""
+    before, now = (
+        progress.plateau,
+        Plateau(metric=metric, fingerprint=progress.fingerprints.get(metric, ""), score=progress.score(metric)),
+    )
+    if not before or before.metric != metric or (now.fingerprint and before.fingerprint != now.fingerprint):
+        return now
+    if now.score is not None and (before.score is None or now.score > before.score):
+        return now
+    return before.model_copy(update={"evaluations": before.evaluations + 1})
+
+
+def is_out_of_patience(progress: Progress, recipe: Recipe) -> bool:
+    plateau, settings = progress.plateau, recipe.eval
+    return bool(
+        settings.patience and plateau and plateau.metric == settings.best and plateau.evaluations >= settings.patience
+    )
 
 
 def prune(checkpoints: Checkpoints, recipe: Recipe) -> None:

@@ -1,7 +1,7 @@
 """Saving a run's steps, and their evaluations."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,9 @@ from vltrain.models.media_encoder import FeatureCache
 from vltrain.training import guards
 from vltrain.training.batching.loader import Step
 from vltrain.training.batching.micro_batch import MicroBatch
+from vltrain.training.callbacks import numbers
 from vltrain.training.distributed.world import World
+from vltrain.training.evaluation.evaluator import Evaluation
 from vltrain.training.export.probes import Probe, Probing, probe_examples, probe_of, probed_records
 from vltrain.training.model import TrainingModel
 from vltrain.training.objective import Totals
@@ -45,15 +47,18 @@ class Saver:
         self.prune()
         return self.newest
 
-    def add_evaluation(
-        self, progress: Progress, results: Mapping[str, float], fingerprint: Callable[[str], str]
-    ) -> None:
-        """To the newest checkpoint, which is of the same step."""
+    def add_evaluation(self, progress: Progress, evaluation: Evaluation, fingerprint: Callable[[str], str]) -> None:
+        """To `progress`, for `amend` to store."""
+        results, best = numbers(evaluation.metrics), self.recipe.eval.best
+        progress.evaluation = {name: value for name, value in results.items() if math.isfinite(value)}
+        progress.fingerprints = self.world.on_first(lambda: {name: fingerprint(name) for name in results})
+        progress.lower_is_better, progress.awaits_evaluation = sorted(evaluation.lower_is_better), False
+        progress.plateau = retention.plateau_after(progress, best) if best else None
+
+    def amend(self, progress: Progress) -> None:
+        """The newest checkpoint, which is of the same step."""
         world, newest = self.world, self.newest
         assert newest
-        progress.evaluation = {name: value for name, value in results.items() if math.isfinite(value)}
-        progress.fingerprints = world.on_first(lambda: {name: fingerprint(name) for name in results if "/" not in name})
-        progress.awaits_evaluation = False
         if progress.is_provisional and world.on_first(lambda: self._is_best_so_far(newest, progress)):
             progress.is_provisional = False
         world.on_first(self.folder.sync_metrics)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from vltrain.ops.backends import KernelOverrides
 from vltrain.platform.device import Collectives
@@ -13,16 +13,19 @@ from vltrain.training.recipe.values import (
     Component,
     Count,
     Dtype,
+    Place,
     PositiveAmount,
     PositiveCount,
     Section,
     as_list,
 )
 
+_WARMUP_STEPS = 3
+
 
 class Train(Section):
-    epochs: PositiveCount = 1
-    """The number of passes over the training data."""
+    epochs: Annotated[int | float, NUMBER, Field(gt=0, le=10**6)] = 1
+    """The number of passes over the training data. It may be a fraction, such as 0.5."""
     steps: PositiveCount | None = None
     """The number of optimizer steps. It overrides `epochs`, and may span several of them."""
     batch_size: PositiveCount = 8
@@ -36,9 +39,11 @@ class Train(Section):
     2e-4 for LoRA and 2e-5 for full fine-tuning. `reward` uses half of those, and `dpo` uses 2e-5 and 1e-6."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate schedule after the warmup: `linear`, `cosine` or `constant`."""
-    warmup_steps: Count = 3
+    warmup_steps: Count = _WARMUP_STEPS
     """The length of the warmup. Step n uses n / `warmup_steps` of the learning rate, so the first step already
     learns."""
+    warmup_ratio: Annotated[Amount, Field(le=1)] | None = None
+    """The length of the warmup as a share of all steps, rounded up. Give it in place of `warmup_steps`."""
     max_grad_norm: Amount = 1.0
     """The threshold for gradient clipping. 0 turns clipping off."""
     weight_decay: Amount = 0.0
@@ -64,8 +69,20 @@ class Train(Section):
     """The number of steps between [checkpoints](checkpoints.md). The last step is always saved."""
     keep_last: PositiveCount | None = None
     """How many of the newest checkpoints to keep. The default is to keep all of them."""
+    max_hours: PositiveAmount | None = None
+    """[Saves and stops](continuing.md#stopping-early) after this many hours. The same command then resumes the run."""
+    resume_from: Place | None = None
+    """Another run's checkpoint or folder, to [branch from](continuing.md#from-a-checkpoint) with its optimizer's state.
+    The learning rate, schedule, batch size and data may differ."""
     profile: Annotated[list[PositiveCount], BeforeValidator(as_list)] = []
     """The steps to [profile](#profiling), such as `[5, 6]`."""
+
+    @field_validator("warmup_ratio")
+    @classmethod
+    def _one_warmup(cls, ratio: float | None, info: ValidationInfo) -> float | None:
+        if ratio is not None and info.data.get("warmup_steps", 0) not in (0, _WARMUP_STEPS):
+            raise ValueError("train.warmup_steps is set too. Keep one of them")
+        return ratio
 
 
 class Parallel(Section):

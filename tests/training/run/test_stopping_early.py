@@ -1,0 +1,116 @@
+"""Patience, the time limit, and what callbacks hear and ask."""
+
+import json
+
+import pytest
+
+from tests.support.ranks import run_ranks
+from tests.support.runs import column, recipe_for, scoring, snapshot
+from tests.support.samples import chat, write_records
+from vltrain import Callback, Run, UserError, train
+
+RECORDS = [chat([f"Which is {number}?"], "x" * number + "!") for number in range(6)]
+
+
+@pytest.fixture
+def recipe(tiny, tmp_path):
+    data = write_records(tmp_path / "train.jsonl", RECORDS)
+
+    def recipe(output="run", train=(), **eval):
+        sections = {"data": {"validation": data}, "eval": {"metrics": [], **eval}}
+        settings = {"steps": 8, "batch_size": 2, **dict(train)}
+        return recipe_for(tiny("qwen2"), data, tmp_path / output, train=settings, **sections)
+
+    return recipe
+
+
+def kept(run):
+    return sorted(path.name for path in (run.folder / "checkpoints").iterdir())
+
+
+def facts(run):
+    return json.loads((run.folder / "run.json").read_text())
+
+
+def trained_steps(run):
+    return [row["step"] for row in run.metrics if "loss" in row]
+
+
+def test_patience_stops_exports_the_best_and_can_be_raised(recipe):
+    with scoring(3.0, 3.5, 2.0, 2.0, 2.5, 2.4):
+        run = train(recipe(every=1, patience=2))
+        assert trained_steps(run) == [1, 2, 3, 4, 5] and kept(run) == ["best", "step-1", "step-3", "step-5"]
+        assert (facts(run)["finished"], facts(run)["exported_step"]) == (True, 3)
+        before = snapshot(run.folder)
+        assert train(recipe(every=1, patience=2)) == run and snapshot(run.folder) == before
+        assert trained_steps(train(recipe(every=1, patience=3))) == [1, 2, 3, 4, 5, 6]  # the count was kept
+
+
+@pytest.mark.full_except("1")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_time_limit_saves_and_the_same_recipe_goes_on(recipe, ranks):
+    limited = recipe(train={"max_hours": 1e-9, "steps": 2}, every=1)
+    run = train(limited) if ranks == 1 else run_ranks(ranks, train, limited)[0]
+    assert column(run, "step") == [1] and kept(run) == ["step-1"] and not facts(run)["finished"]
+    assert column(train(limited), "step") == [1, 1, 2, 2] and facts(run)["finished"]
+    assert column(run, "loss") == pytest.approx(column(train(recipe("whole", {"steps": 2})), "loss"), rel=1e-5)
+
+
+class Steering(Callback):
+    def __init__(self, folder):
+        self.folder, self.heard = folder, []
+
+    def on_step(self, metrics):
+        self.heard.append(f"step {metrics['step']}")
+        if metrics["step"] == 1:
+            self.request_save()
+        if metrics["step"] == 3:
+            self.request_stop()
+        metrics.clear()
+
+    def on_save(self, checkpoint):
+        self.heard.append(checkpoint.name)
+
+    def on_evaluation(self, metrics, records):
+        self.heard.append(f"evaluation {metrics['step']} of {metrics['eval/records']}")
+
+    def on_end(self, ending):
+        self.heard.append((ending.step, ending.stopped_by, ending.error, Run(self.folder).export.exists()))
+
+
+def steered(recipe):
+    train(recipe, callbacks=[callback := Steering(recipe.output)])
+    return callback.heard
+
+
+@pytest.mark.full_except("1")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_callback_hears_everything_and_may_save_and_stop(recipe, ranks):
+    heard, *others = run_ranks(ranks, steered, recipe()) if ranks > 1 else [steered(recipe())]
+    ending = (3, "the callback Steering", None, True)
+    assert heard == ["step 1", "step-1", "step 2", "step 3", "step-3", "evaluation 3 of 6", ending]
+    run = Run(recipe().output)
+    assert not any(others) and kept(run) == ["step-1", "step-3"] and trained_steps(run) == [1, 2, 3]
+    assert trained_steps(train(recipe(train={"steps": 8}))) == list(range(1, 9))
+
+
+def test_a_callback_that_fails_costs_no_step(recipe, tmp_path):
+    source = "import vltrain\nclass Broken(vltrain.Callback):\n def on_step(self, m): 1 / (m['step'] - 2)\n"
+    (tmp_path / "own.py").write_text(source)
+    with pytest.raises(UserError, match=r"Broken.on_step failed \(ZeroDivisionError.*resumes from .*step-2"):
+        train(recipe(), {"callbacks": [f"{tmp_path}/own.py:Broken"]})
+    assert kept(Run(recipe().output)) == ["step-2"]
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (print, "subclass of vltrain.Callback"),
+        (type("Old", (Callback,), {"on_step_end": print})(), "on_step_end would never be called"),
+        (type("Short", (Callback,), {"on_end": lambda self: None})(), r"must take \(self, ending\)"),
+    ],
+)
+def test_a_callback_that_would_not_work_is_refused_before_training(recipe, callback, message):
+    with pytest.raises(UserError, match=message):
+        train(recipe(), callbacks=[callback])
+    assert not Run(recipe().output).folder.exists()
