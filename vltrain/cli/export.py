@@ -1,6 +1,10 @@
 """`vltrain export`."""
 
 import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,11 +18,18 @@ def export(
         Path,
         typer.Argument(
             help="A checkpoint or a run folder. A run folder gives its best checkpoint if eval.best is set, and "
-            "otherwise its newest. This may also be an adapter to merge, or with --quantize a model.",
+            "otherwise its newest. This may also be an adapter to merge, or with --quantize or --push a model.",
             show_default=False,
         ),
     ],
-    folder: Annotated[Path, typer.Argument(help="A new folder for the export.", show_default=False)],
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A new folder for the export. With --push it may be left out, and then an export or an adapter is "
+            "pushed as it is.",
+            show_default=False,
+        ),
+    ] = None,
     adapter: Annotated[Path | None, typer.Option(help="A new folder for the LoRA adapter as well.")] = None,
     dtype: Annotated[str, typer.Option(help="auto (as the recipe says), float32, bfloat16 or float16.")] = "auto",
     quantize: Annotated[
@@ -29,56 +40,145 @@ def export(
     check: Annotated[
         bool, typer.Option(help="Run the self-check: compare the export's outputs on a few records with the trainer's.")
     ] = True,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Upload it to this repository on the hub, such as me/model.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new repository public. Default: private.")] = False,
 ) -> None:
-    """Make a Hugging Face folder, with LoRA merged, from any checkpoint or adapter."""
+    """Make a Hugging Face folder, with LoRA merged, from any checkpoint or adapter, and push it to the hub if asked."""
     with command_line():
-        from vltrain.checkpoint.adapters.opening import OpenedModel
-        from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE
-        from vltrain.checkpoint.hub import reading
-        from vltrain.platform.device import DTYPES, claim_device
-        from vltrain.training.export.exporter import Exporter, quantise_model
-        from vltrain.training.export.merging import merge_adapter
-        from vltrain.training.export.replacing import require_empty
-        from vltrain.training.run.retention import find_checkpoint
-
-        with reading(checkpoint):
-            is_model = quantize and (not checkpoint.exists() or (checkpoint / "config.json").is_file())
-            is_adapter = (checkpoint / ADAPTER_CONFIG_FILE).is_file()
-        targets = [Path(os.path.realpath(path)) for path in (folder, adapter) if path]
-        for target in targets:
-            _refuse_input(target, checkpoint, *([Path(model)] if model else []))
-            require_empty(target)
-        if targets[0].is_relative_to(targets[-1]) and adapter:
+        if push is None and (public or not folder):
             raise UserError(
-                "the adapter needs a folder of its own, without the export in it. Name another with --adapter."
+                "--public needs --push REPO." if public else "name a FOLDER for the export, or give --push."
             )
-        if dtype not in (known := ["auto", *DTYPES]):
-            raise UserError(f"unknown dtype '{dtype}'. {suggestion(dtype, known)}")
-        opened = OpenedModel(checkpoint, model) if is_model or is_adapter else None
-        if opened and opened.adapter_path:
-            if adapter:
-                raise UserError(f"{checkpoint} is an adapter already. Drop --adapter.")
+        if push is None and folder:
+            print(_planned(checkpoint, folder, adapter, dtype, quantize, model, check)(), _how_to_serve(folder))
+            return
+
+        from vltrain.training.export.model_card import CARD_FILE, with_repository
+        from vltrain.training.export.pushing import Repository, files_to_push
+
+        assert push is not None
+        is_plain = not (folder or adapter or quantize or model) and dtype == "auto"
+        if is_plain and (ready := _exported_already(checkpoint)):
+            files_to_push(ready)  # it refuses before a repository is made
+            print(Repository(push, public).push(ready))
+            return
+        if folder and (folder / "config.json").is_file():
+            raise UserError(
+                f"{folder} already exists. Name a new folder, or push that one with: {_command(folder, push)}"
+            )
+        # Beside the checkpoint, since the system's temporary folder is often too small for a model.
+        homes = (each for each in (checkpoint.absolute().parent, Path.cwd()) if os.access(each, os.W_OK))
+        home = next((each for each in homes if each.name != "checkpoints"), None)
+        target = folder or Path(tempfile.mkdtemp(prefix="export-", dir=home))
+        is_kept = bool(folder)
+        try:
+            write = _planned(checkpoint, target, adapter, dtype, quantize, model, check)
+            repository = Repository(push, public)
+            print(write(), *([_how_to_serve(target)] if folder else []))
+            if (card := target / CARD_FILE).exists():
+                card.write_bytes(with_repository(card.read_bytes(), repository.name))
+            try:
+                print(repository.push(target))
+            except UserError as error:
+                is_kept = True
+                raise UserError(
+                    f"{error} The export is kept, so this pushes it as it is: {_command(target, push)}"
+                ) from None
+        finally:
+            if not is_kept:
+                shutil.rmtree(target, ignore_errors=True)
+
+
+def _how_to_serve(folder: Path) -> str:
+    return f"Serve it with: python {folder / 'server.py'}"
+
+
+def _command(folder: Path, repository: str) -> str:
+    return shlex.join(["vltrain", "export", str(folder), "--push", repository])
+
+
+def _exported_already(path: Path) -> Path | None:
+    """An export or an adapter, or the export of a run that has finished."""
+    from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, read_json
+    from vltrain.checkpoint.hub import reading
+
+    with reading(path):
+        folder = path / "export" if read_json(path / "run.json").get("finished") else path
+        return folder if any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG_FILE)) else None
+
+
+def _planned(
+    checkpoint: Path,
+    folder: Path,
+    adapter: Path | None,
+    dtype: str,
+    quantize: str | None,
+    model: str | None,
+    check: bool,
+) -> Callable[[], str]:
+    """Refuses what it can at once. The function does the long work, and says what it has written."""
+    from vltrain.checkpoint.adapters.opening import OpenedModel
+    from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE
+    from vltrain.checkpoint.hub import reading
+    from vltrain.platform.device import DTYPES, claim_device
+    from vltrain.training.export.exporter import Exporter, quantise_model
+    from vltrain.training.export.merging import merge_adapter
+    from vltrain.training.export.model_card import write_merged_card
+    from vltrain.training.export.replacing import require_empty
+    from vltrain.training.run.retention import find_checkpoint
+
+    with reading(checkpoint):
+        has_config, is_adapter = ((checkpoint / name).is_file() for name in ("config.json", ADAPTER_CONFIG_FILE))
+        is_model = quantize and (has_config or not checkpoint.exists())
+    if has_config and not (quantize or is_adapter):
+        raise UserError(
+            f"{checkpoint} is a whole model already. To push it as it is, give only --push. For another dtype, export "
+            "its run or checkpoint."
+        )
+    targets = [Path(os.path.realpath(path)) for path in (folder, adapter) if path]
+    for target in targets:
+        _refuse_input(target, checkpoint, *([Path(model)] if model else []))
+        require_empty(target)
+    if targets[0].is_relative_to(targets[-1]) and adapter:
+        raise UserError("the adapter needs a folder of its own, without the export in it. Name another with --adapter.")
+    if dtype not in (known := ["auto", *DTYPES]):
+        raise UserError(f"unknown dtype '{dtype}'. {suggestion(dtype, known)}")
+
+    if is_model or is_adapter:
+        opened = OpenedModel(checkpoint, model)
+        if opened.adapter_path and adapter:
+            raise UserError(f"{checkpoint} is an adapter already. Drop --adapter.")
+        if not opened.adapter_path and (adapter or model):
+            raise UserError(f"{checkpoint} is no checkpoint of a run. Drop --adapter and --model.")
+
+        def convert() -> str:
+            if quantize and not opened.adapter_path:
+                quantise_model(opened.base, targets[0], quantize, dtype)
+                return f"Quantised to {quantize}."
             merge_adapter(opened, targets[0], dtype, quantize)
-            print(f"Merged into {opened.base.name}. Serve it with: python {folder / 'server.py'}")
-            return
-        if opened and quantize:
-            if adapter or model:
-                raise UserError(f"{checkpoint} is no checkpoint of a run. Drop --adapter and --model.")
-            quantise_model(opened.base, targets[0], quantize, dtype)
-            print(f"Quantised to {quantize}. Serve it with: python {folder / 'server.py'}")
-            return
-        with reading(checkpoint):
-            found = find_checkpoint(checkpoint)
-        for target in targets:
-            _refuse_among_checkpoints(target, found.path.resolve())
-        exporter = Exporter(found, model)
-        if adapter and not exporter.has_adapter:
-            raise UserError(f"{found.path} was not trained by LoRA, so it has no adapter. Drop --adapter.")
+            write_merged_card(targets[0], opened.base)
+            return f"Merged into {opened.base.name}."
+
+        return convert
+
+    with reading(checkpoint):
+        found = find_checkpoint(checkpoint)
+    for target in targets:
+        _refuse_among_checkpoints(target, found.path.resolve())
+    exporter = Exporter(found, model)
+    if adapter and not exporter.has_adapter:
+        raise UserError(f"{found.path} was not trained by LoRA, so it has no adapter. Drop --adapter.")
+
+    def write() -> str:
         exporter.write_export(targets[0], claim_device(), dtype, check, quantize, replace=False)
         if adapter:
             exporter.write_adapter(targets[1], replace=False)
         best = f", the best by {found.manifest.best_by}" if found.manifest.best_by else ""
-        print(f"Exported step {found.manifest.progress.step}{best}. Serve it with: python {folder / 'server.py'}")
+        return f"Exported step {found.manifest.progress.step}{best}."
+
+    return write
 
 
 def _refuse_input(target: Path, *inputs: Path) -> None:

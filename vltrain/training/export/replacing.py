@@ -21,9 +21,9 @@ from vltrain.training.run.identity import file_digest
 
 logger = logging.getLogger(__name__)
 
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _CONFIGS = ("config.json", "adapter_config.json")  # a folder opens only once it has its own
-_SECOND_CARD = "MODEL_CARD.md"
+SECOND_CARD = "MODEL_CARD.md"
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def _digest(path: Path) -> str:
 def _note_digests(folder: Path) -> None:
     """So that the next writer can tell which files were edited. The card holds its own."""
     if settings := read_json(folder / SETTINGS_FILE):
-        small = (path for path in sorted(folder.iterdir()) if not _WEIGHTS.fullmatch(path.name))
+        small = (path for path in sorted(folder.iterdir()) if not WEIGHTS.fullmatch(path.name))
         digests = {path.name: _digest(path) for path in small if path.name not in (SETTINGS_FILE, CARD_FILE)}
         write_files(folder, {SETTINGS_FILE: {**settings, "digests": digests}})
 
@@ -108,12 +108,12 @@ def _note_digests(folder: Path) -> None:
 def _move_in(new: Path, target: Path, old: Path, is_stale: Callable[[Path], bool]) -> None:
     """File by file, so that a user's own are never touched. A crash leaves no mix of old and new that would open."""
     if (target / CARD_FILE).is_file() and (new / CARD_FILE).exists() and not is_card(target / CARD_FILE):
-        (new / CARD_FILE).rename(new / _SECOND_CARD)
-        logger.info("%s is not ours, so the model card is %s.", target / CARD_FILE, _SECOND_CARD)
+        (new / CARD_FILE).rename(new / SECOND_CARD)
+        logger.info("%s is not ours, so the model card is %s.", target / CARD_FILE, SECOND_CARD)
     incoming = {path.name for path in new.iterdir()}
     present = sorted((path for path in target.iterdir() if path.is_file()), key=lambda path: path.name not in _CONFIGS)
-    kinds = {found[1] for name in incoming if (found := _WEIGHTS.fullmatch(name))}  # a model's, or an adapter's
-    weights = [path for path in present if (found := _WEIGHTS.fullmatch(path.name)) and found[1] in kinds]
+    kinds = {found[1] for name in incoming if (found := WEIGHTS.fullmatch(name))}  # a model's, or an adapter's
+    weights = [path for path in present if (found := WEIGHTS.fullmatch(path.name)) and found[1] in kinds]
     outgoing = [path for path in present if path.name in incoming or path in weights or is_stale(path)]
     edited = _edited([path for path in outgoing if path.name in incoming], new, target)
     old.mkdir()
@@ -137,12 +137,12 @@ def _edited(paths: list[Path], new: Path, target: Path) -> list[Path]:
         digests = read_json(target / SETTINGS_FILE).get("digests", {})
 
     def is_edited(path: Path) -> bool:
-        if path.name in (CARD_FILE, _SECOND_CARD):
+        if path.name in (CARD_FILE, SECOND_CARD):
             return not is_unedited_card(path)
         if path.name in digests:
             return _digest(path) not in (digests[path.name], _digest(new / path.name))
         # The first release noted no digests, and wrote these differently. Any other that differs is a user's.
-        is_ours = path.name in (*_CONFIGS, SETTINGS_FILE, "server.py") or _WEIGHTS.fullmatch(path.name)
+        is_ours = path.name in (*_CONFIGS, SETTINGS_FILE, "server.py") or WEIGHTS.fullmatch(path.name)
         return not is_ours and not _says_the_same(path, new / path.name)
 
     return list(filter(is_edited, paths))
