@@ -5,27 +5,24 @@ from pathlib import Path
 
 import torch
 
-from vltrain.checkpoint.adapters.lora import InitialValues
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.runs.state import write_state
-from vltrain.errors import located
 from vltrain.models.media_encoder import FeatureCache, MediaEncoder
 from vltrain.models.model import Model
-from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.training.distributed.world import World
 from vltrain.training.distributed.zero import Zero
 from vltrain.training.objective import Objective
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
+from vltrain.training.tuning.adapter import StartingAdapter
 from vltrain.training.tuning.parameters import (
     frozen_stages,
-    lora_settings,
     parameter_groups,
     trainable_skeleton,
     under_zero,
 )
+from vltrain.training.tuning.starting_weights import StartingWeights
 
 
 class TrainingModel:
@@ -37,16 +34,15 @@ class TrainingModel:
         cache: FeatureCache,
         world: World,
         tokens: Sequence[int],
+        adapter: StartingAdapter | None = None,
     ) -> None:
         """The rows of the `tokens` are trained beside LoRA."""
         self.folder, self.dtype, self._world = folder, dtype, world
         self.skeleton = trainable_skeleton(folder, recipe, world.mesh, tokens)
-        with located(recipe.where("model")):
-            self._weights = world.together(lambda: Weights(folder, world.mesh, recipe.tune.quantize))
-        self._weights.log_skipped()
-        settings, quantize = lora_settings(recipe), recipe.tune.quantize
-        self._new = InitialValues(self.skeleton, self._weights, settings, dtype, world.device, quantize)
-        self.zero = world.together(lambda: Zero(self.skeleton, recipe, dtype, self._initial_value))
+        start = world.together(lambda: StartingWeights(recipe, folder, self.skeleton, dtype, world.device, adapter))
+        start.base.log_skipped()
+        self._base = start.base.skeleton
+        self.zero = world.together(lambda: Zero(self.skeleton, recipe, dtype, start))
         self.encoder = MediaEncoder(self.zero.model, cache, frozen_stages(recipe))
         balancing = recipe.train.router_aux_loss
         if balancing == "auto":
@@ -54,19 +50,13 @@ class TrainingModel:
         objective = Objective(self.encoder, balancing, under_zero(self.zero.model, recipe))
         self.zero.start(objective, parameter_groups(self.skeleton, recipe))
 
-    def _initial_value(self, name: str) -> Weight:
-        device = self._world.device
-        if not self.skeleton.get_parameter(name).requires_grad:
-            return self._weights.held(name, self.dtype, device)
-        return self._new(name)
-
     def inference_view(self) -> Model:
         return self.zero.model.inference_view(self.zero.read)
 
     def weight_bytes(self) -> int:
         """This rank's share of the base model, before ZeRO divides it."""
         total = 0
-        for name, blank in self._weights.skeleton.named_parameters():
+        for name, blank in self._base.named_parameters():
             held = self.zero.model.value_of(name)
             total += held.nbytes if isinstance(held, Quantised) else blank.numel() * self.dtype.itemsize
         return total

@@ -21,6 +21,7 @@ from vltrain.training.datasets import RunFiles, open_datasets, run_settings
 from vltrain.training.evaluation.settings import check_metrics, groups_of
 from vltrain.training.recipe.checks import check_against_model, warn_of_idle_settings
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.tuning.adapter import StartingAdapter
 from vltrain.training.tuning.new_tokens import check_records, pipeline_with_new_tokens
 from vltrain.training.tuning.parameters import check_targets
 
@@ -65,9 +66,15 @@ def open_base(recipe: Recipe, earlier_path: str | None = None, commit: str | Non
         return ModelFolder(recipe.model, earlier_path, commit or recipe.revision)
 
 
-def open_model(recipe: Recipe, base: ModelFolder | None = None, earlier_path: str | None = None) -> ModelFolder:
+def open_model(
+    recipe: Recipe,
+    base: ModelFolder | None = None,
+    earlier_path: str | None = None,
+    adapter: StartingAdapter | None = None,
+) -> ModelFolder:
     """The recipe's new tokens, and a head whose outputs are the data's labels, are added only in `prepare`."""
     folder = base or open_base(recipe, earlier_path)
+    folder = adapter.laid_over(folder) if adapter else folder
     check_against_model(recipe, folder)
     check_targets(recipe, folder)
     head = recipe.task_class.head

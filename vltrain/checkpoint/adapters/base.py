@@ -114,20 +114,22 @@ class ServedBase:
                 f"{_OTHER_BASE}"
             )
 
-    def _check_weights(self, adapter: TrainedOn) -> None:
-        named, served = adapter.base or "its base", self._folder.name
+    def is_other(self, adapter: TrainedOn) -> bool | None:
+        """Whether the adapter was trained on other weights, if that can be told."""
         if own := adapter.fingerprint(self._stored_as):
             # Either one may be stored with the values that quantising the other gives.
-            is_other = not any(own.get(key) in self.fingerprint.values() for key in (AS_STORED, *self._stored_as))
-        else:
-            merged = adapter.merged()
-            is_other = merged is not None and merged[AS_STORED] == self.fingerprint[AS_STORED]
-        if is_other:
+            return not any(own.get(key) in self.fingerprint.values() for key in (AS_STORED, *self._stored_as))
+        merged = adapter.merged()
+        return (merged is not None and merged[AS_STORED] == self.fingerprint[AS_STORED]) or None
+
+    def _check_weights(self, adapter: TrainedOn) -> None:
+        named, served = adapter.base or "its base", self._folder.name
+        if is_other := self.is_other(adapter):
             raise UserError(
                 f"the adapter {adapter.label} was trained on another base model than {served}: the weights differ. "
                 f"Serve it on {named} as that was in training, or serve its run's export without it. {_OTHER_BASE}"
             )
-        if not own:
+        if is_other is None:
             logger.warning(
                 "The adapter %s has no fingerprint of its base, and %s is not on this host, so %s is taken to be it.",
                 *(adapter.label, named, served),

@@ -33,7 +33,8 @@ def by_part(whole: Update, target: Stored, may_be_blocks: bool) -> Iterator[tupl
     """We write experts' separate gate and up factors as one pair with a block-diagonal B. This parts them again."""
     sizes, parts = zip(*((each.placement.shape[-2], each.placement.part) for each in target.pieces), strict=True)
     each_b, half = whole.b.split(sizes, -2), whole.rank // 2
-    are_blocks = may_be_blocks and len(parts) == 2 and not (each_b[0][..., half:].any() or each_b[1][..., :half].any())
+    are_blocks = may_be_blocks and len(parts) == 2 and whole.rank == 2 * half
+    are_blocks = are_blocks and not (each_b[0][..., half:].any() or each_b[1][..., :half].any())
     for index, (piece, b) in enumerate(zip(target.pieces, each_b, strict=True)):
         own = slice(index * half, (index + 1) * half) if are_blocks else slice(None)
         magnitude = None if whole.magnitude is None else whole.magnitude.split(sizes)[index]

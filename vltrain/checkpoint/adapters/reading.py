@@ -67,9 +67,10 @@ def adapter_faults(path: str) -> Iterator[None]:
 class StoredAdapter:
     """An adapter's tensors, each matched to the weight that it changes. One that matches none is an error."""
 
-    def __init__(self, path: str, base: ModelFolder) -> None:
+    def __init__(self, path: str, base: ModelFolder, name: str | None = None) -> None:
+        """`name` is for messages, where the user gave another than its `path`."""
         folder = find_adapter(path)
-        with adapter_faults(path):
+        with adapter_faults(name or path):
             self.config, self._tensors = _read_config(folder), _read_tensors(folder / TENSORS_FILE)
             settings = read_json(folder / SETTINGS_FILE)
             if settings.get("format", ADAPTER_FORMAT) != ADAPTER_FORMAT:
@@ -85,7 +86,7 @@ class StoredAdapter:
             self.updates, self._whole, self.rows, unmatched = best
             if unmatched or not self._tensors:
                 raise UserError(
-                    f"{some_of(unmatched) or 'it'} fits no linear layer or weight of {base.name}. Serve the model "
+                    f"{some_of(unmatched) or 'it'} fits no linear layer or weight of {base.name}. Use the model "
                     "that it was trained on, or merge it first."
                 )
             self._check_whole_parameters(skeleton, base)
@@ -116,7 +117,7 @@ class StoredAdapter:
                 del left[name]
                 whole.append(target)
             if not target.kernel and target.pieces[0].parameter in linears and (found := self._take(left, target)):
-                may_be_blocks = found.b.dim() == 3 and found.rank % 2 == 0 and may_be_apart
+                may_be_blocks = found.b.dim() == 3 and found.rank != self.config.get("r") and may_be_apart
                 for part, update in by_part(found, target, may_be_blocks):
                     updates[part].append(update)
         return dict(updates), whole, rows, sorted(left)
@@ -238,7 +239,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
         )
     for key in _NOT_IMPLEMENTED:
         if config.get(key):
-            raise UserError(f"{key} is not implemented. Merge the adapter into its model, and serve that.")
+            raise UserError(f"{key} is not implemented. Merge the adapter into its model, and use that.")
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
         raise UserError(
             f"init_lora_weights is {start!r}, which changes the model's own weights too. Merge the adapter."

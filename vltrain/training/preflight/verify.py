@@ -1,6 +1,7 @@
 """`vltrain check --verify`: a tiny model in the recipe's layout, as real ranks, beside one process."""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -27,6 +28,7 @@ from vltrain.training.tuning.parameters import lora_settings, trainable_skeleton
 TOLERANCE = 1e-4
 _ROUNDING = 2e-7  # of a float32 weight itself
 _STEPS = 3
+_LAYER = re.compile(r"^.*?\b\d+\.")
 
 
 def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
@@ -51,7 +53,7 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
             _launch(count, job_file)
             runs.append(Run(scratch / side))
         errors = {key: _metric_error(runs, key) for key in ("loss", "grad_norm")}
-        errors["weights"] = _weight_error(runs, folder, recipe)
+        errors["weights"] = _weight_error(runs, folder, Recipe.model_validate(values))
     found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     if not all(error <= TOLERANCE for error in errors.values()):
         raise UserError(
@@ -66,6 +68,11 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
 def _short_recipe(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
     values = recipe.model_dump(mode="json", exclude_unset=True, exclude={"eval", "export", "log"})
     values["data"]["validation"] = None
+    # The tiny model has neither an adapter's sizes nor its layers, so a name stands for that module in every layer.
+    lora = values.get("tune", {}).get("lora", {})
+    lora |= {key: [_LAYER.sub("", name) for name in lora[key]] for key in ("targets", "modules_to_save") if key in lora}
+    lora |= {key: {_LAYER.sub("", name): own for name, own in lora[key].items()} for key in lora if "pattern" in key}
+    values.pop("adapter", None)
     # A large epsilon keeps Adam from hiding a gradient's scale, and a low limit keeps clipping active.
     adam = {"lr": 0.05, "adam_eps": 0.1, "max_grad_norm": 0.1, "schedule": "constant", "warmup_steps": 0}
     length = {"steps": _STEPS, "batch_size": max(1, batch_size), "save_every": _STEPS}

@@ -19,6 +19,7 @@ from vltrain.data.items import Item
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.tuning.adapter import StartingAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -27,18 +28,21 @@ _NEARLY = 0.05  # of a row's length
 _RECORDS, _ORDINARY_ROWS, _SPELT = 128, 1024, 16
 
 
-def choose_trainable_tokens(recipe: Recipe, data: Dataset, reads_weights: bool = True) -> list[int]:
+def choose_trainable_tokens(
+    recipe: Recipe, data: Dataset, reads_weights: bool = True, adapter: StartingAdapter | None = None
+) -> list[int]:
     """Their ids. Without the weights, `auto` can go only by the model's stop tokens."""
     pipeline = data.pipeline
     new = {_id_of(token.text, pipeline) for token in pipeline.folder.new_tokens if recipe.tune.language == "lora"}
     tokens, reason = _by_recipe(recipe, data, reads_weights)
-    for own, why in ((new, "they are new"), (tokens - new, reason)):
+    kept = set(adapter.tokens if adapter else ())
+    for own, why in ((kept, "the adapter has them"), (new - kept, "they are new"), (tokens - new - kept, reason)):
         if own:
             logger.info(
                 "Training the rows of %s beside LoRA, as %s. vLLM loads no such adapter, so give it the export.",
                 *(_spelt(own, pipeline), why),
             )
-    return sorted(new | tokens)
+    return sorted(kept | new | tokens)
 
 
 def _by_recipe(recipe: Recipe, data: Dataset, reads_weights: bool) -> tuple[set[int], str]:
