@@ -1,11 +1,13 @@
 """The commands. Each imports what is heavy only when it runs."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from vltrain import __version__
 from vltrain.cli.check import check
+from vltrain.cli.compare import compare
 from vltrain.cli.doctor import doctor
 from vltrain.cli.evaluate import evaluate
 from vltrain.cli.export import export
@@ -21,11 +23,25 @@ def _application(**settings: Any) -> typer.Typer:
     return typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False, **settings)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"vltrain {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Those that come before a command's name."""
+
+
 def main() -> None:
     """The `vltrain` command."""
     summary = "Fine-tune and serve vision-language and mixture-of-experts models."
-    application = _application(help=summary, no_args_is_help=True)
-    for command in (init, check, train, export, generate, score, doctor):
+    application = _application(help=summary, no_args_is_help=True, callback=_options)
+    for command in (init, check, train, export, generate, score, compare, doctor):
         application.command()(command)
     application.command("eval")(evaluate)
     application.command(cls=ServeCommand)(serve)

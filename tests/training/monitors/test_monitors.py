@@ -1,4 +1,4 @@
-"""The report in Chromium, and the loggers' real clients, offline."""
+"""The loggers' real clients, offline."""
 
 import json
 import struct
@@ -35,42 +35,11 @@ def recipe(tiny, tmp_path, monkeypatch):
     return recipe
 
 
-def opened(browser, folder):
-    page, requested = browser.new_context(offline=True).new_page(), []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto((folder / "report.html").as_uri())
-    assert [url for url in requested if not url.startswith("data:")] == [page.url]
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.title() == "run: training report" and page.locator("b, script").count() == 0
-    return page
-
-
-def test_the_report_of_an_moe_model(recipe, browser):
-    finished = run(recipe("qwen3_vl_moe", report=True))
-    page = opened(browser, finished.folder)
-    captions = " ".join(page.locator("figcaption").all_text_contents())
-    assert all(title in captions for title in ("Loss", "exact_match", "Throughput", "Expert load"))
-    assert page.locator(".reference").all_text_contents() == [MARKUP, "tin"]
-    assert (
-        page.locator(".prompt").first.text_content() == f"<image>{MARKUP}" and page.locator("article img").count() == 2
-    )
-    assert f"{column(finished, 'eval/loss')[-1]:.4f}" in page.locator("#results").text_content()
-    answers = [read_rows(finished.folder / f"generations/step-{step}.jsonl")[1]["answer"] for step in (1, 2, 3)]
-    assert len(set(page.locator("article").last.locator(".answer").all_text_contents())) == len(set(answers))
-
-
-def test_the_report_of_a_classifier(recipe, browser):
-    finished = run(recipe(task="classify", report=True))
-    table = opened(browser, finished.folder).locator("#confusion")
-    assert table.locator("tbody th").all_text_contents() == [MARKUP, "tin"]
-    counts = [int(cell) for cell in table.locator("tbody td").all_text_contents()]
-    assert [counts[:2], counts[2:]] == column(finished, "eval/confusion_matrix")[-1]
-
-
 def test_tensorboard_shows_each_step_once_after_a_resume(recipe):
     settings = recipe(tensorboard=True, report=True)
     train_before(2, settings)
-    assert "Step 1 of 3" in Path(settings.output, "report.html").read_text()
+    page = Path(settings.output, "report.html").read_text()
+    assert "Step 1 of 3" in page and "The run failed after step 1: CrashError" in page
     finished = run(settings)
     events = EventAccumulator(str(finished.folder / "tensorboard")).Reload()
     for key in ("loss", "eval/loss"):

@@ -1,7 +1,8 @@
 """A task's loss and outputs on validation records."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 
 from vltrain.data.dataset import Dataset
 from vltrain.data.items import Item
+from vltrain.data.records.record import Record
 from vltrain.engine.frontend.scoring import Score
-from vltrain.engine.offline.answer_file import answer_row, question_and_reference
+from vltrain.engine.offline.answer_file import answer_row, question_and_reference, question_row
 from vltrain.engine.offline.score_file import score_row
 from vltrain.errors import located
 from vltrain.models.heads import ScoreConfig
@@ -23,6 +25,7 @@ from vltrain.training.evaluation.answering import FAILED
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.tasks.base import Result, Task
+from vltrain.training.tasks.sft import RecordLosses, Supervised
 
 
 @dataclass
@@ -48,9 +51,15 @@ class Findings:
 
 
 def measure_loss(
-    task: Task, encoder: MediaEncoder, dataset: Dataset, share: Sequence[int], readable: Readable, pass_tokens: int
+    task: Task,
+    encoder: MediaEncoder,
+    dataset: Dataset,
+    share: Sequence[int],
+    readable: Readable,
+    pass_tokens: int,
+    answered: Mapping[int, Row] | None = None,
 ) -> Findings:
-    """Under a score head, the findings also have a row for each record."""
+    """The findings have a row for each record: its `answered` one if there is any, with its scores or else its loss."""
 
     def load(index: int) -> Example:
         example = load_example(dataset, index)
@@ -58,21 +67,23 @@ def measure_loss(
             encoder.cache.preload(example.media)
         return example
 
-    head = dataset.pipeline.folder.config.decoder.score
+    if answered is None and isinstance(task, Supervised):
+        task = RecordLosses()
     objective, totals, findings = Objective(encoder), Totals(), Findings()
-    scored: dict[int, Item] = {}
+    items: dict[int, Item] = {}
     for group in fill_in_order([dataset.lengths[index] for index in share], pass_tokens):
         if examples := readable.read(share[group], load):
             objective.sums(MicroBatch.of(list(examples.values())), task, totals)
         for index, example in examples.items():
             findings.weight += task.weight(example.item)
             findings.digests[index] = _record_digest(dataset, example)
-            if head:
-                scored[index] = example.item
+            items[index] = example.item
     findings.loss, findings.results = float(totals.loss), totals.results()
-    if head:
-        for index, item in scored.items():
-            findings.rows[index] = _score_row(dataset, index, item, findings.results[index], head)
+    for index, item in items.items():
+        row = _row(dataset, index, item, findings.results[index], task) if index in findings.results else {}
+        if answered is not None:
+            row = answered[index] | {side: row[side] for side in ("chosen", "rejected") if side in row}
+        findings.rows[index] = row
     return findings
 
 
@@ -88,14 +99,31 @@ def _record_digest(dataset: Dataset, example: Example) -> str:
     return digest((text, sequences, item.label.tolist(), media))
 
 
-def _score_row(dataset: Dataset, index: int, item: Item, result: Result, head: ScoreConfig) -> Row:
+def _row(dataset: Dataset, index: int, item: Item, result: Result, task: Task) -> Row:
+    record, head = dataset.record(index), dataset.pipeline.folder.config.decoder.score
+    question, reference = question_and_reference(item.conversations[0])
+    outputs = result.outputs.tolist()
+    if not all(map(math.isfinite, outputs)):
+        return answer_row(record, question, reference, FAILED)
+    if head:
+        row = _score_row(record, item, result, head, is_labelled=bool(dataset.reader.spec.labels))
+    elif dataset.reader.spec.is_pair:  # the first two outputs are its rewards
+        sides = zip(("chosen", "rejected"), item.conversations, outputs, strict=False)
+        row = question_row(record, question)
+        row |= {side: {"answer": turns[-1].text, "score": reward} for side, turns, reward in sides}
+    else:
+        tokens = task.weight(item)
+        row = question_row(record, question) | {"reference": reference, "loss": outputs[0] / tokens, "tokens": tokens}
+    return row | {"truncated": True} if item.was_cut else row
+
+
+def _score_row(record: Record, item: Item, result: Result, head: ScoreConfig, is_labelled: bool) -> Row:
     """As `vltrain score` gives it."""
-    record, logits = dataset.record(index), torch.from_numpy(result.outputs).view(len(item.conversations), -1)
-    if not logits.isfinite().all():
-        return answer_row(record, *question_and_reference(item.conversations[0]), FAILED)
-    row = score_row(record, item.conversations, [Score.of(own, head) for own in logits])
-    if item.was_cut:
-        row["truncated"] = True
-    if dataset.reader.spec.labels:
+    scores = [Score.of(own, head) for own in torch.from_numpy(result.outputs).view(len(item.conversations), -1)]
+    row = score_row(record, item.conversations, scores)
+    if is_labelled:
         row["reference"] = record.label()
+        if head.problem != "regression":
+            true = [name for name, value in zip(head.labels, item.label, strict=True) if value > 0]
+            row |= {"labels": scores[0].labels, "reference_labels": true}
     return row

@@ -6,7 +6,10 @@ from functools import cache
 from typing import Any
 
 from vltrain.training.callbacks import Ending, numbers
-from vltrain.training.monitors.base import SHOWN_RECORDS, Row, Watched, answer_of, place_of, prompt_of, reference_of
+from vltrain.training.monitors.base import Watched
+from vltrain.training.report.cards import without_thought
+from vltrain.training.report.rows import Row, answer_of, place_of, reference_of, transcript
+from vltrain.training.report.thumbnails import SHOWN_RECORDS, Thumbnails
 
 
 class TensorBoard:
@@ -36,7 +39,8 @@ class WeightsAndBiases:
 
         assert watched.recipe.log.wandb
         self._wandb: Any = wandb
-        self._images = cache(lambda place: list(map(wandb.Image, watched.thumbnails(place))))
+        thumbnails = Thumbnails(watched.validation)
+        self._images = cache(lambda place, count: list(map(wandb.Image, thumbnails.images(place, count))))
         folder, given = watched.folder.resolve(), watched.recipe.log.wandb.model_dump(exclude_none=True)
         (folder / "wandb").mkdir(0o700, exist_ok=True)
         self._sends_answers = given.pop("answers")
@@ -56,10 +60,13 @@ class WeightsAndBiases:
         self._run.log(numbers(metrics))
 
     def answers(self, step: int, rows: Sequence[Row]) -> None:
-        if not self._sends_answers:
+        if not self._sends_answers or not (rows := [row for row in rows if "loss" not in row]):  # those have no answer
             return
         shown = [
-            [step, self._images(place_of(row)), prompt_of(row), reference_of(row), answer_of(row)]
+            [
+                *(step, self._images(place_of(row), len(row["media"])), transcript(row["prompt"])),
+                *(without_thought(reference_of(row)), without_thought(answer_of(row))),
+            ]
             for row in rows[:SHOWN_RECORDS]
         ]
         table = self._wandb.Table(["step", "images", "prompt", "reference", "answer"], shown, allow_mixed_types=True)

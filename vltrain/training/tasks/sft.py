@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
+
 from vltrain.data.items import Item
 from vltrain.data.records.record import Record
 from vltrain.data.records.spec import RecordSpec, Sides
@@ -30,3 +32,14 @@ class Supervised(Task):
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
         decoded = decode()  # the head computes the loss in chunks, so that the logits are never held whole
         return Outcome(model.decoder.head(decoded.hidden, micro.targets, weights=micro.weights), decoded)
+
+
+class RecordLosses(Supervised):
+    """The same loss, with each record's part of it as its output. A backward pass would cost more this way."""
+
+    def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
+        decoded = decode()
+        losses = -model.decoder.head(decoded.hidden, micro.targets, each=True)
+        losses = losses if micro.weights is None else losses * micro.weights
+        sums = torch.stack([own.sum() for own in losses.split(list(micro.row_counts))])
+        return Outcome(sums.sum(), decoded, sums[:, None])

@@ -1,0 +1,1 @@
+"""`vltrain compare`: two evaluations, on the records that they have in common."""

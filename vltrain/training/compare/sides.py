@@ -1,0 +1,106 @@
+"""One side of a comparison: the rows of a run, of a checkpoint or of a file."""
+
+import json
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vltrain.errors import UserError
+from vltrain.platform.paths import cause_and_cure, typed_path
+from vltrain.training.report.rows import Row, with_class_names
+from vltrain.training.run.folder import METRICS, json_lines
+
+_REQUIRED = {"file": str, "line": int, "prompt": list, "media": list}
+_OPTIONAL = {"metrics": dict, "logits": list, "chosen": dict, "rejected": dict, "answer": str, "media_digests": list}
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str  # as it was typed
+    rows: list[Row]
+    step: int | None = None  # none for a file
+    why: str = ""  # that step
+    logged: Row = field(default_factory=dict)  # its evaluation in metrics.jsonl, without eval/
+
+
+def eval_command(model: str, output: str) -> str:
+    return f"vltrain eval {shlex.quote(model)} --input FILE --output {output}"
+
+
+def read_side(name: str) -> Side:
+    path = typed_path(name)
+    try:
+        if not path.exists():
+            raise UserError(f"{name} doesn't exist. Name a run folder, a checkpoint, or a file of answers or scores.")
+        return _of_run(name, path.resolve()) if path.is_dir() else Side(name, _read_rows(path))
+    except OSError as error:
+        raise UserError(f"{error.filename or name} can't be read {cause_and_cure(error)}.") from None
+
+
+def _of_run(name: str, path: Path) -> Side:
+    cure = f"Compare the file that this writes: {eval_command(name, 'answers.jsonl')}"
+    is_checkpoint = (path / "checkpoint.json").is_file()
+    run = path.parent.parent if is_checkpoint else path.parent if _is_result(path) else path
+    if not (run / "run.json").is_file():
+        raise UserError(f"{name} is neither a run folder nor in one, so it has no evaluation. {cure}")
+    logged = {row["step"]: row for row in json_lines(run / METRICS) if "eval/loss" in row}
+    if is_checkpoint:
+        step, why = _read_object(path / "checkpoint.json").get("progress", {}).get("step"), ""
+    else:
+        step, why = _read_object(run / "run.json").get("exported_step"), "which it exported"
+        if step not in logged and path == run:
+            why = "its last evaluation" + (f"; the exported step {step} was not evaluated" if step else "")
+            step = max(logged, default=None)
+    if step not in logged:
+        raise UserError(f"{name} was not evaluated{f' at step {step}' if step else ''}. {cure}")
+    if not (file := run / "generations" / f"step-{step}.jsonl").is_file():
+        raise UserError(f"{name} has no generations/{file.name}, and so no results by record. {cure}")
+    metrics = {key.removeprefix("eval/"): value for key, value in logged[step].items() if key.startswith("eval/")}
+    return Side(name, _read_rows(file), step, why, metrics)
+
+
+def _is_result(path: Path) -> bool:
+    return path.name in ("export", "adapter") and not (path / "run.json").is_file()
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := _parsed(path.read_bytes()), dict):
+        raise UserError(f"{path} is cut off or garbled. Name a file in the run's generations/ instead.")
+    return content
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_row(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and all(isinstance(row.get(key), kind) for key, kind in _REQUIRED.items())
+        and all(isinstance(row.get(key), kind | None) for key, kind in _OPTIONAL.items())
+        and all(isinstance(turn, dict) and turn.keys() >= {"role", "content"} for turn in row["prompt"])
+    )
+
+
+def _read_rows(path: Path) -> list[Row]:
+    rows = []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if _is_row(row := _parsed(line)):
+                rows.append(row)
+            elif row is None and rows and not line.endswith(b"\n") and line.strip():
+                raise UserError(
+                    f"{path}:{number} is cut off. Finish the command that was writing it, or delete that line."
+                )
+            elif line.strip():
+                raise UserError(
+                    f"{path}:{number} is not a line of answers or scores. Name a run folder, or the --output of "
+                    "vltrain eval, generate or score."
+                )
+    if not rows:
+        raise UserError(f"{path} is empty. Name a run folder, or the --output of vltrain eval, generate or score.")
+    return with_class_names(rows)
