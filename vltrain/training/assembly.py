@@ -42,6 +42,7 @@ from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.log import RunLog
 from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.saver import Saver
+from vltrain.training.starting_point import StartingPoint
 from vltrain.training.tasks import make_task
 from vltrain.training.trainer import Trainer, Validation
 from vltrain.training.tuning.parameters import frozen_stages, trainable_skeleton
@@ -58,7 +59,7 @@ class Assembly:
     checkpoints: Checkpoints
     resumed: Checkpoint | None
     world: World
-    parent: Checkpoint | None  # to begin at, for a run that has no checkpoint of its own
+    start: StartingPoint
     callbacks: Sequence[Callback]
     deadline: float
 
@@ -72,7 +73,13 @@ class Assembly:
         with ExitStack() as stack:
             with activity("Loading the weights"):
                 model = TrainingModel(
-                    recipe, inputs.pipeline.folder, execution.dtype, cache, world, self.origin.trainable_tokens
+                    recipe,
+                    inputs.pipeline.folder,
+                    execution.dtype,
+                    cache,
+                    world,
+                    self.origin.trainable_tokens,
+                    self.start.adapter,
                 )
             stack.callback(model.zero.close)
             guard = stack.enter_context(closing(OutOfMemoryGuard(world)))
@@ -92,7 +99,7 @@ class Assembly:
             task.start(StartingModel(inputs.train, accumulator, self.origin, self.folder, plan, progress.step))
             if validation and inputs.validation:
                 validation.task.start(StartingModel(inputs.validation, accumulator, self.origin, self.folder))
-            if source := self.resumed or self.parent:
+            if source := self.resumed or self.start.parent:
                 with activity("Reading the checkpoint"):
                     model.restore(source)
                 logger.info("%s from %s.", "Resuming" if self.resumed else "Branching", source.path)
@@ -160,12 +167,12 @@ class Assembly:
             self.inputs.train.skipped.update(dict.fromkeys(progress.skipped))
             if progress.step == self.origin.steps and recipe.eval.best and recipe.eval.best not in progress.evaluation:
                 progress.awaits_evaluation = True
-        elif self.parent:
+        elif self.start.parent:
             kept = {"step", "updates", "loss_scale", "steps_at_scale"}
-            progress = progress.model_copy(update=self.parent.manifest.progress.model_dump(include=kept))
+            progress = progress.model_copy(update=self.start.parent.manifest.progress.model_dump(include=kept))
         if DTYPES[self.origin.dtype] != torch.float16:
             progress.loss_scale = 1.0
-        elif not (source := resumed or self.parent) or source.manifest.origin.dtype != self.origin.dtype:
+        elif not (source := resumed or self.start.parent) or source.manifest.origin.dtype != self.origin.dtype:
             progress.loss_scale = guards.FIRST_LOSS_SCALE
         return progress
 

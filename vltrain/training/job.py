@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 import torch
 
@@ -21,16 +22,15 @@ from vltrain.training.assembly import Assembly
 from vltrain.training.callbacks import Callback
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
-from vltrain.training.preparation import RunInputs, open_base, open_model, prepare
+from vltrain.training.preparation import RunInputs, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.branch import check_branch, find_parent, refuse_own_output, start_of
+from vltrain.training.run.branch import check_branch, refuse_own_output, start_of
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, Run, RunFolder
 from vltrain.training.run.identity import (
     Sources,
-    earlier_model_path,
     model_settings,
     model_weights,
     refuse_changes,
@@ -41,6 +41,7 @@ from vltrain.training.run.identity import (
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.run.requests import PATIENCE
 from vltrain.training.run.retention import to_export
+from vltrain.training.starting_point import StartingPoint
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 logger = logging.getLogger(__name__)
@@ -75,12 +76,16 @@ class Job:
         with located(recipe.where("output")):
             finished = world.on_first(self.folder.open)
             self._check_shared()
-            if finished:
-                refuse_other_recipe(recipe, finished.recipe, "a finished run")
             is_as_asked = bool(finished and world.on_first(lambda: self._is_as_asked(finished)))
             with activity("Checking the newest checkpoint"):
                 self.resumed = None if is_as_asked else self.checkpoints.newest_whole()
-            earlier = self.resumed.manifest.origin if self.resumed else None
+        earlier = self.resumed.manifest.origin if self.resumed else None
+        is_new = not (earlier or is_as_asked)
+        self.start = StartingPoint.open(recipe, world, earlier or finished, is_new, model)
+        recipe, adapter, parent = self.start.recipe, self.start.adapter, self.start.parent
+        with located(recipe.where("output")):
+            if finished:
+                refuse_other_recipe(recipe, finished.recipe, "a finished run")
             if earlier:
                 refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
             begun = world.on_first(lambda: self._earlier_run(finished if is_as_asked else None))
@@ -92,35 +97,35 @@ class Job:
             self._kernels = world.together(
                 lambda: choose_kernels(world.device, DTYPES[self._dtype.name], recipe.train.kernels)
             )
-        with activity("Checking the checkpoint to branch from"):
-            self.parent = None if earlier or is_as_asked else find_parent(recipe, world)
-        before = earlier or (self.parent.manifest.origin if self.parent else None)  # of the weights that go on
+        before = parent.manifest.origin if parent else earlier  # of the weights that go on
         started = before.started if before else world.on_first(lambda: datetime.now().isoformat())
-        earlier_path = earlier_model_path(before or finished, recipe)
-        with activity("Opening the model"):
-            commit = None if model else world.on_first(lambda: open_base(recipe, earlier_path).commit)
-            folder = world.together(lambda: open_model(recipe, model or open_base(recipe, earlier_path, commit)))
+        folder = world.together(self.start.model)
+        if adapter:
+            with activity("Checking that the adapter is of this model"):
+                world.on_first(lambda: adapter.check_base(folder))
         # These are read before the data's check, which may take hours.
         settings, template = world.on_first(lambda: (model_settings(folder), template_sources(recipe)))
         with activity("Checking the records"):
             self.inputs = world.together(lambda: self._prepare(folder, started, only, before, bool(begun)))
             stack.callback(self.inputs.close)
             self._trainable_tokens = before.trainable_tokens if before else []
-            if not before and not is_as_asked:
-                self._trainable_tokens = world.on_first(lambda: choose_trainable_tokens(recipe, self.inputs.train))
+            if is_new and not parent:
+                choose = partial(choose_trainable_tokens, recipe, self.inputs.train, adapter=adapter)
+                self._trainable_tokens = world.on_first(choose)
         for rank, fingerprint in enumerate(fingerprints := world.gather(self.inputs.fingerprint)):
             if fingerprint != fingerprints[0]:
                 raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
         data = continued_sources(self.inputs, begun, recipe, self.folder, world)
         with located(recipe.where("model")), activity("Fetching and checking the model's weights"):
             sources = {"model": model_weights(folder, world) | settings, "chat_template": template, **data}
-        if self.parent:
-            start = start_of(self.parent, recipe, sources, len(self.inputs.train))
+            sources["adapter"] = self.start.adapter_sources
+        if parent:
+            start = start_of(parent, recipe, sources, len(self.inputs.train))
         else:
             start = Position(*(earlier.start if earlier else finished.facts.get("start", ()) if finished else ()))
         self.origin = self._origin(sources, started, start)
-        if self.parent:
-            check_branch(self.parent, recipe, self.origin)
+        if parent:
+            check_branch(parent, recipe, self.origin)
         with located(recipe.where("output")):
             if earlier:
                 self._compare_with_checkpoints(earlier)
@@ -183,6 +188,7 @@ class Job:
             export_files=dict(inputs.export_files),
             head=folder.config.decoder.score,
             trainable_tokens=self._trainable_tokens,
+            adapter_files=self.start.adapter.input_files(folder) if self.start.adapter else {},
         )
 
     def _compare_with_finished(self, finished: Finished) -> None:
@@ -218,7 +224,7 @@ class Job:
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         self.inputs.log_unused_fields()
         run = (self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.resumed, self.world)
-        parts = Assembly(*run, self.parent, callbacks, deadline)
+        parts = Assembly(*run, self.start, callbacks, deadline)
         try:
             with using(self._kernels), self._noting_faults(), parts.open_trainer() as trainer:
                 last, self.stopped_by = trainer.run(), trainer.stopped_by

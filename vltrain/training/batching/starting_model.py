@@ -72,7 +72,8 @@ class StartingModel:
     def _keys(self) -> list[str]:
         """Of all that decides a record's outputs, so that no record can get another's."""
         dataset, origin = self.dataset, self.origin
-        model = [list(origin.sources["model"].values()), origin.export_files, origin.dtype, dataset.reader.max_length]
+        weights = [*origin.sources["model"].values(), *origin.sources.get("adapter", {}).values()]
+        model = [weights, origin.export_files, origin.dtype, dataset.reader.max_length]
         readings = [
             hashlib.sha256(ascii((_TOKENS_VERSION, model, file.reading)).encode()).hexdigest() for file in dataset.files
         ]

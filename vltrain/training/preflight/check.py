@@ -22,22 +22,22 @@ from vltrain.training.preflight.data_report import Faults, report_data, shown
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
 from vltrain.training.preflight.verify import verify
-from vltrain.training.preparation import RunInputs, open_base, open_model, prepare
+from vltrain.training.preparation import RunInputs, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
-from vltrain.training.run.branch import find_parent, refuse_own_output
+from vltrain.training.run.branch import refuse_own_output
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, RunFolder
 from vltrain.training.run.identity import (
-    earlier_model_path,
     model_settings,
     refuse_changes,
     refuse_other_recipe,
     source_changes,
 )
 from vltrain.training.run.record_list import continued_sources
+from vltrain.training.starting_point import StartingPoint
 from vltrain.training.tasks import make_task
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
@@ -57,9 +57,9 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
     """Print the findings. A fault, or a layout that doesn't fit, is an error."""
     refuse_own_output(recipe)
     stored = _stored_run(recipe)
-    parent = None if stored else find_parent(recipe, ONE_PROCESS)
+    start = StartingPoint.open(recipe, ONE_PROCESS, stored, branches=not stored)
+    recipe, parent, folder = start.recipe, start.parent, start.model()
     stored = parent.manifest.origin if parent else stored
-    folder = open_model(recipe, open_base(recipe, earlier_model_path(stored, recipe)))
     ranks, _ = _ranks_and_nodes(recipe, hardware)
     check_ranks(recipe, ranks)
     inputs, fault, faults = None, None, Faults()
@@ -72,7 +72,7 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
             inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults, earlier_files=files)
             make_task(recipe, inputs.train)
             report_data(recipe, inputs, faults, decode)
-            _check_sources(recipe, inputs, begun)
+            _check_sources(recipe, start, inputs, begun)
             if parent:
                 print(f"The run branches from {parent.path}, so it leaves out the steps that came before.")
         else:
@@ -84,7 +84,7 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
     with closing(inputs) if inputs else nullcontext():
         if inputs:
             folder = inputs.pipeline.folder
-        execution = _execution_plan(recipe, folder, inputs.train if inputs else None, hardware)
+        execution = _execution_plan(recipe, start, folder, inputs.train if inputs else None, hardware)
         report_plan(execution)
         if fault:
             raise fault
@@ -128,12 +128,13 @@ def _check_output(recipe: Recipe) -> EarlierRun | None:
     return begun
 
 
-def _check_sources(recipe: Recipe, inputs: RunInputs, begun: EarlierRun | None) -> None:
+def _check_sources(recipe: Recipe, start: StartingPoint, inputs: RunInputs, begun: EarlierRun | None) -> None:
     """All but the weights, which a check doesn't read."""
     if begun:
         sources = continued_sources(inputs, begun, recipe, RunFolder(typed_path(recipe.output)), ONE_PROCESS)
         with located(recipe.where("output")):
             sources["model"] = begun.sources["model"] | model_settings(inputs.pipeline.folder)
+            sources["adapter"] = start.adapter_sources
             refuse_changes(recipe, source_changes(begun.sources, sources), "a run of different data or another model")
 
 
@@ -151,7 +152,9 @@ def _ranks_and_nodes(recipe: Recipe, hardware: Hardware) -> tuple[int, int]:
     return gpus, nodes
 
 
-def _execution_plan(recipe: Recipe, folder: ModelFolder, data: Dataset | None, hardware: Hardware) -> ExecutionPlan:
+def _execution_plan(
+    recipe: Recipe, start: StartingPoint, folder: ModelFolder, data: Dataset | None, hardware: Hardware
+) -> ExecutionPlan:
     """On the GPUs that the user named, or else on this host."""
     ranks, nodes = _ranks_and_nodes(recipe, hardware)
     gpu, is_named = hardware.gpu, any(hardware)
@@ -163,5 +166,5 @@ def _execution_plan(recipe: Recipe, folder: ModelFolder, data: Dataset | None, h
         dtype, gpu = DTYPES[choose_dtype(recipe.train.dtype, torch.bfloat16, device).name], gpu_of(device)
         capacity = memory(device)[1] / (ranks if device.type == "cpu" else 1)
     judge = judge_of(recipe) if data else None  # without data, the judge may be what was refused
-    tokens = choose_trainable_tokens(recipe, data, reads_weights=False) if data else ()
+    tokens = choose_trainable_tokens(recipe, data, reads_weights=False, adapter=start.adapter) if data else ()
     return ExecutionPlan(recipe, folder, ranks, device, dtype, data, capacity, gpu, nodes, judge, tokens)

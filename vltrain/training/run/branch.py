@@ -21,12 +21,15 @@ def find_parent(recipe: Recipe, world: World) -> Checkpoint | None:
     path = typed_path(recipe.train.resume_from)
     with located(recipe.where(_KEY)):
         in_folder = path / "checkpoints" if world.on_first((path / "checkpoints").is_dir) else path
-        parent = Checkpoints(in_folder, world).newest_whole() or open_checkpoint(path, world)
-        now, before = compared(recipe), compared(Recipe.model_validate(parent.manifest.origin.recipe))
-        for values in (now, before):
-            values["tune"]["lora"].pop("dropout", None)
+        return Checkpoints(in_folder, world).newest_whole() or open_checkpoint(path, world)
+
+
+def check_recipe(parent: Checkpoint, recipe: Recipe) -> None:
+    now, before = compared(recipe), compared(Recipe.model_validate(parent.manifest.origin.recipe))
+    for values in (now, before):
+        del values["tune"]["lora"]["dropout"]
+    with located(recipe.where(_KEY)):
         _refuse(parent, [each for key in _SHAPE_THE_STATE for each in recipe_changes(before[key], now[key], key)])
-    return parent
 
 
 def refuse_own_output(recipe: Recipe) -> None:

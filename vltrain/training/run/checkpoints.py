@@ -45,6 +45,7 @@ class Origin(BaseModel):
     export_files: dict[str, Any]
     head: ScoreConfig | None = None
     trainable_tokens: list[int] = []  # chosen when the run began
+    adapter_files: dict[str, str] = {}  # the starting adapter's tokenizer and the like, compressed
     start: tuple[int, int] = (0, 0)  # under train.resume_from, the steps and the records that came before the run
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,10 +15,6 @@ from vltrain.platform.paths import cause_and_cure, typed_path
 from vltrain.training.distributed.world import World
 from vltrain.training.recipe.schema import Recipe
 
-if TYPE_CHECKING:
-    from vltrain.training.run.checkpoints import Origin
-    from vltrain.training.run.folder import Finished
-
 Sources = dict[str, dict[str, str]]
 """Digests, by what they are for and by file."""
 
@@ -29,8 +25,8 @@ _FREE_KEYS = {
         for key in ("micro_batch_tokens", "activation_checkpointing", "kernels", "save_every", "keep_last")
     ),
     *("train.steps", "train.epochs"),  # compared as a number of steps
-    *("model", "revision", "chat_template", "data.media_root"),  # compared by content
-    *("train.profile", "train.max_hours", "callbacks"),
+    *("model", "revision", "adapter", "chat_template", "data.media_root"),  # compared by content
+    *("train.profile", "train.max_hours", "callbacks", "export.base_model"),
 }
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", "vltrain.json", "chat_template.*"),
@@ -67,12 +63,6 @@ def model_weights(folder: ModelFolder, world: World) -> dict[str, str]:
 
 def model_sources(folder: ModelFolder, world: World) -> dict[str, str]:
     return model_weights(folder, world) | world.on_first(lambda: model_settings(folder))
-
-
-def earlier_model_path(earlier: "Origin | Finished | None", recipe: Recipe) -> str | None:
-    """Where the run found its model, unless the recipe now names another. A hub id so stays at its commit."""
-    is_same = earlier and (earlier.recipe["model"], earlier.recipe.get("revision")) == (recipe.model, recipe.revision)
-    return earlier.model_path if earlier and is_same else None
 
 
 def template_sources(recipe: Recipe) -> dict[str, str]:
