@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import socket
 import threading
@@ -13,16 +14,25 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.models.adapters import from_peft
+from tests.support.models.oracle import Oracle
 from tests.support.models.tiny import edited_copy
+from tests.support.runs import column, recipe_for, refusal, run, train_before
+from tests.support.samples import conversations, write_records
 from vltrain import UserError
 from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.training.export.exporter import Exporter
+from vltrain.training.preparation import open_base
+from vltrain.training.run.retention import find_checkpoint
 
 COMMIT, NAME = "a" * 40, "some/model"
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Its server has `repositories` by name, and `faults`: a status and an error code, by a part of the URL."""
+    """Its server has `repositories` by name, and `faults`: a status and an error code, by a part of the URL.
+
+    `branches` name commits, and `commits` have folders of their own.
+    """
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
@@ -32,14 +42,17 @@ class Hub(BaseHTTPRequestHandler):
             status, code = fault or (404 if self.headers["Authorization"] else 401, "RepoNotFound")
             self.reply(status, b"", {"X-Error-Code": code, "X-Error-Message": "as the hub says"})
             return
+        asked = re.search(r"/(?:revision|tree|resolve)/([^/]+)|$", path)[1] or "main"
+        commit = hub.branches.get(asked, asked if asked in hub.commits else COMMIT)
+        folder = hub.commits.get(commit, folder)
         if "/resolve/" in path:
             content = (folder / path.rpartition("/")[2]).read_bytes()
         elif "/tree/" in path:
             files = [{"path": each.name, "size": each.stat().st_size} for each in folder.iterdir()]
             content = json.dumps([{"type": "file", "oid": COMMIT, **file} for file in files]).encode()
         else:
-            content = json.dumps({"id": NAME, "sha": COMMIT}).encode()
-        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
+            content = json.dumps({"id": NAME, "sha": commit}).encode()
+        headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": commit}
         self.reply(200, content, headers, is_sent=not (hub.hangs_up and path.endswith(".safetensors")))
 
     do_HEAD = do_GET
@@ -73,6 +86,7 @@ def server():
 def hub(server, tiny, tmp_path, monkeypatch):
     server.folder = shutil.copytree(tiny("llama"), tmp_path / "model")
     server.repositories, server.faults, server.hangs_up = {NAME: server.folder}, {}, False
+    server.branches, server.commits = {}, {}
     point_at(monkeypatch, server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
@@ -122,6 +136,44 @@ def test_a_revision_that_is_gone_is_named(hub):
     hub.faults = {"b" * 40: (404, "RevisionNotFound")}
     with pytest.raises(UserError, match=f"no revision '{'b' * 40}' of 'some/model'"):
         ModelFolder(NAME, f"/gone/snapshots/{'b' * 40}")
+
+
+@pytest.fixture
+def on_a_branch(hub, tiny, tmp_path):
+    """A recipe for the branch v1, which has another model than main has."""
+    hub.branches["v1"], hub.commits["1" * 40] = "1" * 40, tiny("qwen3")
+    data = write_records(tmp_path / "train.jsonl", conversations(with_images=False))
+    recipe = recipe_for(NAME, data, tmp_path / "run", train={"save_every": 1})
+    recipe.revision = "v1"
+    return recipe
+
+
+def test_a_run_stays_on_the_commit_that_its_revision_stood_for(hub, on_a_branch, tiny, tmp_path):
+    train_before(2, on_a_branch)
+    hub.branches["v1"] = COMMIT
+    shutil.rmtree(tmp_path / "cache")  # as on another host
+    finished = run(on_a_branch)
+    first = Oracle(tiny("qwen3")).loss(conversations(with_images=False)).item()
+    assert column(finished, "loss")[0] == pytest.approx(first, rel=1e-5)
+    for model in (None, NAME):
+        shutil.rmtree(tmp_path / "cache")
+        Exporter(find_checkpoint(finished.folder), model).write_adapter(tmp_path / "adapter")
+        config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+        assert (config["base_model_name_or_path"], config["revision"]) == (NAME, "1" * 40)
+    assert [path.name for path in tmp_path.glob("cache/*/snapshots/*")] == ["1" * 40]
+
+
+def test_another_rank_opens_the_first_one_s_commit(hub, on_a_branch, tiny):
+    commit, hub.branches["v1"] = open_base(on_a_branch).commit, COMMIT
+    (weights,) = open_base(on_a_branch, commit=commit).weight_files()
+    assert weights.read_bytes() == (tiny("qwen3") / weights.name).read_bytes()
+
+
+def test_a_recipe_s_revision_must_be_the_hub_s(hub, on_a_branch):
+    hub.faults = {"v1": (404, "RevisionNotFound")}
+    assert "the hub has no revision 'v1' of 'some/model'" in refusal(on_a_branch)
+    on_a_branch.model = hub.folder
+    assert "is a local folder, and only a hub model has a revision" in refusal(on_a_branch)
 
 
 def test_an_interrupted_download_is_named_online_and_offline_and_then_completed(hub, monkeypatch):

@@ -49,7 +49,12 @@ def trl_loss(kind, model, tokenizer, records, folder, **settings):
         model, args=config, train_dataset=rows, processing_class=tokenizer, **reference
     )
     batch = next(iter(trainer.get_train_dataloader()))
-    return lambda: trainer.compute_loss(trainer.model, dict(batch))
+
+    def loss():
+        return trainer.compute_loss(trainer.model, dict(batch))
+
+    loss.metrics = trainer._metrics  # a list for each name, under "train" or "eval"
+    return loss
 
 
 def test_the_reward_loss_and_its_gradients_are_trl_s(tiny, tmp_path):
@@ -69,20 +74,29 @@ def test_the_reward_loss_and_its_gradients_are_trl_s(tiny, tmp_path):
     )
 
 
+@pytest.mark.full_except("full-sigmoid-0", "lora-sigmoid-0", "full-ipo-0.3", "full-hinge-0")
+@pytest.mark.parametrize(("kind", "sft"), [("sigmoid", 0), ("ipo", 0), ("hinge", 0), ("sigmoid", 1), ("ipo", 0.3)])
 @pytest.mark.parametrize("mode", ["full", "lora"])
-def test_the_dpo_loss_and_its_gradients_are_trl_s(tiny, tmp_path, mode):
+def test_the_dpo_loss_its_gradients_and_its_metrics_are_trl_s(tiny, tmp_path, mode, kind, sft):
+    """TRL takes the pairs as one batch, and we take each by itself."""
+    beta = 0.03 if kind == "sigmoid" else 0.3
     model, data = tiny("llama"), write_records(tmp_path / "train.jsonl", TEXT_PAIRS)
-    settings = {"task": "dpo", "tune": {"language": mode}, "dpo": {"beta": 0.03}}
-    finished = run(recipe_for(model, data, tmp_path / "run", train={"steps": 3}, **settings))
+    settings = {"task": "dpo", "tune": {"language": mode}, "dpo": {"beta": beta, "loss": kind, "sft_weight": sft}}
+    evaluation = {"data": {"validation": data}, "eval": {"every": 2, "at_start": False, "best": "logps/chosen"}}
+    train, export = {"steps": 3, "micro_batch_tokens": 8}, {"checkpoint": "last"}
+    finished = run(recipe_for(model, data, tmp_path / "run", train=train, export=export, **evaluation, **settings))
     oracle = Oracle(model)
     if mode == "lora":
         still = run(recipe_for(model, data, tmp_path / "still", train={"lr": 0}, **settings))
         oracle.model = peft.PeftModel.from_pretrained(oracle.model, still.adapter, is_trainable=True)
-    loss = trl_loss(
-        "DPO", oracle.model, oracle.tokenizer, TEXT_PAIRS, tmp_path, beta=0.03, ref_model=Oracle(model).model
-    )
+    theirs = {"beta": beta, "loss_type": [kind, "sft"], "loss_weights": [1, sft], "ref_model": Oracle(model).model}
+    loss = trl_loss("DPO", oracle.model, oracle.tokenizer, TEXT_PAIRS, tmp_path, **theirs)
     losses, norms = optimise(oracle.model, loss, steps=3)
-    assert losses[0] == pytest.approx(math.log(2)) and losses[2] < 0.9 * losses[0]
+    assert losses[2] < 0.9 * losses[0]
+    logged = {**loss.metrics["eval"], **loss.metrics["train"], "loss": losses}
+    for name in ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected"):
+        assert column(finished, name) == pytest.approx(logged[name], rel=1e-5, abs=1e-5)
+        assert column(finished, f"eval/{name}")[0] == pytest.approx(logged[name][2], rel=1e-5, abs=1e-5)
     assert_same_update(
         finished,
         model,
@@ -138,7 +152,7 @@ def test_any_layout_gives_one_process_s_update_and_metrics(tiny, tmp_path, task,
             "task": task,
             "tune": tune,
             "data": {"validation": data},
-            "dpo": {"beta": 0.02} if task == "dpo" else {},
+            "dpo": {"beta": 0.02, "sft_weight": 0.2 * (tune is FULL)} if task == "dpo" else {},
         }
         return recipe_for(model, data, tmp_path / output, train={**train, "lr": lr}, parallel=layout, **settings)
 
