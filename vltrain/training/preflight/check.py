@@ -26,11 +26,12 @@ from vltrain.training.preparation import RunInputs, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
-from vltrain.training.run.branch import refuse_own_output
+from vltrain.training.run.branch import refuse_own_output, start_of
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, RunFolder
 from vltrain.training.run.identity import (
+    data_sources,
     model_settings,
     refuse_changes,
     refuse_other_recipe,
@@ -74,7 +75,9 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
             report_data(recipe, inputs, faults, decode)
             _check_sources(recipe, start, inputs, begun)
             if parent:
-                print(f"The run branches from {parent.path}, so it leaves out the steps that came before.")
+                begin = start_of(parent, recipe, data_sources(inputs.train, None), len(inputs.train))
+                last = recipe.total_steps(len(inputs.train), begin)
+                print(f"The run branches from {parent.path}, and so trains steps {parent.step + 1} to {last}.")
         else:
             for key in ("train", "validation"):
                 data_files(recipe, key)

@@ -43,6 +43,17 @@ def refuse_own_output(recipe: Recipe) -> None:
 
 
 def start_of(parent: Checkpoint, recipe: Recipe, sources: Sources, records: int) -> Position:
+    """Refuses a branch that would have no step."""
+    start = _position(parent, recipe, sources, records)
+    if recipe.total_steps(records, start) <= parent.step:
+        raise UserError(
+            f"{recipe.where(_KEY)}: {parent.path} is of step {parent.step}, so nothing is left to train. Raise "
+            f"{'train.steps' if recipe.train.steps else 'train.epochs'}, which counts from the start of that run."
+        )
+    return start
+
+
+def _position(parent: Checkpoint, recipe: Recipe, sources: Sources, records: int) -> Position:
     """The same records go on where the parent was among them. Others begin with their first epoch."""
     origin = parent.manifest.origin
     before = Recipe.model_validate(origin.recipe)
@@ -62,12 +73,6 @@ def check_branch(parent: Checkpoint, recipe: Recipe, origin: Origin) -> None:
         if before.head and origin.head and before.head.labels != origin.head.labels:
             changes.append(f"its classes were {', '.join(before.head.labels[:20])}")
         _refuse(parent, changes)
-        if origin.steps <= parent.step:
-            key = "train.steps" if recipe.train.steps else "train.epochs"
-            raise UserError(
-                f"{parent.path} is of step {parent.step}, so nothing is left to train. Raise {key}, which counts from "
-                "the start of that run."
-            )
 
 
 def _refuse(parent: Checkpoint, changes: list[str]) -> None:
