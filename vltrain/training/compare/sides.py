@@ -6,13 +6,49 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
+
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure, typed_path
 from vltrain.training.report.rows import Row, with_class_names
-from vltrain.training.run.folder import METRICS, json_lines
 
-_REQUIRED = {"file": str, "line": int, "prompt": list, "media": list}
-_OPTIONAL = {"metrics": dict, "logits": list, "chosen": dict, "rejected": dict, "answer": str, "media_digests": list}
+
+class _Turn(BaseModel, strict=True):
+    role: str
+    content: str
+
+
+class _Scored(BaseModel, strict=True):
+    answer: str
+    score: float
+
+
+class _Line(BaseModel, strict=True):
+    """The keys that a comparison reads. One with a default may be left out, but not null unless it says so."""
+
+    file: str
+    line: int
+    record: int = 0
+    prompt: list[_Turn]
+    media: list[str]
+    media_digests: list[str] = []
+    answer: str | None = None
+    references: list[str] = []
+    metrics: dict[str, float | None] = {}
+    metric_weights: dict[str, float] = {}
+    lower_is_better: list[str] = []
+    reward: float | None = None
+    loss: float | None = None
+    tokens: float = 1
+    chosen: _Scored = _Scored(answer="", score=0)
+    rejected: _Scored = _Scored(answer="", score=0)
+    logits: list[float] = []
+    probs: list[float] | None = None
+    labels: list[str] = []
+    reference_labels: list[str] = []
+
+
+_NEEDS = {"chosen": {"rejected"}, "probs": {"logits", "label", "labels"}, "reference_labels": {"labels"}}
 
 
 @dataclass(frozen=True)
@@ -44,7 +80,8 @@ def _of_run(name: str, path: Path) -> Side:
     run = path.parent.parent if is_checkpoint else path.parent if _is_result(path) else path
     if not (run / "run.json").is_file():
         raise UserError(f"{name} is neither a run folder nor in one, so it has no evaluation. {cure}")
-    logged = {row["step"]: row for row in json_lines(run / METRICS) if "eval/loss" in row}
+    objects = map(_parsed, (run / "metrics.jsonl").read_bytes().splitlines())  # run.folder's reader imports torch
+    logged = {each["step"]: each for each in objects if isinstance(each, dict) and "eval/loss" in each}
     if is_checkpoint:
         step, why = _read_object(path / "checkpoint.json").get("progress", {}).get("step"), ""
     else:
@@ -78,12 +115,11 @@ def _parsed(content: bytes) -> Any:
 
 
 def _is_row(row: Any) -> bool:
-    return (
-        isinstance(row, dict)
-        and all(isinstance(row.get(key), kind) for key, kind in _REQUIRED.items())
-        and all(isinstance(row.get(key), kind | None) for key, kind in _OPTIONAL.items())
-        and all(isinstance(turn, dict) and turn.keys() >= {"role", "content"} for turn in row["prompt"])
-    )
+    try:
+        _Line.model_validate(row)
+    except ValidationError:
+        return False
+    return all(others <= row.keys() for key, others in _NEEDS.items() if key in row)
 
 
 def _read_rows(path: Path) -> list[Row]:

@@ -60,7 +60,7 @@ def _records(result: Mapping[str, Any], shown: int) -> Iterator[str]:
         names = [name for name in result["marked_by"] if "/" not in name] or result["marked_by"]
         yield ""
         yield (
-            f"By {' and '.join(names)}: {len(result['fixed'])} fixed, {len(result['broken'])} broken, "
+            f"By {', '.join(names)}: {len(result['fixed'])} fixed, {len(result['broken'])} broken, "
             f"{result['both_right']} right in both, and {result['both_wrong']} wrong in both."
         )
     for kind, heading in _HEADINGS.items():

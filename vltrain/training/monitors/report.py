@@ -9,10 +9,8 @@ import yaml
 from vltrain.platform.paths import write_whole
 from vltrain.training.callbacks import Ending
 from vltrain.training.monitors.base import Watched
-from vltrain.training.report.cards import shortened
-from vltrain.training.report.marking import Marking
 from vltrain.training.report.page import Column, Page, Status
-from vltrain.training.report.rows import Row
+from vltrain.training.report.rows import Row, shortened
 from vltrain.training.report.thumbnails import Thumbnails
 from vltrain.training.run.folder import METRICS, json_lines
 
@@ -58,24 +56,18 @@ class Report:
 
     def _columns(self, evaluations: Sequence[Row]) -> list[Column]:
         """The first, the best and the last, so that the page doesn't grow with their number."""
-        if not evaluations:
-            return []
-        last, best = self._column(evaluations[-1]), None
-        if metric := self._watched.recipe.eval.best:
-            sign, key = Marking(last.rows).sign(metric), f"eval/{metric}"
-            scored = [row for row in evaluations if row.get(key) is not None]
-            best = max(scored, key=lambda row: sign * row[key], default=None)
-        shown = [row for row in evaluations if row is evaluations[0] or row is best or row is evaluations[-1]]
-        columns = [*map(self._column, shown[:-1]), last]
+        best = (self._watched.folder / "checkpoints" / "best").resolve().name if self._watched.recipe.eval.best else ""
         return [
-            column._replace(title=f"{column.title} (best)") if row is best else column
-            for row, column in zip(shown, columns, strict=True)
+            self._column(row, is_best)
+            for row in evaluations
+            if (is_best := f"step-{row['step']}" == best) or row is evaluations[0] or row is evaluations[-1]
         ]
 
-    def _column(self, evaluation: Row) -> Column:
+    def _column(self, evaluation: Row, is_best: bool) -> Column:
         path = self._watched.folder / "generations" / f"step-{evaluation['step']}.jsonl"
         metrics = {name.removeprefix("eval/"): value for name, value in evaluation.items() if name.startswith("eval/")}
-        return Column(f"step {evaluation['step']}", metrics, list(json_lines(path)) if path.is_file() else [])
+        title = f"step {evaluation['step']}{' (best)' * is_best}"
+        return Column(title, metrics, list(json_lines(path)) if path.is_file() else [])
 
 
 def _status(ending: Ending | None) -> Status:

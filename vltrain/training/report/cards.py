@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vltrain.engine.frontend.response_parser import parse_whole
 from vltrain.inputs.response_format import ResponseFormat
-from vltrain.training.report.differences import Field, field_differences, nearest, text_difference
+from vltrain.training.report.differences import Field, differences, nearest
 from vltrain.training.report.marking import Marking, scores_of
 from vltrain.training.report.rows import (
     SYSTEM_ROLES,
@@ -16,13 +16,14 @@ from vltrain.training.report.rows import (
     is_generated,
     place_of,
     reference_of,
+    shortened,
     transcript,
     turns_of,
     where_of,
 )
 from vltrain.training.report.thumbnails import SHOWN_MEDIA, SHOWN_RECORDS, Thumbnails
 
-_LONGEST_TEXT, _LONGEST_CONTEXT, _SHOWN_REFERENCES = 4000, 1000, 10
+_LONGEST_CONTEXT, _SHOWN_REFERENCES, _SHOWN_FIELDS = 1000, 10, 20
 
 
 class Attempt(NamedTuple):
@@ -41,13 +42,6 @@ class Attempt(NamedTuple):
 def without_thought(text: str) -> str:
     """A line still has it where the template knows of no thoughts."""
     return parse_whole(text, ResponseFormat()).text
-
-
-def shortened(text: str, limit: int = _LONGEST_TEXT) -> str:
-    """Both ends stay, since a question often follows a long document."""
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
 
 
 def _identity(row: Row) -> tuple[Any, ...]:
@@ -115,14 +109,11 @@ def _record(row: Row, has_one_system: bool) -> dict[str, Any]:
 
 
 def _attempt(title: str, rank: int, row: Row, marking: Marking) -> Attempt:
-    answer, differences, hidden = answer_of(row), [], 0
-    if is_generated(row) and not has_failed(row):
+    answer, is_right, fields = answer_of(row), marking.is_right(row), []
+    if is_generated(row):
         answer = without_thought(answer)
-        reference = nearest(answer, _references(row))
-        if by_field := field_differences(reference, answer):
-            differences, hidden = by_field
-        elif reference != answer.strip():
-            differences = [Field("", *text_difference(shortened(reference), shortened(answer.strip())))]
+        if not is_right and not has_failed(row):
+            fields = differences(nearest(answer.strip(), _references(row)), answer.strip())
     notes = {
         "cut at the length limit": row.get("finish_reason") == "length",
         "lost to an error": has_failed(row),
@@ -131,4 +122,5 @@ def _attempt(title: str, rank: int, row: Row, marking: Marking) -> Attempt:
     }
     scores = [(name, score, marking.reaches(name, score)) for name, score in scores_of(row).items()]
     said = [note for note, applies in notes.items() if applies]
-    return Attempt(title, marking.is_right(row), rank, shortened(answer), said, scores, differences, hidden)
+    shown = fields[:_SHOWN_FIELDS]
+    return Attempt(title, is_right, rank, shortened(answer), said, scores, shown, len(fields) - len(shown))

@@ -57,7 +57,8 @@ def _curves(lines: Sequence[tuple[str, Sequence[tuple[int, float]], bool]], from
     """Each line has its label, its points, and whether they are evaluations."""
     axes, drawn = _axes(), []
     for _, points, is_evaluated in lines:
-        runs = np.array_split(np.array(points), min(len(points), _POINTS))
+        bounds = np.linspace(0, len(points), min(len(points), _POINTS) + 1).round().astype(int)
+        runs = np.split(np.array(points), bounds[1:-1])
         steps, means = np.transpose([run.mean(0) for run in runs])
         marker = "o" if len(points) <= (_MARKED_POINTS if is_evaluated else 1) else ""
         drawn += axes.plot(steps, means, marker=marker, markersize=3, linewidth=1.3)

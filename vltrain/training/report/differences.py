@@ -10,23 +10,20 @@ from typing import Any, NamedTuple
 from rapidfuzz.distance import Indel
 
 from vltrain.training.evaluation.metrics.json_answers import json_values
+from vltrain.training.report.rows import shortened
 
 Pieces = list[tuple[str, bool]]
 """A text in pieces, each with whether it differs."""
 
 # A word is kept whole. Digits, and scripts without spaces, go by the character.
 _TOKEN = re.compile(r"[^\W\d\u0e00-\u0e7f\u3040-\u9fff]+|.", re.DOTALL)
-_SHOWN_FIELDS, _LONGEST_VALUE = 60, 300
+_LONGEST_VALUE = 400
 
 
 class Field(NamedTuple):
     name: str  # empty for a text that is no JSON
     reference: Pieces | None  # None where that side lacks the field
     answer: Pieces | None
-
-    @property
-    def differs(self) -> bool:
-        return self.reference != self.answer
 
 
 def nearest(answer: str, references: Sequence[str]) -> str:
@@ -47,20 +44,19 @@ def _joined(pieces: Pieces) -> Pieces:
     return [("".join(text for text, _ in run), differs) for differs, run in runs]
 
 
-def field_differences(reference: str, answer: str) -> tuple[list[Field], int] | None:
-    """As json_field_accuracy reads them, and how many are left out. None unless both are JSON."""
-    right, given = json_values(reference), json_values(answer)
-    if not right or not given or not right.keys() & given.keys():
-        return None
-    paths = list(right | given)
-    shown = set(sorted(paths, key=lambda path: right.get(path) == given.get(path))[:_SHOWN_FIELDS])
-    fields = [_field(path, right.get(path), given.get(path)) for path in paths if path in shown]
-    return fields, len(paths) - len(shown)
+def differences(reference: str, answer: str) -> list[Field]:
+    """The JSON fields that differ, as json_field_accuracy reads them. Where there are none, the texts as a whole."""
+    right, given = json_values(reference) or {}, json_values(answer) or {}
+    paths = [path for path in right | given if right.get(path) != given.get(path)]
+    if paths and right.keys() & given.keys():
+        return [_field(path, right.get(path), given.get(path)) for path in paths]
+    texts = shortened(reference), shortened(answer)
+    return [Field("", *text_difference(*texts))] if reference != answer else []
 
 
 def _field(path: tuple[Any, ...], right: tuple[bool, Any] | None, given: tuple[bool, Any] | None) -> Field:
     name = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path).removeprefix(".")
     # With their quotes, since "9" is not 9.
-    texts = [json.dumps(each[1], ensure_ascii=False)[:_LONGEST_VALUE] if each else "" for each in (right, given)]
-    pieces = text_difference(texts[0], texts[0] if right == given else texts[1])
+    texts = [json.dumps(each[1], ensure_ascii=False) if each else "" for each in (right, given)]
+    pieces = text_difference(*(shortened(text, _LONGEST_VALUE) for text in texts))
     return Field(name[:_LONGEST_VALUE], pieces[0] if right else None, pieces[1] if given else None)

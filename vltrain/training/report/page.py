@@ -18,9 +18,10 @@ from vltrain.platform.paths import cause_and_cure, write_whole
 from vltrain.training.callbacks import numbers
 from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.evaluation.evaluator import Evaluation
-from vltrain.training.report.cards import cards, shared_system, shortened
+from vltrain.training.evaluation.metrics.rows import aggregate
+from vltrain.training.report.cards import cards, shared_system
 from vltrain.training.report.marking import Marking
-from vltrain.training.report.rows import Row, with_class_names
+from vltrain.training.report.rows import Row, shortened, with_class_names
 from vltrain.training.report.thumbnails import SHOWN_MEDIA, Thumbnails
 
 if TYPE_CHECKING:
@@ -98,7 +99,9 @@ def _results(
     lines, last = [], columns[-1]
     for name in (name for name, value in last.metrics.items() if name not in COUNTS and not isinstance(value, list)):
         values = [numbers(each.metrics).get(name) for each in columns]
-        wrong, marked = marking.count(answered.get(last.title, ()), [name]) if name in marking.targets else (0, 0)
+        # Where a group of eval.split_by and a JSON field share a name, the field's has this ending.
+        own = "" if f"{name} (field)" in last.metrics else name.removesuffix(" (field)")
+        wrong, marked = marking.count(answered.get(last.title, ()), [own]) if own in marking.targets else (0, 0)
         cells = ["no value" if value is None else f"{value:.4f}" for value in values]
         lines.append((name, cells, f"{wrong} of {marked}" if marked else ""))
     counts = [marking.count(answered.get(each.title, ())) for each in columns]
@@ -118,8 +121,8 @@ def _results(
 def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails: Thumbnails) -> dict[str, Any]:
     rows, shown = list(answered.values())[-1], cards(answered, marking, thumbnails)
     wrong, marked = marking.count(rows)
-    wholes = {name: target for name, target in marking.targets.items() if name.partition("/")[0] == name}
-    in_cards = {name for card in shown for attempt in card["attempts"] for name, *_ in attempt.scores}
+    wholes = {name: target for name, target in marking.targets.items() if "/" not in name}
+    reported = aggregate(rows)  # which has only the most common fields
     return {
         "cards": shown,
         "titles": list(answered),
@@ -128,7 +131,7 @@ def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails
         "marked": marked,
         "wrong_shown": sum(card["attempts"][-1].is_right is False for card in shown),
         "targets": wholes or marking.targets,
-        "metrics": {name: marking.sign(name) for name in marking.names if name in in_cards},
+        "metrics": {name: marking.sign(name) for name in marking.names if name in reported or "/" not in name},
         "system": shortened(shared_system(rows)),
         "has_differences": any(attempt.differences for card in shown for attempt in card["attempts"]),
     }

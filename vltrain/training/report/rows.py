@@ -8,6 +8,7 @@ Row = Mapping[str, Any]
 Place = tuple[str, int, int]
 
 SYSTEM_ROLES = ("system", "developer")
+_LONGEST_TEXT = 4000
 _FLAGS_SHARE = 0.7  # as when the labels were read
 
 
@@ -35,6 +36,13 @@ def turns_of(row: Row) -> tuple[list[Row], list[Row]]:
     turns = row["prompt"]
     start = max((place for place, turn in enumerate(turns) if turn["role"] == "user"), default=len(turns) - 1)
     return turns[:start], turns[start:]
+
+
+def shortened(text: str, limit: int = _LONGEST_TEXT) -> str:
+    """Both ends stay, since a question often follows a long document."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
 
 
 def transcript(turns: Sequence[Row]) -> str:
