@@ -61,3 +61,17 @@ def from_peft(model, folder, **config):
             parameter += 0.03 * torch.randn_like(parameter) * parameter.requires_grad
     oracle.model.eval().save_pretrained(folder)
     return oracle
+
+
+def in_peft(model, adapter):
+    oracle = Oracle(model)
+    oracle.model = peft.PeftModel.from_pretrained(oracle.model, adapter)
+    return oracle
+
+
+def assert_same_logprobs(first, second, conversations):
+    """Of two oracles, for every token at every position."""
+    for messages in conversations:
+        torch.testing.assert_close(
+            *(each.logits(messages).log_softmax(1) for each in (first, second)), atol=1e-4, rtol=0
+        )

@@ -39,7 +39,7 @@ class Lora(Section):
     """The language model's embedding, head or norms to [train in full](tuning.md#whole-modules) beside LoRA, by name,
     as in `[embed_tokens, lm_head]`."""
     trainable_tokens: Literal["auto"] | bool | list[str] = "auto"
-    """The tokens whose [rows of the embedding and the head](exports.md#trainable-tokens) are trained beside LoRA.
+    """The tokens whose [rows of the embedding and the head](tokens.md#trainable-tokens) are trained beside LoRA.
     `auto` takes the chat template's markers if the model has never learned to write them, as in a base model. `true`
     always takes them, `false` never does, and a list names the tokens."""
 
