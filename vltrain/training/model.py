@@ -49,6 +49,9 @@ class TrainingModel:
             balancing = folder.config.decoder.balancing_weight
         objective = Objective(self.encoder, balancing, under_zero(self.zero.model, recipe))
         self.zero.start(objective, parameter_groups(self.skeleton, recipe))
+        # The optimizer has copied the rounded weights, and 16 bits may not hold a small update of the adapter's.
+        for name, first, (master, *_) in self.zero.fragments() if adapter and dtype != torch.float32 else ():
+            master.copy_(start.trained(name).flatten()[first : first + len(master)])
 
     def inference_view(self) -> Model:
         return self.zero.model.inference_view(self.zero.read)

@@ -17,8 +17,9 @@ from tests.support.runs import LORA, column, optimise, recipe_for, refusal, run,
 from tests.support.samples import chat, conversations, pairs_of, sides_of, write_records
 from tests.training.tasks.test_pairs import trl_loss
 from vltrain import Engine, Recipe, UserError
+from vltrain.checkpoint.folder import ModelFolder
 from vltrain.cli.export import export
-from vltrain.training.tuning.adapter import open_adapter
+from vltrain.training.tuning.adapter import StartingAdapter
 
 TEXTS = conversations(with_images=False)
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -50,6 +51,10 @@ def from_(adapter, model, data, output, **sections):
     recipe = recipe_for(model, data, output, **sections)
     recipe.adapter = adapter
     return recipe
+
+
+def open_adapter(recipe):
+    return StartingAdapter(recipe, ModelFolder(recipe.model))
 
 
 def config_of(adapter):
@@ -98,6 +103,18 @@ def test_on_two_ranks(tiny, tmp_path, case, layout):
     (name, config), start = CASES[case], tmp_path / "start"
     oracle = from_peft(tiny(name), start, r=4, lora_alpha=12, **config)
     assert_goes_on_as_peft(tiny(name), start, oracle, conversations_for(name)[:3], tmp_path, 2, parallel=layout)
+
+
+@pytest.mark.full_except("1-2")
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 2), (2, 1), (2, 3)])
+def test_a_16_bit_run_keeps_the_adapter_s_float32_values(tiny, tmp_path, ranks, zero):
+    from_peft(
+        tiny("llama"), tmp_path / "start", target_modules=["v_proj"], use_dora=True, modules_to_save=["model.norm"]
+    )
+    data, still = write_records(tmp_path / "a.jsonl", TEXTS), {"lr": 0, "steps": 1, "dtype": "bfloat16"}
+    recipe = from_(tmp_path / "start", tiny("llama"), data, tmp_path / "run", train=still, parallel={"zero": zero})
+    folders = (run(recipe, ranks).adapter, tmp_path / "start")
+    torch.testing.assert_close(*(load_file(each / "adapter_model.safetensors") for each in folders), atol=0, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Give a model's projections LoRA factors: one pair for each published projection, as PEFT has them."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -57,11 +58,19 @@ def alpha_of(scale: float, rank: int, rslora: bool) -> float:
 def attach_lora(model: Model, component: str, family: Family, settings: LoraSettings) -> None:
     """Fused projections get the largest of their ranks. What one has no use for is zero, and so gets no gradient."""
     chosen = targeted(projections(model, family), component, settings.targets)
+    ranks = defaultdict[str, int](int)
+    for each in chosen:
+        ranks[_fusable(each)] = max(ranks[_fusable(each)], settings.rank_of(each))
     for path, group in groupby(chosen, key=lambda each: each.path):
         own = list(group)
         groups, scales = [list(each.parts) for each in own], tuple(map(settings.scale_of, own))
-        rank, scale = max(map(settings.rank_of, own)), scales[0] if len(set(scales)) == 1 else scales
+        rank, scale = ranks[_fusable(own[0])], scales[0] if len(set(scales)) == 1 else scales
         cast(Linear, model.get_submodule(path)).add_lora(Lora(groups, rank, scale, settings.dropout, settings.dora))
+
+
+def _fusable(projection: Projection) -> str:
+    """The layout decides which of attention's projections are fused, and a checkpoint must suit every layout."""
+    return projection.path.rpartition(".")[0] if projection.kind == "attention" else projection.path
 
 
 def tuned_projections(model: Model, family: Family) -> list[Projection]:

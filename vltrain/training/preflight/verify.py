@@ -10,12 +10,10 @@ from typing import Any
 import torch
 
 from vltrain.checkpoint.adapters.lora import InitialValues
-from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.new_tokens import with_new_tokens
+from vltrain.checkpoint.runs.skeleton import as_trained, lora_of, skeleton_of
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, command_line
-from vltrain.parallel.mesh import SINGLE
 from vltrain.training.distributed.placement import Placement
 from vltrain.training.distributed.processes import run_ranks, visible_gpus
 from vltrain.training.export.probes import probed_records
@@ -23,7 +21,6 @@ from vltrain.training.preflight.tiny_model import TinyModelFolder
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.folder import Run
 from vltrain.training.run.retention import find_checkpoint
-from vltrain.training.tuning.parameters import lora_settings, trainable_skeleton
 
 TOLERANCE = 1e-4
 _ROUNDING = 2e-7  # of a float32 weight itself
@@ -40,11 +37,8 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
     records = [data.record(index).where for index in probed_records(data, ranks // recipe.parallel.tensor + 2)]
     with tempfile.TemporaryDirectory(prefix="vltrain-verify-") as name:
         scratch = Path(name)
-        tiny = TinyModelFolder(recipe.model, scratch / "model.safetensors", recipe.revision)
-        tiny.write_weights()
-        folder = with_new_tokens(tiny, data.pipeline.folder.new_tokens)
-        if head := data.pipeline.folder.config.decoder.score:
-            folder = folder.with_head(head)
+        folder = TinyModelFolder(recipe.model, scratch / "model.safetensors", recipe.revision)
+        folder.write_weights()
         print(f"\nVerifying: {_STEPS} float32 steps of a tiny copy, on {ranks} rank(s) and on one.", flush=True)
         runs = []
         for side, count in (("layout", ranks), ("alone", 1)):
@@ -53,7 +47,7 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
             _launch(count, job_file)
             runs.append(Run(scratch / side))
         errors = {key: _metric_error(runs, key) for key in ("loss", "grad_norm")}
-        errors["weights"] = _weight_error(runs, folder, Recipe.model_validate(values))
+        errors["weights"] = _weight_error(runs, folder)
     found = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     if not all(error <= TOLERANCE for error in errors.values()):
         raise UserError(
@@ -94,11 +88,13 @@ def _metric_error(runs: list[Run], key: str) -> float:
     return max(abs(ours[key] - alone[key]) / (abs(alone[key]) or 1) for ours, alone in pairs)
 
 
-def _weight_error(runs: list[Run], folder: ModelFolder, recipe: Recipe) -> float:
+def _weight_error(runs: list[Run], tiny: TinyModelFolder) -> float:
     """The worst parameter's, against the size of its own update."""
-    checkpoints, weights = [find_checkpoint(run.folder) for run in runs], Weights(folder)
-    skeleton = trainable_skeleton(folder, recipe, SINGLE, checkpoints[0].manifest.origin.trainable_tokens)
-    initial = InitialValues(skeleton, weights, lora_settings(recipe), torch.float32, torch.device("cpu"))
+    checkpoints = [find_checkpoint(run.folder) for run in runs]
+    origin = checkpoints[0].manifest.origin
+    weights = Weights(as_trained(tiny, origin.model_dump()))
+    skeleton = skeleton_of(weights.folder, origin.recipe, origin.trainable_tokens)
+    initial = InitialValues(skeleton, weights, lora_of(origin.recipe), torch.float32, torch.device("cpu"))
     states, errors = [checkpoint.state() for checkpoint in checkpoints], []
     for name in (name for name, parameter in skeleton.named_parameters() if parameter.requires_grad):
         start = initial(name)

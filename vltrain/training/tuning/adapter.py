@@ -32,14 +32,6 @@ from vltrain.training.tuning.adapter_settings import AdapterSettings, cannot_go_
 logger = logging.getLogger(__name__)
 
 
-def open_adapter(recipe: Recipe) -> "StartingAdapter | None":
-    if not recipe.adapter:
-        return None
-    with located(recipe.where("model")):
-        base = ModelFolder(recipe.model, revision=recipe.revision)
-    return StartingAdapter(recipe, base)
-
-
 class StartingAdapter:
     """`recipe` has its settings filled in, so nothing that reads the run's checkpoints needs the adapter itself."""
 
@@ -122,9 +114,9 @@ class StartingAdapter:
 
     def _check_untrained(self, parameter: str) -> None:
         """The run keeps only token rows of it, so all the other rows must be the base's."""
-        model, weights = Model(self._stored.folder.config), Weights(self._grown)
-        own = self._stored.whole_value(model, parameter, self._stored.whole_in(model)[parameter])
-        base = weights.read(weights.name_of(EMBEDDING if model.config.decoder.tied else parameter))
+        weights, is_tied = Weights(self._grown), self._grown.config.decoder.tied
+        base = weights.read(weights.name_of(EMBEDDING if is_tied else parameter))
+        own = self._settings.whole_value(parameter)[: len(base)]
         differing = (own.bfloat16() != base.bfloat16()).any(1).nonzero()[:, 0].tolist()
         if set(differing).difference(self.tokens, self._grown.new_rows):
             cannot_go_on("it changes the embedding or the head by LoRA, or in another way than modules_to_save")
@@ -153,8 +145,7 @@ class StartingAdapter:
     def _rows(self, path: str, tokens: list[int], values: Tensor) -> Tensor:
         stored, known = self._stored, dict[int, Tensor]()
         if (name := f"{path}.weight") in self._settings.untrained:
-            model = Model(stored.folder.config)
-            whole = stored.whole_value(model, name, stored.whole_in(model)[name])
+            whole = self._settings.whole_value(name)
             known = {token: whole[token] for token in self._grown.new_rows}
         if path in stored.rows:
             known |= dict(zip(*stored.rows[path], strict=True))

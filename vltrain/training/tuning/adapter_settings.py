@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from vltrain.checkpoint.adapters.lora import LoraSettings, alpha_of
 from vltrain.checkpoint.adapters.reading import StoredAdapter
@@ -34,11 +35,15 @@ class AdapterSettings:
         self._sources = stored.whole_in(self._model)
         listed = stored.config.get("modules_to_save") or ()
         # PEFT saves these whole after a resize, or just in case, also where it didn't train them.
-        self.untrained = [name for name in (EMBEDDING, TIED_HEAD) if name in self._sources]
-        self.untrained = [name for name in self.untrained if self._modules[self._owner(name)].isdisjoint(listed)]
+        held = [name for name in (EMBEDDING, TIED_HEAD) if name in self._sources]
+        self.untrained = [name for name in held if self._modules[self._owner(name)].isdisjoint(listed)]
         self._whole = {name for name in self._sources if name not in self.untrained and not name.startswith(SCORE_HEAD)}
         self._modes = {component: self._mode_of(component) for component in COMPONENTS}
         self._check_whole()
+
+    def whole_value(self, parameter: str) -> Tensor:
+        """Of one that the adapter replaces, undivided."""
+        return self._stored.whole_value(self._model, parameter, self._sources[parameter])
 
     def _owner(self, parameter: str) -> str:
         return EMBEDDING if parameter == TIED_HEAD and self._model.config.decoder.tied else parameter
@@ -79,7 +84,7 @@ class AdapterSettings:
         if stored.rows and not is_lora:
             cannot_go_on("it has token rows, and no LoRA on the language model")
         if self._model.config.decoder.tied and (held := self._whole & {EMBEDDING, TIED_HEAD}):
-            values = [stored.whole_value(self._model, name, self._sources[name]) for name in held]
+            values = list(map(self.whole_value, held))
             if len(values) == 1 or not torch.equal(*values):
                 cannot_go_on("it has parted the head from the embedding, which the model ties")
 

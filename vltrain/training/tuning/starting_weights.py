@@ -32,9 +32,9 @@ class StartingWeights:
         with located(recipe.where("model")):
             self.base = Weights(adapter.as_stored(folder) if adapter else folder, skeleton.mesh, quantize)
         new = InitialValues(skeleton, self.base, lora_settings(recipe), dtype, device, quantize)
-        self._trained: Callable[[str], Tensor] = adapter.initial_values(skeleton, folder, new) if adapter else new
+        self.trained: Callable[[str], Tensor] = adapter.initial_values(skeleton, folder, new) if adapter else new
 
     def __call__(self, name: str) -> Weight:
         if not self._skeleton.get_parameter(name).requires_grad:
             return self.base.held(name, self._dtype, self._device)
-        return self._trained(name).to(self._device, self._dtype)
+        return self.trained(name).to(self._device, self._dtype)
