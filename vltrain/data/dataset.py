@@ -1,14 +1,16 @@
 """A checked, indexed set of examples."""
 
+import copy
 import hashlib
 import logging
 import os
 import tempfile
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,11 +20,15 @@ from vltrain.data.checking.refreshing import refresh
 from vltrain.data.checking.scan import Scan
 from vltrain.data.checking.writing import write_index
 from vltrain.data.formats.files import DataFile
-from vltrain.data.index import ROW, STAMP_BYTES, BadRecord, Facts, Scope
+from vltrain.data.index import KEY_BYTES, ROW, STAMP_BYTES, BadRecord, Facts, Place, Scope
 from vltrain.data.items import Item, ItemReader
 from vltrain.data.plan import Plan, Portion
 from vltrain.data.records.record import Record
+from vltrain.data.split import Keys, Sides
 from vltrain.errors import UserError, located
+
+if TYPE_CHECKING:
+    from vltrain.data.transform import Transform
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +47,18 @@ class Listed(NamedTuple):
     fault: str | None = None  # if it only keeps its place
 
 
+def text_digest(text: bytes) -> str:
+    return hashlib.blake2b(text, digest_size=12).hexdigest()
+
+
+class Split(NamedTuple):
+    """Of the good records in the training files, by their indices. `data.max_records` may leave some on no side."""
+
+    whole: "Dataset"
+    trained: Sequence[int]
+    held_out: Sequence[int]
+
+
 class _Changed(UserError):
     pass
 
@@ -50,6 +68,11 @@ class Dataset:
 
     Memory then holds three numbers per record, and an edit to the data during a run changes nothing.
     """
+
+    # These are for a run's training records.
+    split: Split | None = None
+    earlier_sides: Sides | None = None  # of the runs that it goes on from
+    transform: "Transform | None" = None
 
     def __init__(
         self,
@@ -66,10 +89,22 @@ class Dataset:
         If it `defers_faults`, no bad record is an error before `excuse` is called.
         """
         self.files, self.reader, self.pipeline, self._skips = files, reader, reader.pipeline, skip_faults
-        self._weights = weights or [(len(files), 1.0)]
+        self._on_fault, self._defers_faults = on_fault, defers_faults
+        weights = weights or [(len(files), 1.0)]
+        ends = pairwise(accumulate((count for count, _ in weights), initial=0))
+        self._parts = [(range(*own), weight) for own, (_, weight) in zip(ends, weights, strict=True)]
+        self._load(scope)
+
+    def reopen(self, places: Collection[Place], sample: int | None = None) -> None:
+        """With other records of its files."""
+        self.close()
+        self._load(replace(self.scope, places=frozenset(places), sample=sample))
+
+    def _load(self, scope: Scope) -> None:
+        self.scope, on_fault, defers_faults = scope, self._on_fault, self._defers_faults
         for readings_left in reversed(range(_READINGS)):
             try:
-                self._open(scope, stops=not (skip_faults or defers_faults))
+                self._open(scope, stops=not (self._skips or defers_faults))
                 break
             except _Changed:
                 if not readings_left:
@@ -88,7 +123,7 @@ class Dataset:
                 if on_fault:
                     on_fault(fault)
             if not defers_faults:
-                self._portions()
+                self.portions()
             self._measure()
         except UserError:
             self.close()
@@ -103,13 +138,14 @@ class Dataset:
             return Scan(files, self.reader, lasting / "findings", scope.decode, stops)
 
         def write(folder: Path) -> None:
-            write_index(folder, files, self.reader.spec, scope, open_scan)
+            write_index(folder, files, self._parts, self.reader.spec, scope, open_scan)
             for file, state in zip(files, states, strict=True):
                 if file.state() != state:  # its digest may then be of other records than were read
                     raise _Changed(f"{file.path} keeps changing while it is read. Wait until it is written.")
 
         places = [(file, Path.cwd() / file.path) for file in files]
-        taken = (scope.sample, scope.first, scope.decode, None if scope.only is None else sorted(scope.only))
+        chosen = [None if each is None else sorted(each) for each in (scope.only, scope.places)]
+        taken = (scope.sample, scope.first, scope.decode, chosen, scope.sample and self._parts[1:] and self._parts)
         settings = (self.reader.fingerprint, taken)
         with (
             # The findings outlast edits, and files that are added to the end of the list.
@@ -118,18 +154,20 @@ class Dataset:
         ):
             self.facts = Facts.model_validate_json((folder / "facts.json").read_bytes())
             self._index: BinaryIO = (folder / "index").open("rb")
-            self._copy, self._stamps = ((folder / name).open("rb") for name in ("records", "stamps"))
+            self._copy, self._stamps, self._keys = (
+                (folder / name).open("rb") for name in ("records", "stamps", "keys")
+            )
 
     def _measure(self) -> None:
         self.lengths, self.targets, self.patches = (
             array("i", self.column(name).tobytes()) for name in ("tokens", "targets", "patches")
         )
 
-    def _portions(self) -> tuple[Portion, ...]:
-        portions, weights = [], self._weights
-        for ends, (_, weight) in zip(pairwise(accumulate((n for n, _ in weights), initial=0)), weights, strict=True):
-            if not (records := sum(self.facts.counts[slice(*ends)])):
-                names = [str(file.path) for file in self.files[slice(*ends)]]
+    def portions(self) -> tuple[Portion, ...]:
+        portions = []
+        for numbers, weight in self._parts:
+            if not (records := sum(self.facts.counts[number] for number in numbers)):
+                names = [str(self.files[number].path) for number in numbers]
                 own = [fault for fault in self.skipped if fault.startswith(tuple(names))]
                 reason = f"All {len(own)} records were skipped; the first: {own[0]}" if own else "Add records."
                 raise UserError(f"{', '.join(names)} has nothing to learn from. {reason}")
@@ -140,11 +178,33 @@ class Dataset:
         return len(self.lengths)
 
     def close(self) -> None:
-        for file in (self._index, self._copy, self._stamps):
+        for file in (self._index, self._copy, self._stamps, self._keys):
             file.close()
+        if self.split:
+            self.split.whole.close()
+
+    @property
+    def whole(self) -> "Dataset":
+        """With the records that are held out."""
+        return self.split.whole if self.split else self
+
+    def training_side(self, trained: Sequence[int], held_out: Sequence[int]) -> "Dataset":
+        """It takes this one over: they share the bad records and the cache's files, and are closed together."""
+        side = copy.copy(self)
+        side.split, side.facts = Split(self, trained, held_out), self.facts.model_copy()
+        side._take(self._all_rows()[trained])
+        side.facts.estimated = int(np.count_nonzero(side.column("handling") & 2))
+        if self.reader.spec.labels:  # a label is not in the index, so the smaller number of records is read
+            others = np.delete(np.arange(len(self)), trained).tolist()
+            is_smaller = len(trained) < len(others)
+            total = np.zeros(len(self.facts.label_sum))
+            for index in trained if is_smaller else others:
+                total += self.reader.spec.label(self.record(index))
+            side.facts.label_sum = (total if is_smaller else np.asarray(self.facts.label_sum) - total).tolist()
+        return side
 
     def plan(self, batch_size: int, seed: int) -> Plan:
-        portions = self._portions()
+        portions = self.portions()
         return Plan(len(self), batch_size, seed, portions if len(portions) > 1 else ())
 
     def _rows(self, start: int, count: int) -> np.ndarray:
@@ -153,6 +213,19 @@ class Dataset:
     def column(self, name: str) -> np.ndarray:
         starts = range(0, sum(self.facts.counts), _ROWS_AT_ONCE)
         return np.concatenate([self._rows(start, _ROWS_AT_ONCE)[name].copy() for start in starts])
+
+    def _all_rows(self) -> np.ndarray:
+        return np.concatenate([self._rows(start, _ROWS_AT_ONCE) for start in range(0, len(self), _ROWS_AT_ONCE)])
+
+    def places(self, indices: Sequence[int]) -> frozenset[Place]:
+        return frozenset(zip(*(self.column(name)[indices].tolist() for name in ("file", "line", "entry")), strict=True))
+
+    def keys(self) -> Keys:
+        counts, starts = self.column("key_count"), self.column("keys") // KEY_BYTES
+        self._keys.seek(0)
+        stored, shifts = np.frombuffer(self._keys.read(), "<i8"), starts - (np.cumsum(counts) - counts)
+        records = np.repeat(np.arange(len(counts)), counts)
+        return Keys(records, stored[np.arange(len(records)) + shifts[records]])
 
     def record(self, index: int) -> Record:
         (row,) = self._rows(index, 1)
@@ -177,22 +250,25 @@ class Dataset:
         for start in range(0, len(self), _ROWS_AT_ONCE):
             for index, row in enumerate(self._rows(start, _ROWS_AT_ONCE), start):
                 place = int(row["file"]), int(row["line"]), int(row["entry"])
-                digest = hashlib.blake2b(self._text(row), digest_size=12).hexdigest()
+                digest = text_digest(self._text(row))
                 media = [(path, stamp.hex()[:16]) for path, stamp in self._media(row)]
                 yield Listed(*place, digest, media, self.lost.get(index))
 
     def rearrange(self, order: Sequence[int], lost: Mapping[int, tuple[Listed, str]]) -> None:
-        """Record `order[i]` becomes record i, unless `lost` has a record and its fault for that place."""
-        rows = np.concatenate([self._rows(start, _ROWS_AT_ONCE) for start in range(0, len(self), _ROWS_AT_ONCE)])[order]
+        """The whole's record `order[i]` becomes record i, unless `lost` has a record and its fault for that place."""
+        rows = self.whole._all_rows()[order]
         for index, (record, fault) in lost.items():
             rows[["size", "paths", "file", "line", "entry"]][index] = 1, 0, record.file, record.line, record.entry
-            self.lost[index] = fault
+            rows["key_count"][index], self.lost[index] = 0, fault
         self._index.close()
+        self._take(rows)
+        self.is_rearranged = True
+
+    def _take(self, rows: np.ndarray) -> None:
         self._index = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the dataset)
         self._index.write(rows.tobytes())
         self._index.flush()
         self.facts.counts = np.bincount(rows["file"], minlength=len(self.files)).tolist()
-        self.is_rearranged = True
         self._measure()
 
     def item(self, index: int) -> Item:

@@ -1,8 +1,9 @@
 """What a run needs of each record, and of all together, as a folder of the cache holds it.
 
 `index` has a `ROW` for each good record, and `records` its text and then its media's paths. `stamps` has the digests of
-those media. `media` has, for each record with media files: its row, unless it is bad or of a sample; its number among
-all records; and the states of those files.
+those media, and `keys` those by which records are grouped for a validation split.
+`media` has, for each record with media files: its row, unless it is bad or of a sample; its number among all records;
+and the states of those files.
 """
 
 from collections.abc import Collection
@@ -13,11 +14,18 @@ from pydantic import BaseModel
 
 from vltrain.errors import UserError
 
-FILES = ("index", "records", "stamps", "media")
-STAMP_BYTES = 32
-# `offset` and `stamps` are places in those files, and `size` and `paths` count the bytes from `offset` on.
-COLUMNS = ("size", "paths", "file", "line", "entry", "tokens", "targets", "patches", "media_tokens", "handling")
-ROW = np.dtype([*((name, "<i8") for name in ("offset", "stamps", "question")), *((name, "<i4") for name in COLUMNS)])
+FILES = ("index", "records", "stamps", "keys", "media")
+STAMP_BYTES, KEY_BYTES = 32, 8
+# `offset`, `stamps` and `keys` are places in those files, and `size` and `paths` count the bytes from `offset` on.
+_LONG_COLUMNS = ("offset", "stamps", "keys", "question")
+COLUMNS = (
+    *("size", "paths", "key_count", "file", "line", "entry"),
+    *("tokens", "targets", "patches", "media_tokens", "handling"),
+)
+ROW = np.dtype([*((name, "<i8") for name in _LONG_COLUMNS), *((name, "<i4") for name in COLUMNS)])
+
+Place = tuple[int, int, int]
+"""A record's file by its number, since the sheets of a workbook have one name, and its line and entry."""
 
 
 class Facts(BaseModel):
@@ -47,6 +55,7 @@ class Scope:
     decode: bool = False  # all media are decoded, and no length is estimated
     only: Collection[str] | None = None  # as `Record.where` names them
     first: int | None = None  # so many, without reading the rest
+    places: Collection[Place] | None = None  # as if the files held no other records
 
 
 class BadRecord(UserError):

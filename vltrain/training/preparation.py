@@ -123,7 +123,7 @@ def prepare(
     if max_length < recipe.data.max_length:
         logger.warning("data.max_length is lowered to %d, the model's number of positions.", max_length)
     reader = ItemReader(spec, pipeline, max_length, recipe.data.too_long == "truncate")
-    train, validation = open_datasets(recipe, files, reader, scope, on_fault, defers_faults)
+    train, validation = open_datasets(recipe, files, reader, scope, on_fault, defers_faults, earlier_files)
     check_records(recipe, train)
     if validation:
         groups_of(validation, recipe)

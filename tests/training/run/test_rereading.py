@@ -17,7 +17,8 @@ TRAIN = {"steps": 4, "batch_size": 2, "save_every": 2}
 
 def test_a_hub_dataset_s_own_files_stand_in_for_the_copy_that_the_run_read(tiny, tmp_path):
     def found(*paths):
-        return patch("vltrain.training.preparation.find_files", lambda *given: [DataFile(p, given[2]) for p in paths])
+        files = lambda *given, **_: [DataFile(path, given[2]) for path in paths]  # noqa: E731
+        return patch("vltrain.training.recipe.sources.find_files", files)
 
     def recipe(output):
         return recipe_for(tiny("llama"), "someone/answers", tmp_path / output, train=TRAIN, export={"check": False})

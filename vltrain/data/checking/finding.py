@@ -10,6 +10,7 @@ import numpy as np
 
 from vltrain.data.estimates import Estimates
 from vltrain.data.formats.streams import file_state, stamp
+from vltrain.data.index import KEY_BYTES
 from vltrain.data.items import ItemReader, Parsed, patches_of
 from vltrain.data.records.record import Record
 from vltrain.errors import UserError
@@ -30,6 +31,7 @@ class Finding(NamedTuple):
     has_thought: bool = False  # that is trained, and was given apart from the text
     stamps: Sequence[tuple[str, bytes]] = ()  # by path
     question: bytes = b""
+    keys: bytes = b""  # records that share one stay on one side of a validation split
     shape: str = ""
     unused: Sequence[str] = ()
     label: Sequence[tuple[int, float]] = ()  # the outputs that are not 0
@@ -68,7 +70,7 @@ class Checker:
 
         try:
             parsed = self._reader.parse(record, watch)
-            found = self._measure(parsed, may_estimate)
+            found = self._measure(parsed, may_estimate, record.reading.system)
         except UserError as error:
             return Finding(list(states.items()), str(error))
         outputs = np.flatnonzero(parsed.label).tolist() if len(parsed.label) else ()
@@ -81,7 +83,7 @@ class Checker:
             has_thought=has_thought, states=list(states.items()), shape=record.shape, unused=unused, label=label
         )
 
-    def _measure(self, parsed: Parsed, may_estimate: bool) -> Finding:
+    def _measure(self, parsed: Parsed, may_estimate: bool, usual_system: str | None) -> Finding:
         if guess := self._estimates.guess(parsed) if may_estimate else None:
             (size, layouts), was_cut = guess, False
         else:
@@ -92,8 +94,9 @@ class Checker:
         for layout in layouts if self._decodes else ():
             self._reader.pipeline.processor.decode(layout)
         first_pages = [source for source in media if not getattr(source, "page", 0)]
-        paths = [path for path in media_contents(first_pages) if isinstance(path, Path)]
-        stamps = {path: _stamp(path) for path in set(paths)}
+        contents = media_contents(first_pages)
+        stamps = {content: _stamp(content) for content in set(contents)}
+        keys = [*map(stamps.__getitem__, contents), *(each.digest() for each in media if not media_contents([each]))]
         return Finding(
             states=(),
             size=size,
@@ -102,24 +105,32 @@ class Checker:
             patches=patches_of(layouts),
             media_tokens=sum(layout.tokens for layout in layouts),
             has_video=any(source.kind == "video" for source in media),
-            stamps=[(str(path), stamps[path]) for path in paths],
+            stamps=[(str(path), stamps[path]) for path in contents if isinstance(path, Path)],
             question=_question_key(parsed, stamps),
+            keys=b"".join(key[:KEY_BYTES] for key in keys) or _text_key(parsed, usual_system),
         )
 
 
-def _stamp(path: Path) -> bytes:
+def _stamp(content: Path | bytes) -> bytes:
     try:
-        return stamp(path)
+        return stamp(content)
     except OSError as error:
-        raise UserError(f"{path} can't be read ({error.strerror}). Replace it.") from None
+        raise UserError(f"{content!s} can't be read ({error.strerror}). Replace it.") from None
 
 
-def _question_key(parsed: Parsed, stamps: dict[Path, bytes]) -> bytes:
+def _question_key(parsed: Parsed, stamps: dict[Path | bytes, bytes]) -> bytes:
     """The same for the same question about the same media, wherever they are kept and however it is answered."""
     turns = parsed.conversations[0]
     asked = turns[:-1] if turns[-1].role == "assistant" else turns
     key = hashlib.blake2b("\0".join([turn.text.strip() for turn in asked]).encode(), digest_size=8)
     key.update("".join(getattr(source, "selection", "") for source in sources(asked)).encode())
     for content in media_contents(sources(asked)):
-        key.update(stamps[content] if isinstance(content, Path) else stamp(content))
+        key.update(stamps[content])
     return key.digest()
+
+
+def _text_key(parsed: Parsed, usual_system: str | None) -> bytes:
+    """Of what a record without media asks. Runs store it, so it may not change, not even with `data.system`."""
+    turns = [turn for turn in parsed.conversations[0] if turn.role in ("system", "user")]
+    texts = (" ".join(turn.text.split()) for turn in turns if (turn.role, turn.text) != ("system", usual_system))
+    return hashlib.blake2b("\0".join(texts).encode(errors="surrogatepass"), digest_size=KEY_BYTES).digest()

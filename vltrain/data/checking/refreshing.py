@@ -12,7 +12,7 @@ import numpy as np
 from vltrain.data.checking.finding import Finding, are_unchanged, packed
 from vltrain.data.checking.scan import Scan
 from vltrain.data.formats.files import DataFile
-from vltrain.data.index import FILES, ROW, Facts
+from vltrain.data.index import FILES, KEY_BYTES, ROW, Facts
 from vltrain.data.records.record import Record
 
 _MOST_CHANGES = 1000  # each later start looks at them again, so beyond this a new index is the better
@@ -42,12 +42,15 @@ def refresh(folder: Path, files: Sequence[DataFile], open_scan: Callable[[], Sca
 
 def _amend(folder: Path, facts: Facts, rows: np.ndarray, findings: dict[int, Finding], places: dict[int, int]) -> bool:
     stamps, before = bytearray((folder / "stamps").read_bytes()), rows[list(findings)]
-    are_alike = True
+    keys, are_alike = bytearray((folder / "keys").read_bytes()), True
     for index, found in findings.items():
         row, own = rows[index], b"".join(stamp for _, stamp in found.stamps)
         paths = packed([path for path, _ in found.stamps])
         if found.fault or found.handling != row["handling"] or len(paths) != row["paths"]:
             return False
+        if len(found.keys) != row["key_count"] * KEY_BYTES:
+            return False
+        keys[row["keys"] : row["keys"] + len(found.keys)] = found.keys
         place = slice(row["stamps"], row["stamps"] + len(own))
         are_alike &= stamps[place] == own
         stamps[place] = own
@@ -63,7 +66,8 @@ def _amend(folder: Path, facts: Facts, rows: np.ndarray, findings: dict[int, Fin
     starts = np.append(rows["stamps"], len(stamps))[list(accumulate(facts.counts, initial=0))]
     facts.media_fingerprints = [hashlib.sha256(stamps[start:end]).hexdigest() for start, end in pairwise(starts)]
     facts.sizes = [(folder / name).stat().st_size for name in FILES]
-    contents = {"index": rows.tobytes(), "stamps": bytes(stamps), "facts.json": facts.model_dump_json().encode()}
+    contents = {"index": rows.tobytes(), "stamps": bytes(stamps), "keys": bytes(keys)}
+    contents["facts.json"] = facts.model_dump_json().encode()
     for name, content in contents.items():
         (folder / "partial").write_bytes(content)
         (folder / "partial").replace(folder / name)

@@ -5,7 +5,7 @@ import binascii
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -37,6 +37,17 @@ _PART_SETTINGS = (
 # Each is used or refused.
 PART_KEYS = frozenset({"type", "detail", *_CONTENT_KEYS, *PART_KINDS, *_PART_SETTINGS, *SPAN_KEYS, *PAGE_KEYS})
 _FRAMES_URL = re.compile("data:video/(?:jpeg|png);base64,")
+
+
+class ImageInMemory(str):
+    """Passes for a data URL among a record's fields, which spares encoding its pixels."""
+
+    image: Image.Image
+
+    def __new__(cls, image: Image.Image) -> Self:
+        text = super().__new__(cls, f"data:;base64,<image in memory at {id(image):x}>")
+        text.image = image
+        return text
 
 
 def content_of(part: Mapping[str, Any]) -> Any:
@@ -105,7 +116,7 @@ def _video(value: Any, origin: Origin, span: TimeSpan) -> VideoFile | FrameList:
     if isinstance(value, list | tuple) and value:
         _check_frames(len(value), origin)
         return FrameList([_image(frame, origin) for frame in value], span=span)
-    return VideoFile(_file("video", value, origin), span)
+    return VideoFile(file_of("video", value, origin), span)
 
 
 def _check_frames(count: int, origin: Origin) -> None:
@@ -114,11 +125,12 @@ def _check_frames(count: int, origin: Origin) -> None:
 
 
 def _image(value: Any, origin: Origin, max_side: int | None = None, pages: Sequence[int] = ()) -> ImageSource:
-    data = value if isinstance(value, Image.Image) else _file("image", value, origin)
+    value = value.image if isinstance(value, ImageInMemory) else value
+    data = value if isinstance(value, Image.Image) else file_of("image", value, origin)
     return ImageSource(data, origin.max_pixels if isinstance(origin, MediaAccess) else MAX_PIXELS, max_side, pages)
 
 
-def _file(kind: str, value: Any, origin: Origin) -> Path | bytes:
+def file_of(kind: str, value: Any, origin: Origin) -> Path | bytes:
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str | Path) or not str(value):

@@ -31,9 +31,9 @@ class Example:
         return any(span.start <= rows[-1] for encoded, rows in pairs for span in encoded.spans)
 
 
-def load_example(dataset: Dataset, index: int) -> Example:
-    """Its media are not decoded yet."""
-    item = dataset.item(index)
+def load_example(dataset: Dataset, index: int, step: int | None = None) -> Example:
+    """Its media are not decoded yet. Only for a `step` is it transformed."""
+    item = dataset.transform.item(dataset, index, step) if dataset.transform and step else dataset.item(index)
     with located(dataset.record(index).where):
         example = example_of(index, item, dataset.pipeline.processor)
     return replace(example, targets=NOTHING.rows) if dataset.reader.spec.is_scored else example

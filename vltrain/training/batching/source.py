@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from vltrain.data.dataset import Dataset
+from vltrain.data.transform import NO_RECORD
 from vltrain.errors import UserError
 from vltrain.parallel.mesh import Group
 from vltrain.training.batching.cost import own_share
@@ -44,7 +45,7 @@ class DatasetSource:
     def examples(self, step: int, without: Collection[int], workers: Executor) -> tuple[list[Example], Faults]:
         share = own_share(self.dataset, self.records_of(step), self.recipe, self.ranks)
         wanted = [index for index in share if index not in without and index not in self.dataset.lost]
-        loading = [(index, workers.submit(load_example, self.dataset, index)) for index in wanted]
+        loading = [(index, workers.submit(load_example, self.dataset, index, step)) for index in wanted]
         examples, faults = [], {}
         for index, future in loading:
             try:
@@ -57,4 +58,6 @@ class DatasetSource:
         return self.dataset.record(index).where
 
     def report(self, fault: str) -> None:
+        if fault.endswith(NO_RECORD):  # the function is at fault, so skipping would go on for every record
+            raise UserError(fault)
         self.dataset.report(fault)

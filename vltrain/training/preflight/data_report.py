@@ -1,7 +1,9 @@
 """What `vltrain check` says of the data."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -9,12 +11,16 @@ from rich.console import Console
 from rich.text import Text
 
 from vltrain.data.dataset import Dataset
-from vltrain.data.index import Scope
+from vltrain.data.items import Item
+from vltrain.data.split import among
+from vltrain.data.transform import NO_RECORD, Transform
+from vltrain.errors import UserError
+from vltrain.inputs.conversation import sources
 from vltrain.training.export.probes import probed_records
 from vltrain.training.preparation import RunInputs
 from vltrain.training.recipe.schema import Recipe
 
-_LISTED, _SAMPLE_CHARACTERS = 20, 1500
+_LISTED, _SAMPLE_CHARACTERS, _TRANSFORMED = 20, 1500, 16
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -39,20 +45,32 @@ def report_data(recipe: Recipe, inputs: RunInputs, faults: Faults, decode: bool)
     train, evaluated, settings = inputs.train, inputs.validation, recipe.train
     plan = train.plan(settings.batch_size, settings.seed)
     _describe("Training", train)
+    if (
+        recipe.data.max_records
+        == len(train)
+        < (total := train.total - len(train.split.held_out if train.split else ()))
+    ):
+        print(f"  They are a sample of {total:,} (data.max_records).")
     if mixture := plan.mixture:
-        total = sum(part.weight for part in mixture)
+        weights = sum(part.weight for part in mixture)
         for source, (records, weight) in zip(recipe.data.sources("train"), mixture, strict=True):
-            passes = weight / total * len(train) / records
-            print(f"  {source.path}: {weight / total:.0%} of an epoch, or {passes:.2g} pass(es) over its {records:,}")
+            passes = weight / weights * len(train) / records
+            print(f"  {source.path}: {weight / weights:.0%} of an epoch, or {passes:.2g} pass(es) over its {records:,}")
     if evaluated:
-        with closing(Dataset(evaluated.files, evaluated.reader, True, Scope(decode=decode), faults)) as whole:
+        scope = replace(evaluated.scope, sample=None, decode=decode)
+        with closing(Dataset(evaluated.files, evaluated.reader, True, scope, faults)) as whole:
             _describe("Validation", whole)
+            if train.split:
+                print(f"  They are held out of {len(train.whole):,} records (data.validation_split).")
             if len(whole) > len(evaluated):
                 print(f"  A sample of {len(evaluated):,} of {evaluated.total:,} is evaluated (eval.max_records).")
             _report_overlap(train, whole)
+            _report_shared_media(train, whole)
     steps, per_epoch = recipe.total_steps(len(train)), plan.steps_per_epoch
     print(f"\nSteps: {steps:,} of {settings.batch_size} records, which is {steps / per_epoch:.3g} epoch(s).")
-    _show_sample(train, probed_records(train)[0])
+    _show_sample("Sample", train, index := probed_records(train)[0], train.item(index))
+    if train.transform:
+        _try_transform(train, train.transform, [index, *plan.records_of(1)], faults)
 
 
 def _spread(values: np.ndarray) -> str:
@@ -96,10 +114,53 @@ def _report_overlap(train: Dataset, validation: Dataset) -> None:
         print(f"    and {len(leaked) - _LISTED:,} more")
 
 
-def _show_sample(data: Dataset, index: int) -> None:
-    item, vocabulary = data.item(index), data.pipeline.vocabulary
+def _report_shared_media(train: Dataset, validation: Dataset) -> None:
+    trained, asked = train.keys(), validation.keys()
+    if not (is_media := validation.column("media_tokens")[asked.records] > 0).any():
+        return
+    is_shared = is_media & among(asked.values, trained.values)
+    shared, first = np.unique(asked.values[is_shared], return_index=True)
+    kind = "image(s) and video(s)" if validation.facts.has_video else "image(s)"
+    count = f"{len(shared):,} of {len(np.unique(asked.values[is_media])):,} validation {kind}"
+    cure = f", so the scores of {len(np.unique(asked.records[is_shared])):,} record(s) may show memory:"
+    print(f"  {count} also occur in training, whatever their question{cure if len(shared) else '.'}")
+    for place in np.flatnonzero(is_shared)[np.sort(first)[:_LISTED]]:
+        other = trained.records[(trained.values == asked.values[place]).argmax()]
+        print(f"    that of {validation.record(int(asked.records[place])).where} in {train.record(int(other)).where}")
+    if len(shared) > _LISTED:
+        print(f"    and {len(shared) - _LISTED:,} more")
+
+
+def _try_transform(data: Dataset, transform: Transform, indices: Sequence[int], faults: Faults) -> None:
+    """Each record twice, to see whether the result depends on anything but the arguments."""
+    is_shown, is_repeatable = False, True
+    for index in list(dict.fromkeys(indices))[:_TRANSFORMED]:
+        try:
+            item, again = (transform.item(data, index, 1) for _ in range(2))
+            is_repeatable &= _content(item) == _content(again)
+        except UserError as fault:
+            if str(fault).endswith(NO_RECORD):
+                raise
+            faults(str(fault))
+            continue
+        if not is_shown:
+            _show_sample(f"After {transform.name}", data, index, item)
+            is_shown = True
+    if not is_repeatable:
+        print(
+            f"\n{transform.name} gives other results when it is called again, so the run can't be repeated. Draw all "
+            "that is random from its second argument."
+        )
+
+
+def _content(item: Item) -> list[bytes]:
+    return [*(each.tokens.tobytes() for each in item.sequences), *(each.digest() for each in sources(item.turns))]
+
+
+def _show_sample(title: str, data: Dataset, index: int, item: Item) -> None:
+    vocabulary = data.pipeline.vocabulary
     meaning = "the token that is scored" if data.pipeline.folder.config.decoder.score else "the trained tokens"
-    print(f"\nSample, {data.record(index).where}, with {meaning} in ⟦ ⟧:")
+    print(f"\n{title}, {data.record(index).where}, with {meaning} in ⟦ ⟧:")
     for place, (encoded, rows) in enumerate(zip(item.sequences, item.rows, strict=True)):
         start = 0
         if item.sides[place] in item.sides[:place]:

@@ -1,6 +1,7 @@
 """What a run that goes on has stored about its records, and how today's records stand to them."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -54,8 +55,20 @@ class Alignment:
     order: list[int] = field(default_factory=list)  # today's index, for each place
     lost: dict[int, tuple[Listed, str]] = field(default_factory=dict)  # by place, with the fault
     left_out: list[str] = field(default_factory=list)  # the faults of records that have no place
+    held_out: list[int] = field(default_factory=list)  # today's indices, under a validation split
 
-    def apply(self, dataset: Dataset) -> None:
+    def divided(self, trained: Sequence[int], held_out: Sequence[int]) -> "Alignment":
+        """From that of all records, given the places that each side of the split began with."""
+        lost = {number: self.lost[place] for number, place in enumerate(trained) if place in self.lost}
+        others = [self.lost[place][1] for place in sorted(self.lost.keys() - set(trained))]
+        held_out = [self.order[place] for place in held_out if place not in self.lost]
+        order = [self.order[place] for place in trained]
+        return Alignment(self.label_sum, order, lost, [*self.left_out, *others], held_out)
+
+    def apply(self, dataset: Dataset, validation: Dataset | None) -> None:
+        if dataset.split and validation:
+            dataset.split = dataset.split._replace(trained=self.order, held_out=self.held_out)
+            validation.reopen(dataset.whole.places(self.held_out), validation.scope.sample)
         dataset.facts.label_sum = self.label_sum  # balanced class weights stay as they were
         dataset.rearrange(self.order, self.lost)
         dataset.skipped = dict.fromkeys([*self.left_out, *(fault for _, fault in self.lost.values()), *dataset.skipped])

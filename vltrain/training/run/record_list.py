@@ -1,15 +1,15 @@
 """The records that a run began with, so that it keeps their order when an image is lost or replaced."""
 
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vltrain.data.dataset import Dataset, Listed
-from vltrain.data.index import BadRecord
+from vltrain.data.dataset import Dataset, Listed, text_digest
+from vltrain.data.index import BadRecord, Place
 from vltrain.data.records.record import Record
 from vltrain.errors import UserError, located
 from vltrain.training.distributed.world import World
@@ -19,6 +19,7 @@ from vltrain.training.run.earlier import BEGAN, NO_PLACE, Alignment, EarlierRun,
 from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.identity import Sources, data_sources
 from vltrain.training.run.rereading import Rereading
+from vltrain.training.run.sides import update_sides
 
 _KEYS = ("data.train", "the media of")
 
@@ -27,8 +28,12 @@ def list_lines(dataset: Dataset, sources: Sources) -> Iterator[str]:
     header: dict[str, Any] = {"digests": _digests(sources), "label_sum": dataset.facts.label_sum}
     if dataset.is_rearranged:  # this version reads its files otherwise than the one that began the run
         header["excused"] = sorted(set(map(_cause, dataset.excused)))
+    if dataset.scope.sample:
+        header["total"] = dataset.total
+    if dataset.split:
+        header |= {"trained": dataset.split.trained, "held_out": dataset.split.held_out}
     yield json.dumps(header) + "\n"
-    yield from (json.dumps(record) + "\n" for record in dataset.listing())
+    yield from (json.dumps(record) + "\n" for record in dataset.whole.listing())
 
 
 def _digests(sources: Sources) -> list[list[str]]:
@@ -71,48 +76,85 @@ def continued_sources(
 
     The training records are then put in the order that they had. A bad record that the run can't excuse is an error.
     """
-    sources = world.on_first(lambda: data_sources(inputs.train, inputs.validation))
-    if not earlier:
-        return sources
-    begun, path, skips = earlier.sources, folder.path / RECORD_LIST, recipe.data.on_error == "skip"
-    train, validation = Rereading(earlier, recipe, "train", inputs.train), None
-    if inputs.validation:
-        validation = Rereading(earlier, recipe, "validation", inputs.validation)
 
-    def realign() -> tuple[Alignment | None, list[Collection[str]], bool]:
-        if header := _header(path, begun):
-            causes = set(header.get("excused", ()))
-            alignment, excused = None, [fault for fault in inputs.train.facts.faults if _cause(fault) in causes]
-        else:
-            alignment, excused = train.alignment(), train.excused_faults()
+    if not earlier:
+        return world.on_first(lambda: _sources(inputs))
+    begun, path, skips = earlier.sources, folder.path / RECORD_LIST, recipe.data.on_error == "skip"
+    train = Rereading(earlier, recipe, "train", inputs.train)
+    if inputs.train.scope.sample and (places := world.on_first(lambda: _sampled(path, begun, train, folder))):
+        world.together(lambda: inputs.train.reopen(set(places)))
+    sources = world.on_first(lambda: _sources(inputs))
+
+    def excuse(dataset: Dataset, faults: Collection[str]) -> Collection[str]:
         try:
-            inputs.train.excuse(excused)
-            if validation:
-                validation.dataset.excuse(validation.excused_faults())
+            dataset.excuse(faults)
         except BadRecord as error:
             folder.note_faults([error.fault])
             raise
-        if header:
-            with located(recipe.where("output")):
-                alignment = _align(path, header, train, folder.noted_faults(), skips)
-        return alignment, [data.excused for data in inputs.datasets], bool(validation and validation.has_same_files)
+        return faults
 
-    alignment, excused, has_same_validation = world.on_first(realign)
-    for dataset, own in zip(inputs.datasets, excused, strict=True):
-        dataset.excuse(own)
+    def realign() -> tuple[Alignment | None, Collection[str]]:
+        if not (header := _header(path, begun)):
+            return train.alignment(), excuse(inputs.train, train.excused_faults())
+        causes = set(header.get("excused", ()))
+        excused = excuse(inputs.train, [fault for fault in inputs.train.facts.faults if _cause(fault) in causes])
+        with located(recipe.where("output")):
+            return _align(path, header, train, folder.noted_faults(), skips), excused
+
+    alignment, excused = world.on_first(realign)
+    inputs.train.excuse(excused)
     if alignment:
-        alignment.apply(inputs.train)
+        world.together(lambda: alignment.apply(inputs.train, inputs.validation))
+        update_sides(inputs.export_files, inputs.train)
         sources |= {key: begun[key] for key in _KEYS}
-    if has_same_validation:
+    if not (data := inputs.validation):
+        return sources
+    validation = Rereading(earlier, recipe, "validation", data)
+    excused, is_same = world.on_first(lambda: (excuse(data, validation.excused_faults()), validation.has_same_files))
+    data.excuse(excused)
+    if is_same or inputs.train.split:  # whose files have been compared as those of training
         sources["data.validation"] = dict(begun["data.validation"])
         return sources
     reported = world.on_first(folder.noted_faults)
-    for file in inputs.validation.files if inputs.validation else ():
+    for file in data.files:
         name, before = str(file.path), begun["data.validation"]
         is_mended = any(fault.startswith(f"{name}:") for fault in reported) or (skips and file.path.is_dir())
         if is_mended and name in before:
             sources["data.validation"][name] = before[name]
     return sources
+
+
+def _sources(inputs: RunInputs) -> Sources:
+    sources = data_sources(inputs.train, inputs.validation)
+    if transform := inputs.train.transform:
+        sources["data.transform"] = {transform.name.rpartition(":")[0]: transform.digest}
+    return sources
+
+
+def _listed(path: Path) -> list[Listed]:
+    with path.open() as file:
+        return [Listed(*json.loads(line)) for line in islice(file, 1, None)]
+
+
+def _is_unchanged(header: dict[str, Any], dataset: Dataset) -> bool:
+    return "excused" not in header and header["digests"] == [dataset.facts.digests, dataset.facts.media_fingerprints]
+
+
+def _sampled(path: Path, begun: Sources, run: Rereading, folder: RunFolder) -> list[Place]:
+    """Where the records of the run's sample are now. Drawn again from changed data, it would be another."""
+    if not (header := _header(path, begun)) or _is_unchanged(header, run.dataset) or run.edited is None:
+        return []
+    # Once a record has been taken out, its line holds another rather than a corrected one.
+    earlier, advice = _listed(path), _Advice(folder.noted_faults() if header["total"] == run.dataset.total else ())
+    places = [(each.file, each.line, each.entry) for each in earlier if each.file not in run.edited]
+    for number in run.edited:
+        wanted = Counter(each.digest for each in earlier if each.file == number)
+        for record in run.dataset.files[number].records():
+            digest = text_digest(record.text.encode(errors="surrogatepass"))
+            if wanted[digest] > 0 or record.where in advice.places:
+                wanted[digest] -= 1
+                places.append((number, record.line, record.entry))
+    return places
 
 
 def _align(
@@ -124,14 +166,11 @@ def _align(
     whose media are gone or changed is left out. Otherwise that is an error, which names the file.
     """
     dataset, edited = run.dataset, run.edited
-    is_same = "excused" not in header and header["digests"] == [dataset.facts.digests, dataset.facts.media_fingerprints]
     # Where the list was made from all of the run's files, one that is no longer read has shifted their numbers.
-    if is_same or edited is None or (run.unread and "excused" not in header):
+    if _is_unchanged(header, dataset) or edited is None or (run.unread and "excused" not in header):
         return None
-    with path.open() as file:
-        earlier = [Listed(*json.loads(line)) for line in islice(file, 1, None)]
-    alignment = Alignment(header["label_sum"])
-    today, faults = list(dataset.listing()), {place_of(fault): fault for fault in dataset.skipped}
+    earlier, alignment = _listed(path), Alignment(header["label_sum"])
+    today, faults = list(dataset.whole.listing()), {place_of(fault): fault for fault in dataset.skipped}
     advice = _Advice(reported)
 
     def where(record: Listed) -> str:
@@ -174,7 +213,7 @@ def _align(
     if edited - explained:
         return None
     _refuse_wholesale_loss(alignment)
-    return alignment
+    return alignment.divided(header["trained"], header["held_out"]) if dataset.split else alignment
 
 
 def _cause(fault: str) -> str:

@@ -107,6 +107,8 @@ class Rereading:
     def alignment(self) -> Alignment | None:
         """None if today's records are the run's as they stand, or if their files or media have changed."""
         run, dataset = self._run, self.dataset
+        if dataset.split or dataset.scope.sample:  # then not each row had a place
+            return None
         bad = list(map(place_of, dataset.facts.faults))
         is_as_long = run.records == len(dataset) or (run.records is None and len(run.skipped) == len(bad))
         is_alike = is_as_long and not self.unread and bad == list(map(place_of, run.skipped[: len(bad)]))

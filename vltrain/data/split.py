@@ -1,0 +1,155 @@
+"""Which records are held out for validation: whole groups, and none that an earlier run has trained on.
+
+A record has keys: the digests of its images and videos, or of its question if it has no media. Records that share a
+key, directly or through others, are a group.
+"""
+
+import base64
+import hashlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from vltrain.errors import UserError
+
+_LEAST_BITS, _BITS_PER_KEY = 1 << 22, 4
+
+
+class Keys(NamedTuple):
+    """Each record has at least one, unless it only keeps its place."""
+
+    records: np.ndarray
+    values: np.ndarray  # int64
+
+
+@dataclass(frozen=True)
+class Sides:
+    """What the runs so far have held out, and what they have trained on.
+
+    The trained keys are a Bloom filter with one hash, which is small enough to go with a model. It may take a new key
+    for a trained one, whose record is then merely not held out.
+    """
+
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    trained: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))  # its length is a power of two
+
+    @classmethod
+    def of(cls, stored: Mapping[str, str]) -> Self:
+        try:
+            held_out = np.frombuffer(base64.b64decode(stored["held_out"]), "<i8")
+            bits = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(stored["trained"])), np.uint8))
+            if len(bits).bit_count() == 1:
+                return cls(held_out, bits.view(bool))
+        except (ValueError, LookupError, TypeError, zlib.error):
+            pass
+        raise UserError("the earlier run's list of held-out records is damaged. Export that run again.")
+
+    def stored(self) -> dict[str, str]:
+        held_out, trained = self.held_out.astype("<i8").tobytes(), zlib.compress(np.packbits(self.trained).tobytes())
+        return {"held_out": base64.b64encode(held_out).decode(), "trained": base64.b64encode(trained).decode()}
+
+    def after(self, trained: np.ndarray, held_out: np.ndarray) -> "Sides":
+        """Once a further run has these keys on its two sides."""
+        size = max(len(self.trained), _LEAST_BITS, 1 << (_BITS_PER_KEY * len(trained)).bit_length())
+        bits = np.tile(self.trained, size // len(self.trained))
+        bits[trained % size] = True
+        held_out = np.union1d(self.held_out, held_out)
+        return Sides(np.setdiff1d(held_out, trained[among(trained, held_out)]), bits)
+
+    def were_held_out(self, keys: np.ndarray) -> np.ndarray:
+        return among(keys, self.held_out)
+
+    def were_trained(self, keys: np.ndarray) -> np.ndarray:
+        return np.asarray(self.trained[keys % len(self.trained)] & ~self.were_held_out(keys))
+
+
+def among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each key is known. For millions of them it is many times quicker than `np.isin`."""
+    known = np.sort(known)
+    return np.asarray(np.searchsorted(known, keys) != np.searchsorted(known, keys, side="right"))
+
+
+def groups_of(keys: Keys, records: int) -> np.ndarray:
+    """For each record, its group's number, from 0."""
+    _, first, inverse = np.unique(keys.values, return_index=True, return_inverse=True)
+    links, root = np.stack([keys.records, keys.records[first][inverse]]), np.arange(records)
+    while (links := links[:, root[links[0]] != root[links[1]]]).size:
+        ends = root[links]
+        np.minimum.at(root, ends.max(0), ends.min(0))
+        while not np.array_equal(root, higher := root[root]):
+            root = higher
+    return np.unique(root, return_inverse=True)[1]
+
+
+def hold_out(keys: Keys, parts: np.ndarray, wanted: int, seed: int, earlier: Sides) -> np.ndarray:
+    """Whether each record is held out. `parts` has each one's part of a mixture, all of which keep some to train on.
+
+    Groups that were held out stay so, unless a new record ties them to a trained one. New groups then bring the
+    count as near to `wanted` as they can, and above 0 if they can.
+    """
+    groups = groups_of(keys, len(parts))
+    sizes, of_key = np.bincount(groups), groups[keys.records]
+    is_trained, is_kept = np.zeros((2, len(sizes)), bool)
+    is_trained[of_key[earlier.were_trained(keys.values)]] = True
+    is_kept[of_key[earlier.were_held_out(keys.values)]] = True
+    is_kept &= ~is_trained
+    kept = int(sizes[is_kept].sum())
+    if not wanted:
+        return np.asarray(is_kept[groups])
+
+    least_keys = np.full(len(sizes), np.iinfo(np.int64).max)
+    np.minimum.at(least_keys, of_key, keys.values)
+    order = np.argsort(_draws(least_keys, seed))
+    free = order[~(is_trained | is_kept)[order]]
+    while True:
+        is_held = is_kept.copy()
+        is_held[free[_nearest(sizes[free], wanted - kept, 0 if kept else 1, len(parts) - kept - 1)]] = True
+        is_emptied = np.bincount(parts, ~is_held[groups]) == 0
+        if not len(own := free[among(free, groups[is_emptied[parts]])]):
+            return np.asarray(is_held[groups])
+        free = free[free != own[sizes[own].argmax()]]
+
+
+def _draws(keys: np.ndarray, seed: int) -> np.ndarray:
+    """SplitMix64's mixing, so that a group's turn depends on the seed and on its content, but not on its place."""
+    values = keys.view(np.uint64) ^ np.frombuffer(hashlib.blake2b(str(seed).encode(), digest_size=8).digest(), "<u8")
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return np.asarray(values)
+
+
+def _nearest(sizes: np.ndarray, wanted: int, least: int, most: int) -> np.ndarray:
+    """Which of these sizes give the sum that is nearest to `wanted`, within the bounds. Earlier ones are preferred.
+
+    It is the subset-sum problem, with the sums that can be reached as the bits of a number. A million records have
+    at most 1,400 different sizes.
+    """
+    chosen = np.zeros(len(sizes), bool)
+    if wanted <= 0 or not len(sizes) or (limit := min(most, max(2 * wanted, int(sizes.min()))) + 1) <= 0:
+        return chosen
+    kinds, counts = (each.tolist() for each in np.unique(sizes, return_counts=True))
+    reached = [1]  # with the first so many kinds
+    for size, count in zip(kinds, counts, strict=True):
+        sums, step = reached[-1], 1
+        while count and size < limit:
+            sums |= (sums << (size * min(step, count))) & ((1 << limit) - 1)
+            count, step = count - min(step, count), 2 * step
+        reached.append(sums)
+
+    if not len(totals := least + np.flatnonzero(_bits(reached.pop(), limit)[least:])):
+        return chosen
+    left, first = int(totals[np.abs(totals - wanted).argmin()]), sizes[np.cumsum(sizes) <= wanted]
+    for size in reversed(kinds):
+        own = np.flatnonzero(sizes == size)
+        possible = np.flatnonzero(_bits(reached.pop(), limit)[left::-size][: len(own) + 1])
+        count = int(possible[np.abs(possible - np.count_nonzero(first == size)).argmin()])
+        chosen[own[:count]] = True
+        left -= count * size
+    return chosen
+
+
+def _bits(number: int, count: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(number.to_bytes(count // 8 + 1, "little"), np.uint8), bitorder="little")
