@@ -202,11 +202,11 @@ class StoredAdapter:
             elif view.holds(name):
                 view.set_parameter(name, base_value(base, view, name))
         for path, linear in view.linears():
-            own = {part: found for part in linear.outputs if (found := self.updates.get(part_path(path, part)))}
-            if own and view.holds(f"{path}.weight"):
+            parts = {part: found for part in linear.outputs if (found := self.updates.get(part_path(path, part)))}
+            if parts and view.holds(f"{path}.weight"):
                 # Fused projections get one rank, the largest, and each one's scale goes into its B.
-                rank, is_dora = max(each.rank for each in chain(*own.values())), bool(self.config.get("use_dora"))
-                linear.add_lora(Lora([[part] for part in own], rank, 1.0, dora=is_dora))
+                rank, is_dora = max(each.rank for each in chain(*parts.values())), bool(self.config.get("use_dora"))
+                linear.add_lora(Lora([[part] for part in parts], rank, 1.0, dora=is_dora))
                 for name in (f"{path}.{leaf}" for leaf in LORA_PARAMETERS if getattr(linear, leaf) is not None):
                     view.set_parameter(name, factor_value(self.updates, view, name, with_scale=True).to(like))
         set_rows(view, self.rows, like)

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,7 +43,7 @@ class StartingAdapter:
             self.sources = {
                 TENSORS_FILE: file_digest(opened.path / TENSORS_FILE),
                 CONFIG_FILE: _digest({**stored.config, "base_model_name_or_path": None, "revision": None}),
-                SETTINGS_FILE: _digest(packed(stored.folder.overlay)),
+                SETTINGS_FILE: _digest({name: _digest(each) for name, each in stored.folder.overlay.items()}),
             }
         with self._faults():
             self._settings = AdapterSettings(stored)
@@ -152,5 +151,5 @@ class StartingAdapter:
         return torch.stack([known.get(token, row).float() for token, row in zip(tokens, values, strict=True)])
 
 
-def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def _digest(content: str | bytes | dict[str, Any]) -> str:
+    return hashlib.sha256(as_bytes(dict(sorted(content.items())) if isinstance(content, dict) else content)).hexdigest()
