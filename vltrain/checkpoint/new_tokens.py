@@ -1,7 +1,7 @@
 """A model as if it had been published with some more tokens. `Weights` gives their rows, so nothing is copied."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken
@@ -45,7 +45,7 @@ def with_new_tokens(folder: ModelFolder, tokens: Sequence[NewToken]) -> ModelFol
     grown = folder.overlaid(_tokenizer_files(folder, json.loads(backend.to_str())) if lacking else {})
     if lacking and first + len(lacking) > rows:
         grown = grown.with_vocabulary(first + len(lacking))
-    grown.new_tokens = tuple(dict.fromkeys([*folder.new_tokens, *tokens]))
+    grown.new_tokens = _each_once([*folder.new_tokens, *tokens])
     grown.new_rows = {**folder.new_rows, **{number: pieces[token] for number, token in enumerate(lacking, first)}}
     return grown
 
@@ -79,7 +79,15 @@ def listed_tokens(settings: Mapping[str, Any]) -> list[NewToken]:
 
 def all_new_tokens(folder: ModelFolder) -> list[NewToken]:
     """Those of earlier runs too, if the folder is an export."""
-    return list(dict.fromkeys([*listed_tokens(folder.settings), *folder.new_tokens]))
+    return _each_once([*listed_tokens(folder.settings), *folder.new_tokens])
+
+
+def _each_once(tokens: Iterable[NewToken]) -> list[NewToken]:
+    """A later recipe may list a token again, which doesn't change whether it is special."""
+    by_text: dict[str, NewToken] = {}
+    for token in tokens:
+        by_text.setdefault(token.text, token)
+    return list(by_text.values())
 
 
 def token_settings(folder: ModelFolder) -> dict[str, Any]:

@@ -205,6 +205,22 @@ def test_a_checkpoint_exports_and_an_export_takes_more(learned, data, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_a_run_from_the_adapter_takes_more(base, learned, tmp_path, task):
+    """The further token is spelt with one of the adapter's."""
+    records = [RECORDS[0], chat(["And none?"], "<total>none")]
+    data = write_records(tmp_path / "train.jsonl", pairs_of(records) if task == "dpo" else records)
+    recipe = recipe_with(base(UNTIED), data, tmp_path / "run", ["<total>none"], task=task, train={"lr": 1e-6})
+    recipe.adapter = learned.folder
+    oracle = Oracle((finished := run(recipe)).export)
+    assert oracle.tokenizer.convert_tokens_to_ids([*TOKENS, "<total>none"]) == [265, 266, 267, 268]
+    before = Oracle(learned.export).logits(RECORDS[0])
+    torch.testing.assert_close(oracle.logits(RECORDS[0])[:, :268], before, atol=1e-2, rtol=0)
+    with Engine(base(UNTIED), lora_modules={"own": finished.adapter}) as engine:
+        assert_serves_as(finished.export, engine, "own", chat(["<total>none or <total>?"]))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "has_spare_rows", "sections"),
     [
@@ -316,6 +332,17 @@ def test_the_recipe_s_template_may_frame_turns_with_them(base, data, tmp_path):
     template.write_text(f"Answer in <total> tags.{CHATML}")
     with pytest.raises(UserError, match=r"template writes '<total>', .* but .*train.jsonl:1 does"):
         prepared(base(TIED), data, "unused", TOKENS, template)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("key", ["adapter", "model"])
+def test_a_later_run_lists_a_marker_again(base, data, tmp_path, key):
+    (template := tmp_path / "template.jinja").write_text(CHATML.replace("<|im_end|>", "<end>"))
+    first = run(recipe_with(base(TIED), data, tmp_path / "first", ["<end>"], template))
+    recipe = recipe_with(base(TIED), data, tmp_path / "second", ["<end>", "<total>"])
+    setattr(recipe, key, first.adapter if key == "adapter" else first.export)
+    listed = ModelFolder(run(recipe).export).settings["new_tokens"]
+    assert listed == [{"text": "<end>", "special": True}, {"text": "<total>", "special": False}]
 
 
 def test_check_counts_their_rows(base, data, tmp_path, capsys):

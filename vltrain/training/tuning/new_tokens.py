@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from vltrain.checkpoint.folder import ModelFolder, NewToken
 from vltrain.checkpoint.loading import some_of
-from vltrain.checkpoint.new_tokens import with_new_tokens
+from vltrain.checkpoint.new_tokens import all_new_tokens, with_new_tokens
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
@@ -31,7 +31,7 @@ def pipeline_with_new_tokens(
     pipeline = pipeline_of(grown)
     vocabulary, markers = pipeline.vocabulary, pipeline.format.tokenizer.aliases
     fresh = {vocabulary.decode([number], False) for number in grown.new_rows.keys() - folder.new_rows.keys()}
-    earlier = {token.text for token in folder.new_tokens}
+    earlier = {token.text for token in all_new_tokens(folder)}
     special = {text for text, token in vocabulary.added.items() if token.special} - earlier
     with located(where):
         for text in texts:
