@@ -42,6 +42,7 @@ from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.log import RunLog
 from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.saver import Saver
+from vltrain.training.run.sides import sides_after
 from vltrain.training.starting_point import StartingPoint
 from vltrain.training.tasks import make_task
 from vltrain.training.trainer import Trainer, Validation
@@ -155,7 +156,7 @@ class Assembly:
         if needed > (free := free_memory(self.world.device)):
             raise UserError(
                 f"{self.recipe.where('data.validation')}: evaluation gathers {needed >> 20} MB of weights on each "
-                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or start a run without data.validation."
+                f"rank, but {free >> 20} MB are free. Raise parallel.tensor, or start a run without validation."
             )
 
     def _progress(self) -> Progress:
@@ -180,6 +181,8 @@ class Assembly:
         train, sources = self.inputs.train, self.origin.sources
         kept = progress.step if self.resumed else 0
         self.folder.start(self.origin.recipe, self._facts(model), kept, not progress.awaits_evaluation)
+        if not self.resumed:
+            self.folder.write_sides(sides_after(train).stored())
         if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
             self.folder.write_record_list(list_lines(train, sources))
         self.checkpoints.tidy()

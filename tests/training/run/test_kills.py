@@ -17,9 +17,9 @@ from tests.support.ranks import run_ranks, try_ranks
 from tests.support.runs import FULL, assert_same_update, column, outcome, recipe_for
 from tests.support.samples import chat, noise, write_records
 from vltrain import Run
+from vltrain.checkpoint.runs import state
 from vltrain.training.assembly import Assembly
 from vltrain.training.job import Job
-from vltrain.training.run import state
 from vltrain.training.trainer import Trainer
 
 PHASES = {"_start_folder": Assembly, "_step": Trainer, "_save": Trainer, "export": Job}

@@ -24,11 +24,11 @@ from vltrain.platform.paths import cause_and_cure, sync, typed_path, write_whole
 logger = logging.getLogger(__name__)
 
 METRICS, REFERENCES, RECORD_LIST = "metrics.jsonl", "references.jsonl", "record-list.jsonl"
-GIVEN_DATA = "given-data"
+GIVEN_DATA, SIDES = "given-data", "sides.json"
 _FAULTS = "reported-faults.jsonl"
 _MODELS = ("export", "adapter")
 _RESULTS = (
-    *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, _FAULTS),
+    *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, SIDES, _FAULTS),
     *("skipped.txt", "report.html", "generations", *_MODELS),
 )
 _OWN = (*_RESULTS, GIVEN_DATA, "checkpoints", "profile", "tensorboard", "wandb", "references.safetensors")
@@ -170,6 +170,10 @@ class RunFolder:
         with self._writing():
             content = {**self._facts, **facts, "finished": finished}
             write_whole(self.path / "run.json", json.dumps(content, indent=2) + "\n")
+
+    def write_sides(self, stored: Mapping[str, str]) -> None:
+        with self._writing():
+            write_whole(self.path / SIDES, json.dumps(stored))
 
     def write_record_list(self, lines: Iterable[str]) -> None:
         with self._writing():
