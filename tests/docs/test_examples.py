@@ -21,6 +21,7 @@ from tests.support.models.ours import pipeline_of
 from tests.support.runs import recipe_for, run
 from tests.support.samples import chat, noise, pairs_of, write_records, write_video
 from tests.support.server import answers, eventually
+from tests.training.export.hub import mock_hub
 from vltrain import Engine
 from vltrain.cli import main
 
@@ -100,7 +101,8 @@ def test_a_command(home, words):
         with patch.object(sys.modules[f"vltrain.cli.{words[1]}"], "command_line", side_effect=SystemExit(0)):
             vltrain(*words[1:])
     else:
-        vltrain(*("runs/mine/export" if word == "MODEL" else word for word in words[1:]))
+        with mock_hub():
+            vltrain(*("runs/mine/export" if word == "MODEL" else word for word in words[1:]))
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
