@@ -94,7 +94,7 @@ def test_a_sample_is_shown_as_one(tiny, tmp_path, capsys):
     assert "(20 of 40 records, 20 answer(s) cut" in capsys.readouterr().err
     assert (column(finished, "eval/records"), column(finished, "eval/records_total")) == ([20], [40])
     report = (finished.folder / "report.html").read_text()
-    assert "20 of 40" in report and report.count(", cut</th>") == 20
+    assert "20 of 40" in report and report.count(", cut at the length limit</summary>") == 20
     flags = {"max_records": 20, "max_new_tokens": 2, "output": tmp_path / "rows.jsonl"}
     printed = printed_by_eval(capsys, finished.export, data, **flags)
     assert (printed["eval/records"], printed["eval/records_total"]) == (20, 40)

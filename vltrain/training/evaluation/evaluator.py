@@ -92,14 +92,13 @@ class Evaluator:
     def _findings(self, view: Model, task: Task, readable: Readable) -> Findings:
         """The loss comes last, since a record that goes bad meanwhile can't be taken out of its sum."""
         cache = self.frozen_cache or FeatureCache(self.recipe.media.feature_cache_mb)
-        answered = self._answers.generate(view, cache, readable) if self._answers else {}
+        answered = self._answers.generate(view, cache, readable) if self._answers else None
         if task.has_reference and not self.frozen_cache:  # with the adapters off, the features are others
             encoder = MediaEncoder(view, FeatureCache(0), frozen_stages(self.recipe))
         else:
             encoder = MediaEncoder(view, cache)
-        findings = measure_loss(task, encoder, self.dataset, self.share, readable, self.pass_tokens)
+        findings = measure_loss(task, encoder, self.dataset, self.share, readable, self.pass_tokens, answered)
         if self._answers:
-            findings.rows = {index: row for index, row in answered.items() if index in findings.digests}
             findings.failures = self._answers.score(findings.rows)
         return findings
 

@@ -11,6 +11,7 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.stored import find_run
 from vltrain.data.packing import Segment
 from vltrain.engine.core.grammar import GrammarCompiler
 from vltrain.engine.core.messages import Overflow
@@ -29,6 +30,7 @@ from vltrain.ops.linear import Weight
 from vltrain.ops.quantised import Quantised
 from vltrain.parallel.mesh import Group, Mesh
 from vltrain.platform.device import DTYPES, choose_dtype, memory
+from vltrain.platform.paths import typed_path
 from vltrain.training.distributed.world import World, ranks_on_host
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.recipe.schema import Recipe
@@ -40,6 +42,11 @@ _ANSWERS_AT_ONCE = 16  # each holds its pixels
 
 
 def open_judge(model: str) -> ModelFolder:
+    """An export, or a run that has finished."""
+    if found := find_run(path := typed_path(model)):
+        if not (found[0].facts.get("finished") and found[0].folder.samefile(path)):
+            raise UserError(f"{model} is no finished run. Make a model of it with vltrain export, and name that.")
+        model = str(path / "export")
     folder = ModelFolder(model)
     if not (head := folder.config.decoder.score) or not head.is_reward:
         raise UserError(f"{model} is not a reward model. Name the export of a run with task: reward.")

@@ -19,19 +19,25 @@ def pipeline_tag(model: ModelFolder) -> str:
     return "image-text-to-text" if model.config.tower else "text-generation"
 
 
-def example(model: ModelFolder, run: RunSettings, is_adapter: bool = False, has_turns: bool = True) -> str:
-    """In transformers if that has a class for the model, and otherwise in vltrain. An adapter's `model` is its base."""
+def example(
+    model: ModelFolder, run: RunSettings, has_turns: bool, is_adapter: bool = False, base: str | None = None
+) -> str:
+    """In transformers if that has a class for the model, and otherwise in vltrain.
+
+    For an adapter, `model` is its base, and `base` that one's name on the hub.
+    """
     kind = model.raw_config["model_type"]
     has_class = kind != "minicpmv"
     if model.config.decoder.score:
         has_class = kind.startswith(("llama", "qwen")) and not model.config.tower and not is_adapter
-    places = [PATH_LINE.format(".")]
+    places, source = [PATH_LINE.format(".")], "base" if is_adapter else "path"
     if is_adapter:
-        name = model.hub_revision[0] if model.hub_revision else None
-        places.append(f"base = {_literal(name)}" if name else 'base = "BASE"  # the model that it was trained from')
+        places.append(f"base = {_literal(base)}" if base else 'base = "BASE"  # the model that it was trained from')
+        if has_class and model.hub_revision and model.hub_revision[0] == base:
+            source = f"base, revision={_literal(model.hub_revision[1])}"
     messages = ["messages = [", *(f"    {_literal(each)}," for each in _messages(model, run)), "]"]
     if has_class:
-        imports, opening, asking = _in_transformers(model, is_adapter, has_turns, max(2 * run.longest_answer, 128))
+        imports, opening, asking = _in_transformers(model, source, has_turns, max(2 * run.longest_answer, 128))
     else:
         imports, opening, asking = ["from vltrain import Engine"], [], _in_vltrain(model, is_adapter)
     paragraphs = (imports, places + opening, messages if has_turns or not has_class else [], asking)
@@ -39,15 +45,12 @@ def example(model: ModelFolder, run: RunSettings, is_adapter: bool = False, has_
 
 
 def _in_transformers(
-    model: ModelFolder, is_adapter: bool, has_turns: bool, limit: int
+    model: ModelFolder, source: str, has_turns: bool, limit: int
 ) -> tuple[list[str], list[str], list[str]]:
-    decoder, sees = model.config.decoder, bool(model.config.tower)
+    decoder, sees, is_adapter = model.config.decoder, bool(model.config.tower), source != "path"
     kind = "SequenceClassification" if decoder.score else "ImageTextToText" if sees else "CausalLM"
     names = [f"AutoModelFor{kind}", "AutoProcessor" if sees else "AutoTokenizer", *["GenerationConfig"] * is_adapter]
     imports = [*["from peft import PeftModel"] * is_adapter, f"from transformers import {', '.join(names)}"]
-    source = "base" if is_adapter else "path"
-    if is_adapter and model.hub_revision:
-        source += f", revision={_literal(model.hub_revision[1])}"
     opening = [
         f"processor = {names[1]}.from_pretrained(path)",
         f'model = {names[0]}.from_pretrained({source}, device_map="auto")',

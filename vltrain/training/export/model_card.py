@@ -3,10 +3,13 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
 from vltrain.checkpoint.folder import SETTINGS_FILE, ModelFolder, read_json
 from vltrain.inputs.run_settings import KEY, RunSettings
@@ -18,7 +21,7 @@ from vltrain.training.tasks import TASKS, task_named
 
 CARD_FILE = "README.md"
 _TITLE = "tuned with vltrain"
-_SHOWN_WHOLE = ("new_tokens", "task", "media", "tune", "train", *TASKS, "parallel", "export")
+_SHOWN_WHOLE = ("new_tokens", "task", "media", "tune", "train", *TASKS, "parallel")
 _SHOWN_KEYS = {
     "data": (
         "question",
@@ -32,6 +35,7 @@ _SHOWN_KEYS = {
         "max_records",
     ),
     "eval": ("every", "max_records", "max_new_tokens", "metrics", "best", "patience"),
+    "export": ("checkpoint", "dtype", "check"),
 }
 _YAML = r"`{3,}yaml\n(?:(?!`{3}).*\n)*`{3,}"
 _UNSEALED = re.compile(  # as version 0.1.0 wrote it
@@ -45,23 +49,29 @@ _UNSEALED = re.compile(  # as version 0.1.0 wrote it
 
 def write_export_card(folder: Path, manifest: Manifest, base: ModelFolder, findings: Sequence[str]) -> None:
     model = ModelFolder(folder)
-    header, usage = _header("transformers", model, base), _export_usage(model, _has_turns(manifest))
+    header, usage = (
+        _header("transformers", model, _base_name(base, manifest)),
+        _export_usage(model, _has_turns(manifest)),
+    )
     _write_of_run(folder, header, "A model", usage, manifest, findings)
 
 
 def write_adapter_card(folder: Path, manifest: Manifest, base: ModelFolder) -> None:
-    scheme = manifest.origin.recipe["tune"].get("quantize")
+    tune, name = manifest.origin.recipe["tune"], _base_name(base, manifest)
+    scheme = tune.get("quantize")
     use = (
-        f"It belongs on {f'`{base.hub_revision[0]}`' if base.hub_revision else 'the model that it was trained from'}"
+        f"It belongs on {f'`{name}`' if name else 'the model that it was trained from'}"
         f"{f', quantised to {scheme}' if scheme else ''}. `vltrain serve BASE --lora-modules NAME=FOLDER` serves it. "
         "Load the processor or tokenizer from this folder, not from the base: these files have the run's image limit "
         "and chat template."
     )
     if manifest.origin.trainable_tokens:
         use += " It holds trained token rows, which vLLM doesn't load from an adapter. Give vLLM the run's export."
+    elif tune["lora"].get("dora"):
+        use += " It is a DoRA adapter, which vLLM doesn't load. Give vLLM the run's export."
     run = RunSettings.model_validate(read_json(folder / SETTINGS_FILE)["files"][SETTINGS_FILE].get(KEY, {}))
-    usage = [_fenced("python", example(base, run, True, _has_turns(manifest))), use]
-    _write_of_run(folder, _header("peft", base, base), "A LoRA adapter", usage, manifest, ())
+    usage = [_fenced("python", example(base, run, _has_turns(manifest), is_adapter=True, base=name)), use]
+    _write_of_run(folder, _header("peft", base, name), "A LoRA adapter", usage, manifest, ())
 
 
 def write_merged_card(folder: Path, base: ModelFolder) -> None:
@@ -69,7 +79,9 @@ def write_merged_card(folder: Path, base: ModelFolder) -> None:
     model = ModelFolder(folder)
     origin = "A LoRA adapter, merged into its base model, whose licence applies."
     _write(
-        folder, _header("transformers", model, base), ["# A merged model", origin, "## Usage", *_export_usage(model)]
+        folder,
+        _header("transformers", model, _base_name(base)),
+        ["# A merged model", origin, "## Usage", *_export_usage(model)],
     )
 
 
@@ -81,12 +93,26 @@ def _export_usage(model: ModelFolder, has_turns: bool = True) -> list[str]:
     use = "`python server.py` serves it with OpenAI's API, where vltrain is installed."
     if model.quantisation:
         use += " transformers needs the `compressed-tensors` package for these weights."
-    return [_fenced("python", example(model, RunSettings.of(model), False, has_turns)), use]
+    return [_fenced("python", example(model, RunSettings.of(model), has_turns)), use]
 
 
-def _header(library: str, model: ModelFolder, base: ModelFolder) -> dict[str, Any]:
+def _header(library: str, model: ModelFolder, base: str | None) -> dict[str, Any]:
     header = {"library_name": library, "pipeline_tag": pipeline_tag(model), "tags": ["vltrain"]}
-    return header | ({"base_model": base.hub_revision[0]} if base.hub_revision else {})
+    return header | ({"base_model": base} if base else {})
+
+
+def _base_name(base: ModelFolder, manifest: Manifest | None = None) -> str | None:
+    """On the hub."""
+    given = manifest.origin.recipe["export"].get("base_model") if manifest else None
+    return given if is_hub_name(given) else base.hub_revision and base.hub_revision[0]
+
+
+def is_hub_name(name: str | None) -> bool:
+    """As against a local path."""
+    with suppress(HFValidationError):
+        validate_repo_id(name or "")
+        return not Path(name or "").exists()
+    return False
 
 
 def _write_of_run(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors, get_token
@@ -21,7 +21,7 @@ from vltrain.checkpoint.model_files import LICENCES, code_files, without_local_p
 from vltrain.checkpoint.tensor_file import TensorFiles
 from vltrain.checkpoint.weight_files import INDEX_FILE
 from vltrain.errors import UserError
-from vltrain.training.export.model_card import CARD_FILE, names_paths, with_repository
+from vltrain.training.export.model_card import CARD_FILE, is_hub_name, names_paths, with_repository
 from vltrain.training.export.replacing import SECOND_CARD, WEIGHTS
 
 logger = logging.getLogger(__name__)
@@ -140,13 +140,13 @@ def files_to_push(folder: Path) -> Upload:
     base = settings[ADAPTER_CONFIG_FILE].get(_BASE)
     for name, content in without_local_paths(settings).items():
         if name == ADAPTER_CONFIG_FILE and isinstance(content, dict) and content:
-            content[_BASE] = base if _is_hub_name(base) else None
+            content[_BASE] = base if is_hub_name(base) else None
         if content != settings[name]:
             files[name] = as_bytes(content)
     for name in files.keys() & {CARD_FILE, SECOND_CARD}:
         with reading(folder / name):
             text = (folder / name).read_text("utf-8", errors="replace")
-        if base and not _is_hub_name(base) and base in text:  # PEFT's own, which says little else
+        if base and not is_hub_name(base) and f"base_model: {base}" in text:  # PEFT's own, which says little else
             del files[name]
         elif names_paths(text):
             raise UserError(
@@ -154,10 +154,3 @@ def files_to_push(folder: Path) -> Upload:
                 "checkpoint again, or take the paths out of the card."
             )
     return files
-
-
-def _is_hub_name(name: str | None) -> bool:
-    with suppress(errors.HFValidationError):
-        validate_repo_id(name)
-        return not Path(name or "").exists()
-    return False
