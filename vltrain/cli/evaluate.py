@@ -13,7 +13,10 @@ from vltrain.training.tasks import TaskName
 
 def evaluate(
     model: options.Model,
-    records: Annotated[str, typer.Option("--input", help="A file, folder, glob or hub dataset.")],
+    records: Annotated[
+        str | None,
+        typer.Option("--input", help="A file, folder, glob or hub dataset. Default: the run's validation records."),
+    ] = None,
     metrics: Annotated[
         list[str] | None,
         typer.Option("--metrics", "--metric", help="Such as exact_match,anls or file.py:function; may be repeated."),
@@ -21,11 +24,13 @@ def evaluate(
     split_by: Annotated[str | None, typer.Option(help="A column: each metric is also given for each value.")] = None,
     output: Annotated[Path | None, typer.Option(help="A new file for each record's answer or scores.")] = None,
     max_records: Annotated[
-        int | None, typer.Option(min=1, help="A sample of so many, the same that a run takes. Default: all.")
+        int | None,
+        typer.Option(min=1, help="A sample of so many, the same that a run takes. Default: all, or the run's own."),
     ] = None,
     max_new_tokens: Annotated[
-        str, typer.Option(metavar="<int|auto>", help="The longest answer. auto goes by the references.")
-    ] = "auto",
+        str | None,
+        typer.Option(metavar="<int|auto>", help="The longest answer. Default: the run's, or auto, by the references."),
+    ] = None,
     reward_model: Annotated[str | None, typer.Option(help="A reward model's export, to score the answers.")] = None,
     split: Annotated[str | None, typer.Option(help="A dataset's split, or a sheet. Default: validation.")] = None,
     columns: data_options.Columns = None,
@@ -41,24 +46,22 @@ def evaluate(
     chat_template: options.ChatTemplate = None,
     task: Annotated[
         TaskName | None,
-        typer.Option(help="Whose loss. Default: as the model's head or the records suggest."),
+        typer.Option(help="Whose loss. Default: the run's, or as the model's head or the records suggest."),
     ] = None,
+    json_schema: options.JsonSchema = None,
+    report: Annotated[Path | None, typer.Option(help="A new HTML file, for the report on each record.")] = None,
+    revision: options.Revision = None,
 ) -> None:
-    """Measure any model as the trainer does. Prints one JSON object."""
+    """Measure any model as the trainer does. Prints one JSON object.
+
+    A run, and whatever lies in its folder, is measured with the run's own task, metrics and settings.
+    """
     flags = dict(locals())
     with command_line():
-        options.require_new(output)
+        from vltrain.training.evaluation.standalone.measuring import Request, evaluate_model
 
-        from vltrain.checkpoint.adapters.opening import OpenedModel
-        from vltrain.data.formats.sources import find_files
-        from vltrain.inputs.run_settings import RunSettings
-        from vltrain.training.evaluation.standalone import evaluate_model
-
-        engine = options.engine_options(flags)
-        settings = {"split_by": split_by, "max_new_tokens": max_new_tokens, "reward_model": reward_model}
+        keys = ("split_by", "max_records", "max_new_tokens", "json_schema", "reward_model")
         names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
-        reading = data_options.reading_of(flags)
-        run = RunSettings.of(OpenedModel(model).folder)
-        files = find_files(records, "validation", reading, split, run=run)
-        results = evaluate_model(model, files, engine, {**settings, "metrics": names}, max_records, output, task)
-        print(json.dumps(results, indent=1))
+        settings = {"metrics": names, **{key: flags[key] for key in keys}}
+        request = Request(records, split, data_options.reading_of(flags), settings, task, output, report)
+        print(json.dumps(evaluate_model(model, request, options.engine_options(flags)), indent=1))

@@ -45,6 +45,8 @@ def generate(
     media_root: data_options.MediaRoot = None,
     encoding: data_options.Encoding = None,
     chat_template: options.ChatTemplate = None,
+    json_schema: options.JsonSchema = None,
+    revision: options.Revision = None,
 ) -> None:
     """Answer one prompt, or every record of a dataset."""
     flags = dict(locals())
@@ -53,22 +55,28 @@ def generate(
             raise UserError("media belong in the records of --input. Drop those flags.")
         if (prompt is None and not image and not video) == (records is None) or (records is None) != (output is None):
             raise UserError("give either --prompt, or --input with --output.")
-        if not records and (columns or question or boxes or encoding):
-            raise UserError("--column, --question, --boxes and --encoding are for the records of --input. Drop them.")
+        if not records and (columns or question or boxes or encoding or media_root):
+            raise UserError(
+                "--column, --question, --boxes, --media-root and --encoding are for the records of --input. Drop them."
+            )
 
-        from vltrain.engine.offline.answer_file import answer_file, read_records, with_room_for
+        from vltrain.checkpoint.adapters.opening import OpenedModel
+        from vltrain.engine.offline.answer_file import answer_file, with_room_for
+        from vltrain.engine.offline.json_schema import held_to, read_schema
+        from vltrain.engine.offline.records import read_records
         from vltrain.engine.service import Service
         from vltrain.inputs.conversation import parse_conversation
 
-        engine = options.engine_options(flags)
+        engine, schema = options.engine_options(flags), read_schema(json_schema) if json_schema else None
+        opened = OpenedModel(model, revision=revision)
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:
-            read = read_records(model, records, data_options.reading_of(flags))
-            answer_file(model, engine, read, output, settings)
+            read = read_records(opened, records, data_options.reading_of(flags))
+            answer_file(opened, engine, read, output, settings, schema)
             return
-        with closing(Service(model, engine)) as service:
+        with closing(Service(opened, engine)) as service:
             served = with_room_for((), service.catalog.base)
-            sampling = served.sampling(settings)
+            sampling = served.sampling(settings | held_to(schema))
             if system is not None:
                 served.pipeline.run_settings.system = system
             if prompt is None and served.pipeline.run_settings.question is None:

@@ -20,7 +20,13 @@ def _tokens(text: str) -> int:
 
 Model = Annotated[
     str,
-    typer.Argument(help="The folder or hub id of a model, or of an adapter that names its base.", show_default=False),
+    typer.Argument(
+        help="A model or an adapter (a folder or a hub id), a checkpoint or a run folder.", show_default=False
+    ),
+]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a MODEL on the hub.")]
+JsonSchema = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A JSON schema that every answer is held to as it is generated.")
 ]
 ChatTemplate = Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's template.")]
 Dtype = Annotated[

@@ -29,16 +29,18 @@ def score(
     encoding: data_options.Encoding = None,
     system: data_options.System = None,
     chat_template: options.ChatTemplate = None,
+    revision: options.Revision = None,
 ) -> None:
     """Give every record of a dataset its reward or its class scores."""
     flags = dict(locals())
     with command_line():
         options.require_new(output)
 
-        from vltrain.engine.offline.answer_file import read_records
+        from vltrain.checkpoint.adapters.opening import OpenedModel
+        from vltrain.engine.offline.records import read_records
         from vltrain.engine.offline.score_file import score_file
         from vltrain.engine.service import Service
 
-        read = read_records(model, records, data_options.reading_of(flags))
-        with closing(Service(model, options.engine_options(flags))) as service:
+        read = read_records(opened := OpenedModel(model, revision=revision), records, data_options.reading_of(flags))
+        with closing(Service(opened, options.engine_options(flags))) as service:
             score_file(service, read, output)

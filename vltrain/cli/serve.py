@@ -41,8 +41,10 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in requests; may be repeated. Default: MODEL.")
     ] = None,
+    revision: options.Revision = None,
     lora_modules: Annotated[
-        list[str] | None, Option(help="NAME=PATH for each LoRA adapter. A request chooses one with its model field.")
+        list[str] | None,
+        Option(help="NAME=PATH for each LoRA adapter, checkpoint or run. A request's model field chooses one."),
     ] = None,
     allow_other_base: Annotated[
         bool, Option("--allow-other-base", help="Serve adapters on weights that they were not trained on.")

@@ -22,6 +22,7 @@ from vltrain.engine.frontend.sampling_params import Sampling
 from vltrain.engine.frontend.scoring import Pooled, Score, embedding_of, pool
 from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.loop import Loop
+from vltrain.engine.offline.records import run_settings_of
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.rank import serving_dtype
@@ -74,6 +75,9 @@ class Service:
         base = replace(engine.served, max_input=min(engine.served.max_input, rank.packed_capacity))
         try:
             self.catalog = Catalog(base, weights, options, self.ranks, engine.core, self.loop)
+            if opened.run:
+                own_pipeline = self.catalog.base.pipeline
+                own_pipeline.run_settings = run_settings_of(own_pipeline.folder, opened.run)
         except BaseException:
             self.close()
             raise

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.checkpoint.test_hub import COMMIT, NAME, hub, server  # noqa: F401 (fixtures)
 from tests.support.models.oracle import Oracle
 from tests.support.runs import FULL, LORA, recipe_for, run, snapshot
 from tests.support.samples import chat, conversations, noise, write_records
@@ -144,3 +145,12 @@ def test_a_base_that_has_changed_is_not_used(trained, tmp_path, monkeypatch, cap
         assert OpenedModel(folder).source == folder / "export" and "moved or changed" in caplog.text
     finally:
         weights.write_bytes(stored)
+
+
+def test_a_revision_is_asked_of_the_hub(hub, trained):  # noqa: F811
+    hub.faults = {"/v1": (404, "RevisionNotFound")}
+    with pytest.raises(UserError, match="no revision 'v1'"):
+        Engine(NAME, revision="v1")
+    assert OpenedModel(NAME, revision="v2").base.name.endswith(COMMIT)  # which is all that other ranks are told
+    with pytest.raises(UserError, match="only a hub model has a revision"):
+        Engine(trained("lora"), revision="v1")

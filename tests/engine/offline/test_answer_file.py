@@ -7,8 +7,10 @@ import pytest
 from tests.support.commands import call_forked
 from tests.support.samples import conversations, read_rows, write_records
 from vltrain import Engine, UserError
+from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.data.records.reading import Reading
-from vltrain.engine.offline.answer_file import answer_file, read_records
+from vltrain.engine.offline.answer_file import answer_file
+from vltrain.engine.offline.records import read_records
 from vltrain.engine.offline.row_file import RowFile
 from vltrain.engine.options import EngineOptions
 
@@ -22,9 +24,9 @@ def generate(tiny, tmp_path):
 
     def run(name="idefics3", source=source, **changes):
         answer_file(
-            str(tiny(name)),
+            OpenedModel(tiny(name)),
             EngineOptions(),
-            read_records(str(tiny(name)), source, Reading()),
+            read_records(OpenedModel(tiny(name)), source, Reading()),
             target,
             SETTINGS | changes,
         )

@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -16,8 +15,8 @@ from vltrain.checkpoint.adapters.writing import TENSORS_FILE
 from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, IsAdapter, ModelFolder, read_json
 from vltrain.checkpoint.hub import download, is_folder
 from vltrain.checkpoint.loading import Weights
-from vltrain.checkpoint.runs.stored import StoredRun, find_run, run_around
-from vltrain.checkpoint.runs.trained import NoBase, TrainedFolder, TrainedModel, weights_of
+from vltrain.checkpoint.runs.stored import NoBase, StoredRun, find_run, run_around
+from vltrain.checkpoint.runs.trained import TrainedFolder, TrainedModel, weights_of
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.platform.paths import typed_path
@@ -37,7 +36,7 @@ class OpenedAdapter:
             raise UserError(f"{name} {cause}. Use its export as the model.")
         self.path = self.source
         if run and run.step:
-            self._write(TrainedModel(run.step, chain(run.bases(), filter(None, [base]))))
+            self._write(TrainedModel(run.step, run.base(*filter(None, [base]))))
 
     @classmethod
     def of_checkpoint(cls, trained: TrainedModel) -> Self:
@@ -91,7 +90,7 @@ class OpenedModel:
 
     def _open_checkpoint(self, run: StoredRun, base: str | None) -> None:
         assert run.step
-        trained, self.source = TrainedModel(run.step, [ModelFolder(base)] if base else run.bases()), run.step.path
+        trained, self.source = TrainedModel(run.step, run.base(*[ModelFolder(base)] if base else ())), run.step.path
         if run.has_adapter:
             self._adapter = OpenedAdapter.of_checkpoint(trained)
             self.base, self.adapter_path = ModelFolder(trained.base.path), self._adapter.path

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ import yaml
 
 from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, ModelFolder, read_bytes, read_json
 from vltrain.checkpoint.hub import is_folder, reading
+from vltrain.checkpoint.loading import some_of
 from vltrain.checkpoint.runs.manifest import MANIFEST, DamagedError, changed_files, read_manifest, steps_in
 from vltrain.errors import UserError
 from vltrain.platform.paths import typed_path
@@ -21,6 +23,10 @@ logger = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
 _CHECKED_BYTES = 1 << 31  # a larger checkpoint is trusted as an export is: reading it twice would take minutes
+
+
+class NoBase(UserError):
+    """A run's base model has moved or changed."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,25 @@ class StoredRun:
         tune = self.recipe["tune"]
         return tune["language"] != "full" and "lora" in (tune["vision"], tune["connector"], tune["language"])
 
+    def sources(self, key: str) -> list[dict[str, Any]]:
+        """Of `data.train` or `data.validation`, each with its keys."""
+        given = self.recipe["data"].get(key) or []
+        listed = given if isinstance(given, list) else [given]
+        return [each if isinstance(each, dict) else {"path": each} for each in listed]
+
+    @property
+    def was_trained_here(self) -> bool:
+        """Rather than unpacked or downloaded. Nobody elsewhere can know the inode that its folder would get."""
+        with suppress(UserError, LookupError, TypeError):
+            # The second is the original, if this is a copy. A checkpoint may have been brought in from elsewhere.
+            for folder in (self.folder, Path(self.facts["directory"], typed_path(self.recipe["output"]))):
+                with suppress(OSError):
+                    if (folder.stat().st_ino, folder.stat().st_uid) == (self.facts["inode"], os.getuid()):
+                        own = self.of_folder(folder)
+                        is_same = own.recipe["eval"].get("metrics") == self.recipe["eval"].get("metrics")
+                        return is_same and own.facts["directory"] == self.facts["directory"]
+        return False
+
     def place(self, text: str) -> str:
         """A path or a glob of the recipe's, as it is reached from here. Anything else, such as a hub id, stays."""
         path = typed_path(text)
@@ -105,6 +130,20 @@ class StoredRun:
             starts.append(self.folder.parents[len(output) - 1])
         return starts
 
+    def base(self, *others: ModelFolder) -> ModelFolder:
+        """With the very files that the run began with. The `others` are tried after its own places."""
+        faults = []
+        for base in chain(self.bases(), others):
+            base.weight_files()  # fetches them
+            if not (changed := changed_files(base.path, self.facts["sources"]["model"])):
+                return base
+            faults.append(f"{base.name} has changed since ({some_of(changed)})")
+        raise NoBase(
+            f"{self.step.path if self.step else self.folder} was trained from {self.recipe['model']}, but "
+            f"{faults[0] if faults else 'that is not there now'}. Put it back, or name its new place to vltrain "
+            "export --model."
+        )
+
     def bases(self) -> Iterator[ModelFolder]:
         """The places where its base model may be, the likeliest first."""
         model, earlier = self.recipe["model"], self.facts.get("model_path")
@@ -112,7 +151,8 @@ class StoredRun:
             with suppress(UserError):
                 earlier = read_manifest(path)["origin"]["model_path"]
         if earlier and os.path.isdir(earlier) and Path(earlier).parent.name != "snapshots":  # noqa: PTH112
-            yield ModelFolder(earlier)
+            with suppress(UserError):
+                yield ModelFolder(earlier)
         with suppress(UserError):  # the caller says what is missing
             yield ModelFolder(self.place(model), earlier, self.recipe.get("revision"))
 

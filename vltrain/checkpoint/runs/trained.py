@@ -1,7 +1,6 @@
 """A checkpoint's weights over those of its base, as an adapter or as a whole model."""
 
-from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -10,13 +9,11 @@ from torch import Tensor
 from vltrain.checkpoint.adapters.writing import make_adapter
 from vltrain.checkpoint.export import merged_tensors
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.loading import Weights, some_of
+from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
-from vltrain.checkpoint.runs.manifest import changed_files
 from vltrain.checkpoint.runs.skeleton import as_trained, lora_of, skeleton_of
 from vltrain.checkpoint.runs.state import SavedState
 from vltrain.checkpoint.runs.stored import SavedStep
-from vltrain.errors import UserError
 from vltrain.parallel.mesh import SINGLE, Mesh
 from vltrain.platform.device import DTYPES
 from vltrain.platform.host import on_huge_pages
@@ -24,26 +21,9 @@ from vltrain.platform.host import on_huge_pages
 _CPU = torch.device("cpu")
 
 
-class NoBase(UserError):
-    """A run's base model has moved or changed."""
-
-
 class TrainedModel:
-    def __init__(self, step: SavedStep, bases: Iterable[ModelFolder]) -> None:
-        """The first of the `bases` that has the files which the run began with is taken."""
+    def __init__(self, step: SavedStep, base: ModelFolder) -> None:
         self.step, origin = step, step.origin
-        faults = []
-        for base in bases:
-            base.weight_files()  # fetches them
-            if not (changed := changed_files(base.path, origin["sources"]["model"])):
-                break
-            faults.append(f"{base.name} has changed since ({some_of(changed)})")
-        else:
-            raise NoBase(
-                f"{step.path} was trained from {origin['recipe']['model']}, but "
-                f"{faults[0] if faults else 'that is not there now'}. Put it back, or name its new place to vltrain "
-                "export --model."
-            )
         self.base, self.folder = base, as_trained(base, origin)
         self.quantize: str | None = origin["recipe"]["tune"].get("quantize")
         self.skeleton = skeleton_of(self.folder, origin["recipe"], origin.get("trainable_tokens", ()))
@@ -107,5 +87,6 @@ class _TrainedWeights(Weights):
 
 
 def weights_of(folder: ModelFolder, mesh: Mesh = SINGLE, quantisation: str | None = None) -> Weights:
-    kind = partial(_TrainedWeights, folder) if isinstance(folder, TrainedFolder) else partial(Weights, folder)
-    return kind(mesh, quantisation)
+    if isinstance(folder, TrainedFolder):
+        return _TrainedWeights(folder, mesh, quantisation)
+    return Weights(folder, mesh, quantisation)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Answer(str):
     cached_tokens: int  # of the prompt, that the prefix cache held
     tool_calls: list[ToolCall]
     prompt_logprobs: list[Logprob]  # from the prompt's second token on, and on the first piece only
+    parsed: Any = None  # an instance of the pydantic class that was its `response_format`, unless the text is none
 
     def __new__(
         cls,

@@ -4,19 +4,20 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.data.answer_length import answer_limit, reference_tokens
-from vltrain.data.formats.sources import find_files
 from vltrain.data.records.reading import Reading
 from vltrain.data.records.record import Record
 from vltrain.engine.frontend.outputs import Answer
 from vltrain.engine.frontend.response_parser import parse_whole
+from vltrain.engine.frontend.sampling_params import Schema
 from vltrain.engine.frontend.served_model import ServedModel
+from vltrain.engine.offline.json_schema import held_to
 from vltrain.engine.offline.row_file import RowFile
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.service import Service
@@ -24,7 +25,6 @@ from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
 from vltrain.inputs.response_format import ResponseFormat
-from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.tools import written_call
 
 logger = logging.getLogger(__name__)
@@ -53,21 +53,19 @@ def question_row(record: Record, question: Conversation) -> dict[str, Any]:
         }
         for turn in question
     ]
-    media = [str(part) for turn in question for part in turn.parts if not isinstance(part, str)]
+    media = [part for turn in question for part in turn.parts if not isinstance(part, str)]
     entry = {"record": record.entry} if record.entry else {}
-    return {"file": str(record.file), "line": record.line, **entry, "prompt": prompt, "media": media}
+    row = {"file": str(record.file), "line": record.line, **entry, "prompt": prompt, "media": list(map(str, media))}
+    with suppress(UserError):  # an image that has gone since it was answered is no reason to end a run
+        row |= {"media_digests": [part.digest().hex()[:16] for part in media]} if media else {}
+    return row
 
 
 def answer_row(record: Record, question: Conversation, reference: str | None, answer: Answer) -> dict[str, Any]:
     thought = {"reasoning": answer.reasoning} if answer.reasoning else {}
     given = {**thought, "answer": answer.text, "finish_reason": answer.finish_reason}
-    return {**question_row(record, question), "reference": reference, **given}
-
-
-def read_records(model: str, source: Path, reading: Reading) -> list[Record]:
-    """What `reading` leaves open is as in the model's run."""
-    files = find_files(str(source), "validation", reading, run=RunSettings.of(OpenedModel(model).folder))
-    return [record for file in files for record in file.records()]
+    others = {"references": references} if (references := record.references()) else {}
+    return {**question_row(record, question), "reference": reference, **others, **given}
 
 
 def with_room_for(records: Iterable[Record], served: ServedModel) -> ServedModel:
@@ -81,7 +79,12 @@ def with_room_for(records: Iterable[Record], served: ServedModel) -> ServedModel
 
 
 def answer_file(
-    model: str, options: EngineOptions, records: Sequence[Record], target: Path, settings: dict[str, Any]
+    model: OpenedModel,
+    options: EngineOptions,
+    records: Sequence[Record],
+    target: Path,
+    settings: dict[str, Any],
+    schema: Schema | None = None,
 ) -> None:
     """Goes on after the lines that `target` already has, if the same command wrote them."""
     if target.exists() and any(map(target.samefile, {record.file for record in records})):
@@ -90,6 +93,7 @@ def answer_file(
     made_by |= options.model_dump(
         mode="json", include={"quantization", "max_model_len", "chat_template"}, exclude_none=True
     )
+    made_by |= {"json_schema": _digest(ascii(schema))} if schema else {}
 
     def stamp(record: Record) -> dict[str, Any]:
         """The file is part of it, since a record names its media from there."""
@@ -130,7 +134,7 @@ def answer_file(
         with closing(Service(model, options)) as service:
             served = service.catalog.base
             served = served if settings["max_tokens"] else with_room_for(records, served)
-            sampling = served.sampling(settings)
+            sampling = served.sampling(settings | held_to(schema))
             for _ in prompts():  # find a bad record before any work is done
                 pass
             file.write(rows(), "Answering", len(records))
@@ -138,11 +142,10 @@ def answer_file(
             logger.warning('%d answer(s) were cut, and have the finish_reason "length". Raise --max-tokens.', cut)
 
 
-def _identity(model: str) -> dict[str, str]:
+def _identity(opened: OpenedModel) -> dict[str, str]:
     """A run that is trained further writes new weights under the old path."""
-    opened = OpenedModel(model)
     files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in opened.weight_files()]
-    return {"model": str((opened.adapter_path or opened.base.path).resolve()), "weights": _digest(ascii(files))}
+    return {"model": str(opened.source.resolve()), "weights": _digest(ascii(files))}
 
 
 def _digest(text: str) -> str:

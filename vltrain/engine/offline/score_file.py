@@ -1,6 +1,7 @@
 """Scores for a dataset's records, in the form of a run's generations file."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from vltrain.engine.frontend.scoring import Pooled, Score
 from vltrain.engine.offline.answer_file import question_and_reference, question_row
 from vltrain.engine.offline.row_file import RowFile
 from vltrain.engine.service import Service
-from vltrain.errors import located
+from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 
 _RECORDS_AT_ONCE = 64  # each holds its pixels
@@ -46,7 +47,10 @@ def score_file(service: Service, records: Sequence[Record], target: Path) -> Non
                     service.engine.preload([item for sequence in own for item in sequence.media])
             scores = iter(service.scores(served, [sequence for own in some.values() for sequence in own]))
             for record, own in some.items():
-                yield score_row(record, conversations(record), [next(scores) for _ in own])
+                row = score_row(record, conversations(record), [next(scores) for _ in own])
+                with suppress(UserError):  # it needs no label
+                    row |= {} if record.is_pair else {"reference": record.label()}
+                yield row
 
     served = service.catalog.base
     served.score_head()

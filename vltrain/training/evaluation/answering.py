@@ -1,23 +1,29 @@
 """Answers to validation records, from the serving engine on the weights at hand."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vltrain.data.dataset import Dataset
+from vltrain.engine.core.grammar import GrammarCompiler
 from vltrain.engine.frontend.output_processor import RequestState
 from vltrain.engine.frontend.outputs import Answer
+from vltrain.engine.frontend.served_model import ServedModel
 from vltrain.engine.offline.answer_file import question_and_reference
+from vltrain.engine.offline.json_schema import held_to, read_schema
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.sync_engine import SyncEngine
 from vltrain.engine.worker.worker import Worker
 from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import Conversation
 from vltrain.inputs.encoded import Encoded
+from vltrain.inputs.pipeline import Pipeline
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.models.model import Model
 from vltrain.platform.chunks import fill_in_order
 from vltrain.platform.device import Collectives
 from vltrain.training.evaluation.readable import Readable
+from vltrain.training.recipe.schema import Recipe
 
 FAILED = Answer("", finish_reason="error")
 
@@ -37,10 +43,29 @@ def question_of(dataset: Dataset, index: int) -> Question:
         return Question(asked, reference, dataset.pipeline.encode_prompt(asked))
 
 
+def answer_format(recipe: Recipe, pipeline: Pipeline) -> dict[str, Any]:
+    """The sampling fields for `eval.json_schema`. One that can't be enforced is refused now, before any training."""
+    if not recipe.eval.json_schema:
+        return {}
+    with located(recipe.where("eval.json_schema")):
+        fields = held_to(read_schema(recipe.eval.json_schema))
+        served = ServedModel.of(pipeline, GrammarCompiler(), pipeline.folder.config.decoder.max_length)
+        served.compile(served.sampling(fields))
+    return fields
+
+
 class Answerer:
-    def __init__(self, dataset: Dataset, limit: int, pass_tokens: int, collectives: Collectives) -> None:
-        """`limit` is the longest answer, in tokens."""
-        self.dataset, self.limit, self._pass_tokens, self._collectives = dataset, limit, pass_tokens, collectives
+    def __init__(
+        self, dataset: Dataset, limit: int, pass_tokens: int, collectives: Collectives, fields: Mapping[str, Any] = {}
+    ) -> None:
+        """`limit` is the longest answer, in tokens, and the `fields` are those of `answer_format`."""
+        self.dataset, self.limit, self._pass_tokens = dataset, limit, pass_tokens
+        self._collectives, self._format = collectives, fields
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What the answers depend on, beside the model and the records."""
+        return (self.limit, self._format) if self._format else (self.limit,)
 
     def __call__(
         self, model: Model, questions: dict[int, Question], cache: FeatureCache, readable: Readable
@@ -57,7 +82,7 @@ class Answerer:
             prompt = questions[index].prompt
             room = min(self.limit, served.max_length - len(prompt))
             with located(self.dataset.record(index).where):
-                sampling = served.sampling({"temperature": 0, "max_tokens": room})
+                sampling = served.sampling({"temperature": 0, "max_tokens": room, **self._format})
                 return engine.prepare(served, prompt, sampling, [pieces[index].append])
 
         # Pixels are large, so only about two steps' worth of prompts wait at a time.

@@ -26,9 +26,11 @@ class Eval(Section):
     """The maximum length of a generated answer. `auto` [derives it from the reference
     answers](evaluation.md#long-answers)."""
     metrics: Annotated[list[Metric], BeforeValidator(as_list)] | None = None
-    """The [metrics](evaluation.md#metrics) for generated answers. The default for `sft` is `[exact_match]`, and `[]`
+    """The [metrics](metrics.md) for generated answers. The default for `sft` is `[exact_match]`, and `[]`
     computes only the loss, without generating. Reward models, classifiers and DPO always report [their own
     metrics](scoring.md#metrics)."""
+    json_schema: Place | None = None
+    """A file with a JSON schema that [the generated answers are held to](evaluation.md#a-json-schema)."""
     split_by: Name | None = None
     """The name of a column. Each metric is also reported for each value in that column."""
     reward_model: Place | None = None
@@ -78,7 +80,7 @@ def _switched(value: Any) -> Any:
 
 class Log(Section):
     report: bool = True
-    """Writes [`report.html`](evaluation.md#the-report) in the run folder."""
+    """Writes [`report.html`](report.md) in the run folder."""
     tensorboard: bool = False
     """Writes TensorBoard's event files to `tensorboard/` in the run folder."""
     wandb: Annotated[Wandb | None, BeforeValidator(_switched)] = None
