@@ -57,7 +57,9 @@ def test_alone_mixed_and_over_new_weights(tiny, made, tmp_path, on_a_gpu):
             served = (replace(server.served, adapter=adapters[name], weights_version=version) for name in names)
             return server.answers([(ASK, {"logprobs": True, "served": each}) for each in served])
 
-        found = [(name, *answers(name)) for name in ("dora", "some")] + list(zip(adapters, answers(*adapters), strict=True))
+        found = [(name, *answers(name)) for name in ("dora", "some")] + list(
+            zip(adapters, answers(*adapters), strict=True)
+        )
         assert server.runner.graphs.replays and norms.call_count == 2 * (4 + 2)  # once for each layer
         server.rank.read_weights(str(new))
         server.rank.swap_weights()

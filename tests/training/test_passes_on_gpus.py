@@ -1,5 +1,6 @@
 """A training pass on simulated GPUs gives one CPU process's loss and gradient, and waits only where it must."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -34,11 +35,11 @@ def record(length):
     return Example(0, Item([], [tokens], [rows], False), [segment], tokens[rows + 1])
 
 
-def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
+def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32, **variant):
     """The loss, each gradient, and what the card was asked. LoRA, the norms and some tokens' rows train."""
     source, device = ModelFolder(folder), card.device if card else CPU
     weights, model = Weights(source, mesh), Model(source.config, mesh)
-    settings = LoraSettings(8, 16, ("attention", "mlp", "experts"), 0)
+    settings = LoraSettings(8, 16, ("attention", "mlp", "experts"), 0, **variant)
     attach_lora(model, "language", source.family, settings)
     model.decoder.add_token_rows(TOKENS, TOKENS)
     initial = InitialValues(model, weights, settings, dtype, device)
@@ -47,7 +48,8 @@ def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
         model.set_parameter(name, value + 0.01 * name.endswith("lora_b"), "lora_" in name or is_whole(name))
     objective, log = Objective(MediaEncoder(model, FeatureCache())), card.log if card else []
     log.clear()
-    loss, _ = objective.sums(MicroBatch.of(list(map(record, lengths))), Supervised(), Totals())
+    micro = replace(MicroBatch.of(list(map(record, lengths))), dropout_seed="0:1" if "dropout" in variant else None)
+    loss, _ = objective.sums(micro, Supervised(), Totals())
     loss.backward()
     log = list(log)
     trained = {name: each.grad.float().cpu() for name, each in model.named_parameters() if each.requires_grad}
@@ -55,8 +57,8 @@ def pass_of(folder, lengths, card=None, mesh=SINGLE, dtype=torch.float32):
 
 
 @cache
-def on_the_cpu(folder):
-    return pass_of(folder, LENGTHS)[:2]
+def on_the_cpu(folder, **variant):
+    return pass_of(folder, LENGTHS, **variant)[:2]
 
 
 def waits_in(log):
@@ -80,11 +82,22 @@ def test_two_cards(tiny, divided):
     assert [len(waits_in(log)) for log in logs] == [2 * (divided == "expert")] * 2
 
 
-def test_bfloat16_keeps_the_rules_of_torch_s_fused_operators(tiny):
-    loss, gradients = on_the_cpu(folder := tiny("wide-moe"))
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        ("wide-moe", {}),
+        ("wide", {"dora": True, "dropout": 0.2}),
+        pytest.param("wide", {"dora": True}, marks=pytest.mark.full),
+        pytest.param("wide-moe", {"dropout": 0.2}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_bfloat16_keeps_the_rules_of_torch_s_fused_operators(tiny, name, variant):
+    loss, gradients = on_the_cpu(folder := tiny(name), **variant)
     with simulated_gpu() as card:
-        found, own, log = pass_of(folder, LENGTHS, card, dtype=torch.bfloat16)
-    assert {("kernel", "_flash_attention_backward"), ("kernel", "_grouped_mm")} <= set(log) and not waits_in(log)
+        found, own, log = pass_of(folder, LENGTHS, card, dtype=torch.bfloat16, **variant)
+    assert ("kernel", "_flash_attention_backward") in log and not waits_in(log)
+    assert (("kernel", "_grouped_mm") in log) == ("moe" in name)
     assert found == pytest.approx(loss, rel=0.01)
     ours, exact = (torch.cat([each[name].flatten() for name in gradients]) for each in (own, gradients))
     assert (ours - exact).norm() < 0.1 * exact.norm()

@@ -112,9 +112,9 @@ class Decoder(nn.Module):
         features: Tensor | None,
         context: MixerContext,
         recompute: int = 0,
+        dropout: DropoutKeys | None = None,
         adapters: Adapters = (),
         entering: Tensor | None = None,
-        dropout: DropoutKeys | None = None,
     ) -> Decoded:
         """features: [N, width · k]. The first slab replaces the media's tokens; slab i + 1 is added after layer i.
 

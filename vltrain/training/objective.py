@@ -54,7 +54,7 @@ class Objective(nn.Module):
             context = PackedContext(batch.lengths, batch.starts)
             seed = micro.dropout_seed if torch.is_grad_enabled() else None  # a reference has no dropout
             keys = DropoutKeys.of(seed, micro.indices or [0], micro.record_lengths, encoder.device) if seed else None
-            return encoder.model.decoder(batch, encoder(batch.media, seed), context, encoder.recompute, dropout=keys)
+            return encoder.model.decoder(batch, encoder(batch.media, seed), context, encoder.recompute, keys)
 
         loss, decoded, outputs = task(encoder.model, micro, decode)
         totals.loss += loss.detach()

@@ -67,8 +67,12 @@ def test_dora_s_update_is_peft_s(tiny, recipe_of, name, targets, ranks):
     expected = plain_loop(tiny(name), records, still.adapter, steps=3)
     assert column(still, "loss")[0] == pytest.approx(Oracle(tiny(name)).loss(records).item(), rel=1e-5)
     layouts = [{"zero": 3}, *[{"tensor": ranks, "zero": 1}, {"tensor": 2, "zero": 3}, {"zero": 2}] * (ranks > 1)]
-    settings = [{"steps": 3, "micro_batch_tokens": 70, "activation_checkpointing": again} for again in (True, False) * 2]
-    recipes = [recipe_of(name, records, lora, train=own, parallel=each) for each, own in zip(layouts, settings, strict=False)]
+    settings = [
+        {"steps": 3, "micro_batch_tokens": 70, "activation_checkpointing": again} for again in (True, False) * 2
+    ]
+    recipes = [
+        recipe_of(name, records, lora, train=own, parallel=each) for each, own in zip(layouts, settings, strict=False)
+    ]
     for finished in run_each(recipes, ranks):
         assert_same_update(finished, tiny(name), expected)
 
@@ -78,7 +82,10 @@ def test_dora_on_quantised_weights(tiny, recipe_of, tmp_path):
     dequantised = quantisers.nf4_by_matrix(tiny("qwen2"), tmp_path / "nf4", r"model\.layers.*_proj\.weight")
     still = run(recipe_of("qwen2", TEXTS, {"dora": True}, dequantised, train={"lr": 0}))
     expected = plain_loop(dequantised, TEXTS, still.adapter)
-    recipes = [recipe_of("qwen2", TEXTS, {"dora": True}, tune={"quantize": "nf4"}, parallel={"tensor": size}) for size in (1, 2)]
+    recipes = [
+        recipe_of("qwen2", TEXTS, {"dora": True}, tune={"quantize": "nf4"}, parallel={"tensor": size})
+        for size in (1, 2)
+    ]
     for finished in run_each(recipes, 2):
         assert_same_update(finished, dequantised, expected)
 

@@ -47,7 +47,7 @@ def model_flops(config: ModelConfig, recipe: Recipe, lengths: Sequence[int], tar
 
 def runs_reference(recipe: Recipe) -> bool:
     """Whether each micro-batch has a further forward pass, with the adapters off."""
-    return recipe.task_class.has_reference and "full" not in recipe.tune.trained().values()
+    return recipe.task_class.has_reference and not (recipe.adapter or recipe.tune.changes_base)
 
 
 def _weights_passed(block: BlockConfig, width: int) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -107,7 +108,8 @@ def dry_run(recipe, ranks, recomputed):
                 model.get_parameter(name).register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
         objective = Objective(MediaEncoder(model, FeatureCache(0), recompute=recomputed))
         with PeakBytes() as passes:
-            sum(objective.sums(micro_batch(bool(model.config.tower)), Supervised(), Totals())).backward()
+            micro = replace(micro_batch(bool(model.config.tower)), dropout_seed="0:1")
+            sum(objective.sums(micro, Supervised(), Totals())).backward()
     return start_up.peak, passes.peak, sent
 
 
@@ -148,6 +150,35 @@ def test_a_dry_run_of_one_rank(reference, tmp_path, name, changes, ranks, layout
     assert weights <= start_up <= 1.01 * weights + largest
     assert activations == pytest.approx(peak, rel=0.15)
     assert [traffic.tensor, traffic.expert] == pytest.approx([sent["tensor"], sent["expert"]], rel=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="DeepSpeed would put the weights on the GPU")
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        ("Qwen2.5-VL-7B-Instruct", {"dora": True}),
+        ("Qwen2.5-VL-7B-Instruct", {"dora": True, "dropout": 0.1}),
+        ("Qwen2.5-VL-7B-Instruct", {"dora": True, "targets": ["q_proj", "up_proj"]}),
+        ("Qwen2.5-VL-7B-Instruct", {"dropout": 0.1}),
+        ("Qwen1.5-MoE-A2.7B", {"dropout": 0.1}),
+    ],
+    ids=str,
+)
+def test_a_dry_run_with_lora_s_variants(reference, tmp_path, name, lora):
+    folder = ModelFolder(edited_copy(reference / "published" / name, tmp_path / "model", num_hidden_layers=4))
+    settings = {
+        "tune": {"lora": lora},
+        "parallel": {"zero": 3},
+        "train": {"batch_size": 8 * RECORDS, "activation_checkpointing": False},
+    }
+    recipe = Recipe(model=folder.path, output="unused", data={"train": "unread"}, **settings)
+    size = Size(LENGTH, LENGTH // 2, GRID[0] * GRID[1] * bool(folder.config.tower))
+    execution = ExecutionPlan(recipe, folder, 8, torch.device("cpu"), torch.bfloat16, size)
+    vars(execution)["steps"] = Steps(execution.records, 8, 0)
+    ((_, peak, _),) = run_ranks(1, dry_run, recipe, 8, 0)
+    print(f"planned/dry: {activation_bytes(execution):.3g}/{peak:.3g}")
+    assert activation_bytes(execution) == pytest.approx(peak, rel=0.15)
 
 
 @pytest.mark.parametrize(

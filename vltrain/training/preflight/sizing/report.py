@@ -170,7 +170,7 @@ def _cheaper_tunings(execution: ExecutionPlan) -> Iterator[tuple[str, ExecutionP
 def _other_savings(execution: ExecutionPlan) -> Iterator[str]:
     recipe = execution.recipe
     yield "more GPUs or larger ones"
-    if execution.folder.config.experts and recipe.tune.language == "lora" and "experts" in recipe.tune.lora.targets:
+    if any(linear.experts and linear.lora for _, linear in execution.skeleton.linears()):
         yield "tune.lora.targets without experts"
     if execution.trains_tower:
         yield "a frozen tower"

@@ -193,10 +193,18 @@ class _Stack(NamedTuple):
             (1, _HOST_BLOCK),
             (is_moe, _HOST_MOE),
             (is_moe and self.execution.mesh.expert.size > 1, _HOST_DISPATCH),
-            (sum(2 if each.experts else 1 for each in linears if each.lora), _HOST_LORA),
+            (sum(map(_lora_host_work, linears)), _HOST_LORA),
             (_HOST_COLLECTIVE, calls),
         ]
         return Passes(*(sum(count * each[side] for count, each in counted) for side in (0, 1)))
+
+
+def _lora_host_work(linear: Linear) -> float:
+    """As a multiple of plain LoRA's on a dense layer, going by the kernels that each starts."""
+    if not (lora := linear.lora):
+        return 0
+    for_dropout = len(lora.groups) * (2 if lora.dora else 1) if lora.dropout else 0
+    return (2 if linear.experts else 1) + for_dropout + lora.dora
 
 
 def _head_seconds(execution: "ExecutionPlan", rates: Rates) -> float:
