@@ -30,7 +30,7 @@ def plain_groups(records):
 
 def held(records, wanted, seed=0, earlier=None, parts=None):
     parts = np.array(parts or [0] * len(records))
-    return set(np.flatnonzero(hold_out(keys_of(records), parts, wanted, seed, earlier or Sides())).tolist())
+    return set(np.flatnonzero(hold_out(keys_of(records), parts, wanted, earlier or Sides.first(seed))).tolist())
 
 
 def after(earlier, records, held_out):
@@ -61,7 +61,7 @@ def test_the_order_of_the_records_has_no_say(records, wanted, seed, random):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(RECORDS, st.integers(0, 6), SEEDS), min_size=2, max_size=3), st.booleans())
 def test_no_later_run_holds_out_what_was_trained_on(days, keeps_rows):
-    sides, records, trained, kept = Sides(), [], set(), set()
+    sides, records, trained, kept = Sides.first(days[0][2]), [], set(), set()
     for new, wanted, seed in days:
         records = [*new, *records] if keeps_rows else new
         found = held(records, wanted, seed, sides)
@@ -72,6 +72,18 @@ def test_no_later_run_holds_out_what_was_trained_on(days, keeps_rows):
         kept = kept.union(*(records[index] for index in found)) - trained
         sides = after(sides, records, found)
         assert held(records, wanted, seed + 1, sides) == found == held(records, 0, 0, sides)  # resuming, and `eval`
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(RECORDS, st.integers(0, 6), st.booleans()), min_size=3, max_size=4), SEEDS)
+def test_nor_does_one_that_knows_only_the_cut_off(days, seed):
+    sides, trained = Sides.first(seed), set()
+    for records, wanted, has_left_its_run in days:
+        found = held(records, wanted, earlier=sides)
+        assert not any(records[index] & trained for index in found)
+        trained = trained.union(*(own for index, own in enumerate(records) if index not in found))
+        sides = after(sides, records, found)
+        sides = Sides.of(sides.handed_on()) if has_left_its_run else sides
 
 
 @given(RECORDS, st.integers(1, 16), st.data())
@@ -95,15 +107,15 @@ def test_a_long_chain_is_one_group():
 
 def test_the_trained_keys_outlast_a_larger_filter():
     first, second = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 1_100_000))
-    sides = Sides().after(first[:100], first[100:110]).after(second, first[:0])
+    sides = Sides.first(0).after(first[:100], first[100:110]).after(second, first[:0])
     assert len(sides.trained) == 1 << 23 and sides.were_trained(np.append(first[:100], second)).all()
     assert sides.were_held_out(first[100:110]).all() and sides.were_trained(first[110:]).mean() < 0.23
 
 
-@pytest.mark.parametrize("stored", [{}, {"held_out": "AA==", "trained": ""}, {"held_out": "", "trained": "eJw="}, [1]])
+@pytest.mark.parametrize("stored", [{"seed": "x"}, {"held_out": "AA=="}, {"trained": "eJw="}, {"cut_off": None}])
 def test_damaged_sides_are_refused(stored):
     with pytest.raises(UserError, match="damaged"):
-        Sides.of(stored)
+        Sides.of(after(Sides.first(0), [{1}], ()).stored() | stored)
 
 
 def test_a_mixture_s_sample_follows_its_weights_and_makes_up_for_a_small_part():

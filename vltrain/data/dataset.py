@@ -71,7 +71,7 @@ class Dataset:
 
     # These are for a run's training records.
     split: Split | None = None
-    earlier_sides: Sides | None = None  # of the runs that it goes on from
+    earlier_sides = Sides.first(0)  # of the runs that it goes on from
     transform: "Transform | None" = None
 
     def __init__(

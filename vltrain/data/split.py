@@ -8,14 +8,16 @@ import base64
 import hashlib
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from vltrain.errors import UserError
 
 _LEAST_BITS, _BITS_PER_KEY = 1 << 22, 4
+_NO_KEYS = np.zeros(0, np.int64)
 
 
 class Keys(NamedTuple):
@@ -29,41 +31,77 @@ class Keys(NamedTuple):
 class Sides:
     """What the runs so far have held out, and what they have trained on.
 
-    The trained keys are a Bloom filter with one hash, which is small enough to go with a model. It may take a new key
-    for a trained one, whose record is then merely not held out.
+    A run folder has lists of both. That of the trained keys is a Bloom filter with one hash, which may take a new key
+    for a trained one, whose record is then merely not held out. A model that has left its run has only the seed and
+    the cut-off, which tell nothing of private records.
     """
 
-    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    seed: int  # the first run's
+    cut_off: float = 1.0  # no key that draws less was trained on
+    listed_below: float = 1.0  # a key that draws more may have been trained on without being listed
+    held_out: np.ndarray | None = None  # unless only the cut-off is known
     trained: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))  # its length is a power of two
 
     @classmethod
-    def of(cls, stored: Mapping[str, str]) -> Self:
-        try:
+    def first(cls, seed: int) -> Self:
+        return cls(seed, held_out=_NO_KEYS)
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        with suppress(ValueError, LookupError, TypeError, zlib.error):
+            seed, cut_off = int(stored["seed"]), float(stored["cut_off"])
+            if "trained" not in stored:
+                return cls(seed, cut_off, cut_off)
             held_out = np.frombuffer(base64.b64decode(stored["held_out"]), "<i8")
             bits = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(stored["trained"])), np.uint8))
             if len(bits).bit_count() == 1:
-                return cls(held_out, bits.view(bool))
-        except (ValueError, LookupError, TypeError, zlib.error):
-            pass
-        raise UserError("the earlier run's list of held-out records is damaged. Export that run again.")
+                return cls(seed, cut_off, float(stored["listed_below"]), held_out, bits.view(bool))
+        raise UserError("what the earlier run stored of its validation split is damaged. Restore its sides.json.")
 
-    def stored(self) -> dict[str, str]:
-        held_out, trained = self.held_out.astype("<i8").tobytes(), zlib.compress(np.packbits(self.trained).tobytes())
-        return {"held_out": base64.b64encode(held_out).decode(), "trained": base64.b64encode(trained).decode()}
+    def handed_on(self) -> dict[str, Any]:
+        return {"seed": self.seed, "cut_off": self.cut_off}
+
+    def stored(self) -> dict[str, Any]:
+        assert self.held_out is not None
+        lists = self.held_out.astype("<i8").tobytes(), zlib.compress(np.packbits(self.trained).tobytes())
+        held_out, trained = (base64.b64encode(each).decode() for each in lists)
+        return self.handed_on() | {"listed_below": self.listed_below, "held_out": held_out, "trained": trained}
+
+    @property
+    def has_held_out(self) -> bool:
+        return self.held_out is None or bool(len(self.held_out))
 
     def after(self, trained: np.ndarray, held_out: np.ndarray) -> "Sides":
         """Once a further run has these keys on its two sides."""
         size = max(len(self.trained), _LEAST_BITS, 1 << (_BITS_PER_KEY * len(trained)).bit_length())
         bits = np.tile(self.trained, size // len(self.trained))
         bits[trained % size] = True
-        held_out = np.union1d(self.held_out, held_out)
-        return Sides(np.setdiff1d(held_out, trained[among(trained, held_out)]), bits)
+        held_out = np.union1d(_NO_KEYS if self.held_out is None else self.held_out, held_out)
+        held_out = np.setdiff1d(held_out, trained[among(trained, held_out)])
+        least, draws = float(self.draws(trained).min(initial=1)), self.draws(held_out)
+        cut_off = _round_number_between(float(draws[draws < least].max(initial=0)), least)
+        return Sides(self.seed, self.cut_off if self.cut_off <= least else cut_off, self.listed_below, held_out, bits)
+
+    def draws(self, keys: np.ndarray) -> np.ndarray:
+        """From 0 to 1, by SplitMix64's mixing. Cut-offs are stored, so it must not change."""
+        salt = np.frombuffer(hashlib.blake2b(str(self.seed).encode(), digest_size=8).digest(), "<u8")
+        values = keys.view(np.uint64) ^ salt
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+        return np.asarray((values >> np.uint64(11)) / 2**53)
 
     def were_held_out(self, keys: np.ndarray) -> np.ndarray:
-        return among(keys, self.held_out)
+        return self.draws(keys) < self.cut_off if self.held_out is None else among(keys, self.held_out)
 
     def were_trained(self, keys: np.ndarray) -> np.ndarray:
-        return np.asarray(self.trained[keys % len(self.trained)] & ~self.were_held_out(keys))
+        """Or may have been."""
+        is_trained = self.trained[keys % len(self.trained)] | (self.draws(keys) >= self.listed_below)
+        return np.asarray(is_trained & ~self.were_held_out(keys))
+
+
+def _round_number_between(low: float, high: float) -> float:
+    """With all its digits, a record's draw would tell whether a given record is that one."""
+    return next((each for digits in range(17) if low < (each := round((low + high) / 2, digits)) <= high), high)
 
 
 def among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -84,7 +122,7 @@ def groups_of(keys: Keys, records: int) -> np.ndarray:
     return np.unique(root, return_inverse=True)[1]
 
 
-def hold_out(keys: Keys, parts: np.ndarray, wanted: int, seed: int, earlier: Sides) -> np.ndarray:
+def hold_out(keys: Keys, parts: np.ndarray, wanted: int, earlier: Sides) -> np.ndarray:
     """Whether each record is held out. `parts` has each one's part of a mixture, all of which keep some to train on.
 
     Groups that were held out stay so, unless a new record ties them to a trained one. New groups then bring the
@@ -102,7 +140,7 @@ def hold_out(keys: Keys, parts: np.ndarray, wanted: int, seed: int, earlier: Sid
 
     least_keys = np.full(len(sizes), np.iinfo(np.int64).max)
     np.minimum.at(least_keys, of_key, keys.values)
-    order = np.argsort(_draws(least_keys, seed))
+    order = np.argsort(earlier.draws(least_keys))
     free = order[~(is_trained | is_kept)[order]]
     while True:
         is_held = is_kept.copy()
@@ -111,14 +149,6 @@ def hold_out(keys: Keys, parts: np.ndarray, wanted: int, seed: int, earlier: Sid
         if not len(own := free[among(free, groups[is_emptied[parts]])]):
             return np.asarray(is_held[groups])
         free = free[free != own[sizes[own].argmax()]]
-
-
-def _draws(keys: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64's mixing, so that a group's turn depends on the seed and on its content, but not on its place."""
-    values = keys.view(np.uint64) ^ np.frombuffer(hashlib.blake2b(str(seed).encode(), digest_size=8).digest(), "<u8")
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(values)
 
 
 def _nearest(sizes: np.ndarray, wanted: int, least: int, most: int) -> np.ndarray:

@@ -37,7 +37,7 @@ class RunSettings(BaseModel):
     longest_answer: int = 0  # in tokens
     reasoning_parser: Literal["qwen3"] | None = None  # if its records had thoughts apart, and its template has none
     metrics: list[str] | None = None  # the built-in ones of eval.metrics
-    split: dict[str, str] | None = None  # the sides of a validation split, for a run that goes on from this one
+    split: dict[str, int | float] | None = None  # the seed and the cut-off of a validation split
     is_lost: bool = False  # an earlier version's export, which has come without its recipe
     media_roots: list[str] = Field([], exclude=True)  # known only where the run's folder is at hand
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -21,9 +22,11 @@ from vltrain.data.split import Sides, hold_out
 from vltrain.data.transform import Transform
 from vltrain.errors import UserError, located
 from vltrain.inputs.run_settings import RunSettings
+from vltrain.platform.paths import typed_path
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files, files_of
-from vltrain.training.run.sides import earlier_sides, sides_to_export
+from vltrain.training.run.folder import SIDES
+from vltrain.training.run.sides import earlier_sides, sides_to_export, stored_in_run
 from vltrain.training.user_code import load_named
 
 logger = logging.getLogger(__name__)
@@ -79,7 +82,7 @@ def open_datasets(
     earlier_files: Files | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """For training and for validation. The arguments are those of `prepare`."""
-    transform, earlier = _transform(recipe), earlier_sides(recipe, reader.pipeline, earlier_files)
+    transform, earlier = _transform(recipe), earlier_sides(recipe, reader.pipeline, earlier_files, defers_faults)
     given = [source.weight for source in recipe.data.sources("train")]
     is_all = scope.only is None
     splits, is_mixture = is_all and recipe.data.validation_split, is_all and any(given)
@@ -90,7 +93,7 @@ def open_datasets(
         train = Dataset(files.train, reader, _skips(recipe, on_fault), scope, on_fault, weights, defers_faults)
         on_failure.callback(train.close)
         if splits:
-            on_failure.callback((train := _divided(recipe, train, earlier or Sides())).close)
+            on_failure.callback((train := _divided(recipe, train, earlier)).close)
         train.earlier_sides, train.transform = earlier, transform
         opened = partial(_validation, recipe, reader, recipe.eval.max_records, on_fault, defers_faults)
         if train.split:
@@ -102,15 +105,20 @@ def open_datasets(
 
 
 def open_validation(
-    recipe: Recipe, reader: ItemReader, max_records: int | None, on_fault: Callable[[str], None] | None = None
+    recipe: Recipe,
+    reader: ItemReader,
+    max_records: int | None,
+    on_fault: Callable[[str], None] | None = None,
+    folder: Path | None = None,
 ) -> Dataset | None:
-    """That of a run which has begun, and whose result the `reader` is for. Rows that were added since are left out."""
+    """That of a run which has begun, and whose result the `reader` is for. Its `folder` is by default the output."""
     opened = partial(_validation, recipe, reader, max_records, on_fault, False)
     if not recipe.data.validation_split:
         return opened(data_files(recipe, "validation")) if recipe.data.validation else None
-    stored = reader.pipeline.run_settings.split
+    if not (stored := stored_in_run(folder or typed_path(recipe.output))):
+        raise UserError(f"the run's {SIDES} is missing, so its held-out records are not known. Give --input.")
     with closing(Dataset(data_files(recipe, "train"), reader, True)) as whole:  # a bad one may be a training record
-        is_held = hold_out(whole.keys(), np.zeros(len(whole), int), 0, 0, Sides.of(stored) if stored else Sides())
+        is_held = hold_out(whole.keys(), np.zeros(len(whole), int), 0, Sides.of(stored))
         if not is_held.any():
             raise UserError(f"{whole.files[0].path} no longer has the records that the run held out. Put them back.")
         return opened(whole.files, whole, np.flatnonzero(is_held).tolist())
@@ -153,19 +161,20 @@ def _divided(recipe: Recipe, whole: Dataset, earlier: Sides) -> Dataset:
     assert size
     wanted = max(1, round(size * count)) if size < 1 else int(size)
     parts = np.repeat(np.arange(len(portions)), [each.records for each in portions])
-    is_held = hold_out(keys, parts, wanted, recipe.train.seed, earlier)
+    is_held = hold_out(keys, parts, wanted, earlier)
     held_out, trained = np.flatnonzero(is_held).tolist(), np.flatnonzero(~is_held).tolist()
     has_trained = bool(earlier.were_trained(keys.values).any())
-    if cause := _why_no_split(size, count, len(held_out), has_trained):
+    if cause := _why_no_split(size, count, len(held_out), earlier if has_trained else None):
         whole.excuse(())  # a bad record is the likelier cause, and so comes first
         skipped = f" {len(whole.skipped):,} bad record(s) are skipped, such as {next(iter(whole.skipped), '')}"
         raise UserError(f"{recipe.where(_SPLIT)}: {cause}{skipped * bool(whole.skipped)}")
 
-    reason = "which is as near as records that share an image, a video or a question allow"
-    reason += ", with the earlier run's sides kept" * has_trained
-    note = "" if len(held_out) == wanted else f" in place of {wanted:,}, {reason}"
+    reason = "the earlier run's sides are kept" if has_trained else "those that share media or a question stay together"
+    note = "" if len(held_out) == wanted else f" rather than {wanted:,}, since {reason}"
     logger.info("Holding out %s of %s records for validation%s.", f"{len(held_out):,}", f"{count:,}", note)
-    if len(moved := np.setdiff1d(keys.records[earlier.were_held_out(keys.values)], held_out)):
+    if earlier.held_out is not None and len(
+        moved := np.setdiff1d(keys.records[earlier.were_held_out(keys.values)], held_out)
+    ):
         logger.warning(
             "%s record(s), the first at %s, have an image that was held out before, but are now trained on: a new "
             "record shows it together with one that was trained on.",
@@ -178,7 +187,8 @@ def _divided(recipe: Recipe, whole: Dataset, earlier: Sides) -> Dataset:
     return whole.training_side(trained, held_out)
 
 
-def _why_no_split(size: float, count: int, held_out: int, has_trained: bool) -> str | None:
+def _why_no_split(size: float, count: int, held_out: int, earlier: Sides | None) -> str | None:
+    """`earlier` is given if some of the records may have been trained on."""
     cure = f"Add records, or give data.validation in place of {_SPLIT}."
     if size >= count or count == 1:
         return f"{_SPLIT} is {size:g}, which would leave none of the {count:,} record(s) to train on. {cure}"
@@ -186,7 +196,12 @@ def _why_no_split(size: float, count: int, held_out: int, has_trained: bool) -> 
         return f"the earlier run held out all of these {count:,} records, so none is left to train on. {cure}"
     if held_out:
         return None
-    if has_trained:
+    if earlier and earlier.listed_below < 1:
+        return (
+            "no record can be held out: the model has left its run folder, so any of them may have been trained on. "
+            f"Name it inside that folder, or give data.validation in place of {_SPLIT}."
+        )
+    if earlier:
         return f"no record can be held out: the earlier run has trained on their images or questions. {cure}"
     return (
         f"no record can be held out: the {count:,} records, or those of each source of a mixture, are all linked by "

@@ -173,28 +173,38 @@ def test_a_run_evaluates_its_held_out_lines_and_eval_finds_them_again(first_day)
         assert lines_of(data) == lines
 
 
-@pytest.mark.parametrize("start", ["export", "adapter", "checkpoints/step-2", "", "resume_from"])
+@pytest.mark.parametrize("start", ["export", "adapter", "checkpoints/step-2", ".", "resume_from"])
 def test_the_second_day_keeps_the_sides(first_day, recipe, tmp_path, start):
     _, finished, trained, held_out = first_day
     second = recipe(TEXTS[::-1], sections={"train": {"seed": 5, "steps": 3}}, validation_split=0.25)
-    if start == "resume_from":
-        second.train.resume_from = str(finished.folder)
-    else:  # away from its run
-        key = "model" if start == "export" else "adapter"
-        setattr(second, key, str(shutil.copytree(finished.folder / start, tmp_path / "copy")))
-    now = sides_of(second, questions_of)[1]
+
+    def held_out_from(path):
+        if start == "resume_from":
+            second.train.resume_from = str(path)
+        else:
+            setattr(second, "model" if start == "export" else "adapter", str(path))
+        return sides_of(second, questions_of)[1]
+
+    now = held_out_from(path := finished.folder / start.replace("resume_from", "checkpoints/step-2"))
     assert len(now) == 15 and held_out < now and not trained & now
+    away = held_out_from(shutil.copytree(path, tmp_path / "copy"))
+    assert held_out < away and not trained & away
+
+
+def test_a_model_holds_no_digests(first_day):
+    stored = json.loads((first_day[1].export / "vltrain.json").read_text())["run"]["split"]
+    assert stored.keys() == {"seed", "cut_off"} and stored["cut_off"] == round(stored["cut_off"], 3)
 
 
 def test_a_run_without_a_split_keeps_its_digests_to_its_folder(recipe, tmp_path, caplog):
     finished = run(recipe(TEXTS[:50], output="first"))
     assert "split" not in json.loads((finished.export / "vltrain.json").read_text())["run"]
     (second := recipe(TEXTS, validation_split=8)).model = str(finished.export)
-    assert min(sides_of(second)[1]) > 50 and "left no list" not in caplog.text
+    assert min(sides_of(second)[1]) > 50 and "is not at hand" not in caplog.text
     write_records(tmp_path / "train.jsonl", TEXTS[:50])
     assert "the earlier run has trained on" in refusal(second)
     second.model = str(shutil.copytree(finished.export, tmp_path / "copy"))
-    assert len(sides_of(second)[1]) == 8 and "left no list" in caplog.text
+    assert len(sides_of(second)[1]) == 8 and "is not at hand" in caplog.text
 
 
 def trained_in(action):

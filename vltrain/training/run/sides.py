@@ -2,13 +2,14 @@
 
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vltrain.checkpoint.adapters.reading import find_adapter
 from vltrain.checkpoint.folder import SETTINGS_FILE, Files, read_json
-from vltrain.checkpoint.runs.stored import StoredRun, find_run, run_around
+from vltrain.checkpoint.runs.stored import find_run, run_around
 from vltrain.data.dataset import Dataset
 from vltrain.data.split import Sides
 from vltrain.errors import UserError
@@ -16,45 +17,49 @@ from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.run_settings import KEY
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.run.folder import SIDES
 
 logger = logging.getLogger(__name__)
 
-SIDES = "sides.json"  # in the run folder
 
-
-def earlier_sides(recipe: Recipe, pipeline: Pipeline, earlier_files: Files | None) -> Sides | None:
+def earlier_sides(recipe: Recipe, pipeline: Pipeline, earlier_files: Files | None, is_begun: bool) -> Sides:
     """`earlier_files` are the export's, of the run that is resumed or branched from."""
-    if stored := _stored_in((earlier_files or {}).get(SETTINGS_FILE)):
-        return Sides.of(stored)
-    is_known = True
+    stored, is_known = is_begun and stored_in_run(typed_path(recipe.output)), True
     for name in filter(None, (recipe.train.resume_from, recipe.adapter)):
-        with suppress(UserError):  # it is reported where its weights are opened
-            run, path = find_run(typed_path(name)) or (run_around(typed_path(name)), find_adapter(name))
-            settings = run.step.origin["export_files"][SETTINGS_FILE] if run and run.step else None
-            stored = _stored_in(settings or read_json(path / SETTINGS_FILE)) or _stored_by(run)
-        if stored:
-            break
-        is_known = False
-    stored = stored or _stored_in(pipeline.folder.settings) or _stored_by(run_around(pipeline.folder.path))
+        stored = stored or _stored_for(name)
+        if name == recipe.train.resume_from:  # which may be gone by now
+            stored = stored or _handed_on((earlier_files or {}).get(SETTINGS_FILE))
+        is_known &= bool(stored)
+    run = run_around(pipeline.folder.path)
+    stored = stored or (run and stored_in_run(run.folder)) or _handed_on(pipeline.folder.settings)
     if recipe.data.validation_split and not (is_known and (stored or not pipeline.run_settings.sources)):
         logger.warning(
-            "%s: the model has been trained by a run that left no list of its records. If these are among them, the "
-            "held-out ones may be too, and their scores too good. Then give new records as data.validation.",
+            "%s: the model has been trained by a run whose list of records is not at hand. If it trained on these, the "
+            "held-out ones may be among them, and their scores too good. Then give new records as data.validation.",
             recipe.where("data.validation_split"),
         )
-    return Sides.of(stored) if stored else None
+    return Sides.of(stored) if stored else Sides.first(recipe.train.seed)
 
 
-def _stored_in(settings: Any) -> Any:
+def _stored_for(name: str) -> Any:
+    """Of an adapter, a checkpoint or a run folder."""
+    run, path, settings = None, typed_path(name), None
+    with suppress(UserError):  # it is reported where its weights are opened
+        run, path = find_run(path) or (run_around(path), find_adapter(name))
+        settings = run.step.origin["export_files"] if run and run.step else {}
+        settings = settings.get(SETTINGS_FILE) or read_json(path / SETTINGS_FILE)
+    return (run and stored_in_run(run.folder)) or _handed_on(settings)
+
+
+def stored_in_run(folder: Path) -> dict[str, Any]:
+    """Empty if it has none."""
+    return read_json(folder / SIDES)
+
+
+def _handed_on(settings: Any) -> Any:
     """An adapter's settings hold those of its export."""
     with suppress(LookupError, TypeError):
         return (settings["files"][SETTINGS_FILE] if "files" in settings else settings)[KEY]["split"]
-    return None
-
-
-def _stored_by(run: StoredRun | None) -> Any:
-    with suppress(UserError):
-        return read_json(run.folder / SIDES) if run else None
     return None
 
 
@@ -63,13 +68,11 @@ def sides_after(train: Dataset) -> Sides:
     if train.split:
         keys = train.whole.keys()
         held_out = keys.values[np.isin(keys.records, train.split.held_out)]
-    return (train.earlier_sides or Sides()).after(train.keys().values, held_out)
+    return train.earlier_sides.after(train.keys().values, held_out)
 
 
-def sides_to_export(train: Dataset) -> dict[str, str] | None:
-    """Digests of private records go with a model only once some are held out. Otherwise they stay in the run folder."""
-    has_held_out = train.split or (train.earlier_sides and len(train.earlier_sides.held_out))
-    return sides_after(train).stored() if has_held_out else None
+def sides_to_export(train: Dataset) -> dict[str, Any] | None:
+    return sides_after(train).handed_on() if train.split or train.earlier_sides.has_held_out else None
 
 
 def update_sides(export_files: Files, train: Dataset) -> None:
