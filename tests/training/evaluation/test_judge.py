@@ -6,12 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models.tiny import edited_copy
-from vltrain import Recipe
+from tests.support.runs import recipe_for, run
+from tests.support.samples import chat, pairs_of, write_records
+from vltrain import Recipe, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.inputs.conversation import Turn
 from vltrain.training.distributed.world import ONE_PROCESS
-from vltrain.training.evaluation.judge import Judge, judge_of
+from vltrain.training.evaluation.judge import Judge, judge_of, open_judge
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import plan_memory
@@ -41,6 +43,15 @@ def test_the_judge_reads_its_weights_once_if_the_host_has_room(folder, has_room)
         with patch.object(Weights, "held", autospec=True, side_effect=Weights.held) as read:
             assert rewards() == first and first[0] != 0
     assert read.called != has_room
+
+
+@pytest.mark.full
+def test_a_finished_run_stands_for_its_export(tiny, tmp_path):
+    data = write_records(tmp_path / "x.jsonl", pairs_of([chat(["Hi"], "Hello")]))
+    finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", task="reward", train={"steps": 1}))
+    assert open_judge(str(finished.folder)).path == finished.export
+    with pytest.raises(UserError, match="vltrain export"):
+        open_judge(str(finished.folder / "checkpoints/step-1"))
 
 
 def test_the_memory_plan_counts_the_judge(tiny, folder):

@@ -1,6 +1,7 @@
 """The metrics of answers, in a run and in `vltrain eval`."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
@@ -9,7 +10,9 @@ from tests.support.runs import column, recipe_for, refusal, run
 from tests.support.samples import noise, read_rows, write_records
 from tests.support.thinking import trying
 from vltrain.cli.evaluate import evaluate
+from vltrain.engine.frontend.outputs import Answer
 from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, AnswerMetric, Context, score_answer
+from vltrain.training.evaluation.answering import Answerer
 from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better
 
 
@@ -171,6 +174,31 @@ def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
     assert {**printed, "step": 2} == {**last, "records": 3} and last["eval/records"] == 3
     ours, theirs = read_rows(tmp_path / "rows.jsonl"), read_rows(finished.folder / "generations/step-2.jsonl")
     assert [(row["answer"], row.get("label")) for row in ours] == [(row["answer"], row.get("label")) for row in theirs]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("best", "step"), [("cer", 2), ("json_field_accuracy/total", 3), ("sizes/answer", 1)])
+def test_the_best_step_goes_by_a_part_or_by_the_lowest(tiny, tmp_path, best, step):
+    (tmp_path / "own.py").write_text(OWN.replace('"reference": len(reference)', '"answer": len(answer)'))
+    data = write_records(tmp_path / "x.jsonl", [said("What?", '{"total": 1}')])
+    answers = [
+        {0: Answer(text, finish_reason="stop")} for text in ("?", '{"total": 2}', 'Here it is: {"total": 1}', "??")
+    ]
+    settings = {"every": 1, "best": best, "metrics": ["cer", "json_field_accuracy", f"{tmp_path}/own.py:sizes"]}
+    sections = {"data": {"validation": data}, "eval": settings, "train": {"steps": 4}}
+    with patch.object(Answerer, "__call__", side_effect=answers):
+        finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", **sections))
+    assert f"Step {step} of 4" in (finished.export / "README.md").read_text()
+
+
+@pytest.mark.full
+def test_a_mapping_s_missing_key_stops_the_run_until_it_is_corrected(tiny, data, tmp_path):
+    def recipe(best):
+        settings = {"every": 1, "best": best, "metrics": [f"{tmp_path}/own.py:sizes"], "max_new_tokens": 1}
+        return recipe_for(tiny("idefics3"), data, tmp_path / "run", data={"validation": data}, eval=settings)
+
+    assert "Choose from: sizes/reference" in refusal(recipe("sizes"))
+    assert column(run(recipe("sizes/reference")), "eval/sizes/reference") == [3, 3]
 
 
 def test_a_field_and_a_group_of_one_name_are_both_given(tiny, tmp_path, capsys):

@@ -87,6 +87,17 @@ def test_the_cards_say_what_was_measured(finished):
         assert "polite: 1.0" in card.text and "4 of the answers were cut" in card.text
 
 
+@pytest.mark.full
+def test_the_card_tells_of_a_run_s_lineage_without_its_paths(finished, home, tmp_path):
+    plain = recipe(home, tmp_path / "on", export={"base_model": home / "base"})
+    went_on = run(plain.model_copy(update={"adapter": str(finished.adapter)}))
+    train = {"steps": 2, "resume_from": finished.folder / "checkpoints/step-1"}
+    branch = run(recipe_for(home / "base", home / "patients.jsonl", tmp_path / "branch", train=train))
+    for each, words in ((went_on, "from an earlier LoRA adapter"), (branch, "branched")):
+        for card in ((folder / "README.md").read_text() for folder in (each.export, each.adapter)):
+            assert words in card and home.name not in card
+
+
 def test_a_base_from_the_hub_is_named_with_its_revision(tiny, home, tmp_path):
     base = shutil.copytree(tiny("llama"), tmp_path / "models--some--model/snapshots" / ("a" * 40))
     finished = run(recipe_for(base, home / "patients.jsonl", tmp_path / "run", train={"steps": 1}))

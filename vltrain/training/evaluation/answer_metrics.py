@@ -89,7 +89,7 @@ class AnswerMetric:
         except Exception as error:  # it is the user's code
             self._failure = self._failure or f"{where}: the metric {self.name} failed ({error!r}), and so has no value."
             return {self.name: math.nan}, None
-        scores, reference = max(scored, key=lambda each: self._rank(each[0]), default=({self.name: None}, ""))
+        scores, reference = max(scored, key=lambda each: self._rank(each[0]), default=(self._named(None), ""))
         if self._by_field:
             scores |= self._named(self._by_field(answer, reference))
         return scores, self._length(reference) if self._length else None

@@ -104,7 +104,7 @@ class Evaluator:
 
     def _by_group(self, task: Task, found: Findings) -> dict[str, Any]:
         """Without JSON's fields, of which each group would have as many again."""
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for value, indices in self._groups.items():
             own = self._metrics(task, found, [index for index in indices if index in found.digests])
             metrics |= {f"{name}/{value}": each for name, each in own.items() if not is_field(name)}

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    constants,
+    errors,
+    get_token,
+)
 from huggingface_hub.utils import validate_repo_id
 
 from vltrain.checkpoint.folder import (
@@ -78,7 +86,8 @@ class Repository:
                 for name in present
                 if name not in files and (name in (*_SETTINGS, "server.py") or WEIGHTS.fullmatch(name))
             ]
-            operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*each) for each in files.items())]
+            operations: list[CommitOperation] = [*map(CommitOperationDelete, stale)]
+            operations += [CommitOperationAdd(*each) for each in files.items()]
             self._api.create_commit(self.name, operations, commit_message="Upload with vltrain")
         return f"Pushed to {self.url}"
 
