@@ -201,6 +201,12 @@ def test_a_mapping_s_missing_key_stops_the_run_until_it_is_corrected(tiny, data,
     assert column(run(recipe("sizes/reference")), "eval/sizes/reference") == [3, 3]
 
 
+def test_under_a_schema_every_answer_counts_for_valid_json(tiny, data, tmp_path, capsys):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["tin"]}')
+    evaluate(str(tiny("idefics3")), str(data), ["valid_json"], json_schema=schema)
+    assert json.loads(capsys.readouterr().out)["eval/valid_json"] == 1
+
+
 def test_a_field_and_a_group_of_one_name_are_both_given(tiny, tmp_path, capsys):
     records = [said("What?", json.dumps({"total": n, "date": 1}), field=each) for n, each in enumerate(["total", "b"])]
     with trying(tiny("qwen2"), '{"total": 0}'):

@@ -48,6 +48,7 @@ class Context(NamedTuple):
     question: str = ""  # the text of the last user's turn
     record: Mapping[str, Any] = {}
     reasoning: str = ""
+    has_schema: bool = False  # the answer was held to a JSON schema
 
 
 class AnswerMetric:

@@ -16,7 +16,7 @@ from vltrain.models.media_encoder import FeatureCache
 from vltrain.models.model import Model
 from vltrain.training.distributed.world import World
 from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, AnswerMetric, Context, score_answer
-from vltrain.training.evaluation.answering import Answerer, question_of
+from vltrain.training.evaluation.answering import Answerer, answer_format, question_of
 from vltrain.training.evaluation.comparison import Functions, Response, read_answer, read_reference
 from vltrain.training.evaluation.judge import Judge
 from vltrain.training.evaluation.metrics.rows import aggregate, finite, question_in, whole_of
@@ -50,7 +50,8 @@ class AnswerScores:
                 self.judge = Judge(recipe.eval.reward_model, world, pass_tokens)
                 self._check_judge(self.judge, needed)
             limit = min(limit, self.judge.max_length)
-        self._answerer = Answerer(dataset, limit, pass_tokens, recipe.parallel.collectives)
+        fields, self._has_schema = answer_format(recipe, pipeline), bool(recipe.eval.json_schema)
+        self._answerer = Answerer(dataset, limit, pass_tokens, recipe.parallel.collectives, fields)
 
     @property
     def lower_is_better(self) -> set[str]:
@@ -105,7 +106,7 @@ class AnswerScores:
             references = sorted({self._bare(read_reference(text, self._response, functions)) for text in given})
             if len(references) > 1:
                 row["references"] = references
-            context = Context(question_in(row), record.given, row.get("reasoning", answer.reasoning))
+            context = Context(question_in(row), record.given, row.get("reasoning", answer.reasoning), self._has_schema)
             row |= score_answer(self._metrics, self._bare(answer), references, context, record.where)
         return {metric.name: failure for metric in self._metrics if (failure := metric.take_failure())}
 
@@ -133,4 +134,4 @@ class AnswerScores:
         scorers = {each.name: each.source_digest for each in self._metrics}
         if self.judge and metric == JUDGE_METRIC:
             scorers[metric] = self.judge.fingerprint
-        return (self._answerer.limit, scorers[whole]) if (whole := whole_of(metric)) in scorers else ()
+        return (*self._answerer.settings, scorers[whole]) if (whole := whole_of(metric)) in scorers else ()

@@ -8,6 +8,7 @@ from typing import Any
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.dataset import Dataset
 from vltrain.engine.offline.answer_file import question_and_reference
+from vltrain.engine.offline.json_schema import read_schema
 from vltrain.errors import UserError, located, suggestion
 from vltrain.training.evaluation.answer_metrics import (
     ANSWER_METRICS,
@@ -42,6 +43,11 @@ def check_metrics(recipe: Recipe, folder: ModelFolder) -> None:
     if JUDGE_METRIC in measured and recipe.eval.reward_model:
         with located(recipe.where("eval.reward_model")):
             open_judge(recipe.eval.reward_model)
+    if schema := recipe.eval.json_schema:
+        with located(place := recipe.where("eval.json_schema")):
+            read_schema(schema)
+        if not recipe.answer_metrics():
+            logger.warning("%s: the JSON schema has no effect, since no metric needs a generated answer.", place)
     for name in recipe.eval.metrics or ():
         if is_answer_metric(name) and not task.generates:
             logger.warning("%s: %s has no effect: %s.", where, name, why_no_answers(recipe))

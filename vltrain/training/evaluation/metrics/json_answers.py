@@ -54,18 +54,15 @@ def accuracy_by_field(answer: str, reference: str) -> dict[str, float]:
     return {".".join(keys): fmean(fields[keys]) for keys in sorted(fields, key=len)[:MAX_PARTS]}
 
 
-def valid_json(answer: str, reference: str) -> float | None:
-    """None for a reference that is no JSON."""
-    return None if json_values(reference) is None else float(_is_json(answer))
-
-
-def _is_json(text: str) -> bool:
-    """One object or list, which may fill a code fence, or else calls."""
+def valid_json(answer: str, reference: str, has_schema: bool = False) -> float | None:
+    """None if nothing asks for JSON. A bare number or string counts only under a schema, which may ask for one."""
+    if not has_schema and json_values(reference) is None:
+        return None
 
     def refuse(constant: str) -> None:
         raise ValueError(f"JSON has no {constant}")
 
     with suppress(ValueError, RecursionError):
-        whole = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
-        return isinstance(json.loads(whole, parse_constant=refuse), dict | list)
-    return bool(read_answer(text, ResponseFormat()).calls)
+        value = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer, parse_constant=refuse)
+        return float(has_schema or isinstance(value, dict | list))
+    return float(bool(read_answer(answer, ResponseFormat()).calls))
