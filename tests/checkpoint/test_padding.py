@@ -18,9 +18,9 @@ from vltrain.checkpoint.adapters.reading import StoredAdapter
 from vltrain.checkpoint.adapters.writing import make_adapter
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.runs.state import Fragment, write_state
 from vltrain.parallel.mesh import SINGLE, Group
 from vltrain.parallel.shards import Split
-from vltrain.training.run.state import Fragment, write_state
 from vltrain.training.tuning.parameters import trainable_skeleton
 
 RECORDS = conversations(with_images=True)[:3]

@@ -130,7 +130,7 @@ def _question(given: Messages | Record, served: ServedModel) -> Conversation:
 
 def _sampling(served: ServedModel, fields: dict[str, Any]) -> tuple[Sampling, type[BaseModel] | None]:
     if is_pydantic(kind := fields.get("response_format")):
-        return served.sampling(fields | held_to(schema_of(fields["response_format"]))), kind
+        return served.sampling(fields | held_to(schema_of(kind))), kind
     return served.sampling(fields), None
 
 

@@ -39,7 +39,7 @@ CASES = {
     "reward": (PAIRS, {"reward": {"margin": 0.7, "center": 0.1}}),
     "dpo": (PAIRS, {"dpo": {"beta": 0.3, "loss": "ipo", "sft_weight": 0.2}}),
     "pretrain": (
-        [{"text": "The tide comes in. " * count} for count in (1, 9)],
+        [{"text": "The tide comes in. " * 9}, {"text": "<image>A shell.", "images": ["scans/0.png"]}],
         {"data": {"max_length": 40, "too_long": "truncate"}},
     ),
 }
@@ -98,7 +98,8 @@ def test_a_run_and_its_checkpoint_give_the_numbers_of_training(trained, capsys, 
 
 
 VARIANTS = {
-    "bfloat16": ("sft", LORA, {"train": {"dtype": "bfloat16"}}),
+    # At the default scale, which is a power of two. Serving folds it into B, and any other rounds differently.
+    "bfloat16": ("sft", {**LORA, "lora": {}}, {"train": {"dtype": "bfloat16"}}),
     "bfloat16-full": ("sft", FULL, {"train": {"dtype": "bfloat16"}}),
     "narrower-export": ("sft", FULL, {"export": {"dtype": "bfloat16"}}),
     "qlora": ("dpo", {"quantize": "nf4"}, {}),
@@ -106,7 +107,7 @@ VARIANTS = {
     "new-tokens": ("dpo", {}, {"top": {"new_tokens": ["alike", "noise"]}}),
     "new-tokens-full": ("dpo", FULL, {"top": {"new_tokens": ["alike", "noise"]}}),
     "held-out": ("classify", {}, {"data": {"validation": None, "validation_split": 2}}),
-    "schema": ("sft", {}, {"eval": {"json_schema": "schema.json", "metrics": ["json_valid"], "max_new_tokens": 200}}),
+    "schema": ("sft", {}, {"eval": {"json_schema": "schema.json", "metrics": ["valid_json"], "max_new_tokens": 200}}),
 }
 
 
@@ -117,7 +118,7 @@ def test_so_do_runs_with_other_settings(tiny, tmp_path, variant):
     finished = train_in(tmp_path, tiny("qwen2_5_vl"), task, tune, **changes)
     assert_as_in_training(given := vltrain.evaluate(finished), finished)
     assert_as_in_training(vltrain.evaluate(finished.folder / "checkpoints/step-1"), finished, step=1)
-    assert given.get("eval/json_valid", 1) == 1
+    assert given.get("eval/valid_json", 1) == 1
 
 
 @pytest.mark.full_except("same")
@@ -152,6 +153,11 @@ def test_other_records_are_all_measured_and_flags_come_first(trained, tmp_path):
     assert vltrain.evaluate(finished.adapter, beside, metrics=[])["eval/loss"] == pytest.approx(in_root["eval/loss"])
     other = vltrain.evaluate(finished, beside, metrics=[], system="")
     assert other["eval/loss"] != pytest.approx(in_root["eval/loss"]) and "eval/cer" not in other
+
+
+def test_a_dpo_run_is_measured_on_conversations_too(trained):
+    given = vltrain.evaluate(trained("dpo", "lora"), conversations(False), max_new_tokens=1)
+    assert "eval/exact_match" in given and "eval/margin" not in given
 
 
 def test_only_a_run_that_was_trained_here_has_its_code_run(trained, tmp_path, caplog):

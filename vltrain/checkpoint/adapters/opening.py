@@ -138,8 +138,9 @@ def _base_of(name: str, adapter: Path, run: StoredRun | None) -> ModelFolder:
     fault = f"{name} is an adapter that does not name its base model."
     for folder in run.bases() if run else ():
         with suppress(UserError):
-            ServedBase(folder, None, [own := TrainedOn(name, str(adapter))]).check(own)
-            return ModelFolder(folder.path)  # other ranks open it by its name alone
+            folder.weight_files()
+            if not ServedBase(folder, None).is_other(TrainedOn(name, str(adapter))):
+                return ModelFolder(folder.path)  # other ranks open it by its name alone
     if base := config.get("base_model_name_or_path"):
         try:
             revision = None if is_folder(typed_path(str(base))) else config.get("revision")

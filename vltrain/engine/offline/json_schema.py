@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import BaseModel
 
@@ -37,7 +37,7 @@ def read_schema(path: str | Path) -> Schema:
     return found
 
 
-def is_pydantic(value: Any) -> bool:
+def is_pydantic(value: Any) -> TypeGuard[type[BaseModel]]:
     return isinstance(value, type) and issubclass(value, BaseModel)
 
 

@@ -16,6 +16,7 @@ from vltrain.data.formats.sources import find_files
 from vltrain.data.formats.sources.in_memory import store_records
 from vltrain.data.records.reading import Reading
 from vltrain.data.records.record import Record
+from vltrain.errors import UserError
 from vltrain.inputs.run_settings import KEY, RunSettings
 from vltrain.platform.paths import typed_path
 
@@ -56,4 +57,7 @@ def as_records(given: Sequence[Any], run: RunSettings) -> list[Record]:
     """A Python caller's, by way of a file, so that every shape is read as it is in training."""
     with TemporaryDirectory(prefix="vltrain-") as folder:
         files = find_files(str(store_records(given, Path(folder))), run=run)
-        return [record for file in files for record in file.records()]
+        records = [record for file in files for record in file.records()]
+    if len(records) != len(given):
+        raise UserError("a record holds several others. Give those themselves, in one list.")
+    return records

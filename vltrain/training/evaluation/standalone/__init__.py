@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 
 from vltrain.data.formats.sources.in_memory import store_records
 from vltrain.data.records.fields import COLUMNS, checked_column
@@ -14,6 +14,7 @@ from vltrain.data.records.reading import Reading, known_encoding
 from vltrain.engine.offline.json_schema import is_pydantic, schema_of
 from vltrain.engine.options import EngineOptions
 from vltrain.errors import UserError, suggestion
+from vltrain.inputs.boxes import BoxUnit
 from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.standalone.measuring import Request, evaluate_model
 from vltrain.training.run.folder import Run
@@ -33,7 +34,7 @@ def evaluate(
     output: str | Path | None = None,
     report: str | Path | None = None,
     split: str | None = None,
-    columns: Mapping[str, str | Sequence[str]] | None = None,
+    columns: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
     question: str | None = None,
     system: str | None = None,
     boxes: str | None = None,
@@ -52,12 +53,13 @@ def evaluate(
     keywords are the flags of `vltrain eval`, and `json_schema` may also be a mapping or a pydantic class.
     """
     options = EngineOptions.of({name: value for name, value in locals().items() if name in EngineOptions.model_fields})
-    for ours in (columns or {}).keys() - set(COLUMNS):
+    named = columns if isinstance(columns, Mapping) else dict(each.partition("=")[::2] for each in columns or ())
+    for ours in named.keys() - set(COLUMNS):
         raise UserError(f"columns: '{ours}' is no field of a record. {suggestion(ours, COLUMNS)}")
-    if boxes not in (None, *(units := ("pixels", "fractions", "thousandths", "as_written"))):
+    if boxes not in (None, *(units := get_args(BoxUnit))):
         raise UserError(f"boxes is '{boxes}'. {suggestion(str(boxes), units)}")
     reading = Reading(
-        tuple(starmap(checked_column, (columns or {}).items())),
+        tuple(starmap(checked_column, named.items())),
         question=question,
         boxes=boxes,
         system=system,
@@ -71,7 +73,7 @@ def evaluate(
             content = schema_of(json_schema) if is_pydantic(json_schema) else json_schema
             (json_schema := Path(scratch, "json_schema")).write_text(json.dumps(content))
         settings = {
-            "metrics": [metrics] if isinstance(metrics, str) else metrics,
+            "metrics": list(filter(None, map(str.strip, metrics.split(",")))) if isinstance(metrics, str) else metrics,
             "split_by": split_by,
             "max_records": max_records,
             "max_new_tokens": max_new_tokens,

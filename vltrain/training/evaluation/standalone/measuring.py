@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -77,7 +77,7 @@ def evaluate_model(model: str, request: Request, options: EngineOptions) -> dict
     recipe = recipe_for(opened, _task(opened, request.task, files), request.settings)
     check_metrics(recipe, opened.folder)
     if request.settings["json_schema"] and not recipe.answer_metrics():
-        raise UserError("--json-schema is for generated answers, and no metric here needs any. Drop it.")
+        raise UserError("--json-schema is for generated answers, and no metric here needs any. Name one as --metrics.")
     dtype = _dtype(opened, options, device)
     reuse_freed_memory()
     with ExitStack() as stack:
@@ -129,11 +129,21 @@ def _files(opened: OpenedModel, request: Request) -> list[DataFile]:
 
 def _task(opened: OpenedModel, asked: str | None, files: Sequence[DataFile]) -> str:
     head, trained = opened.folder.config.decoder.score, opened.run.recipe["task"] if opened.run else None
+    if trained and not head and not asked and files and not _reads_any(task_named(trained), files):
+        trained = None  # such as the questions of the run before, to see what DPO has done to their answers
     if (task := asked or trained or _likely_task(head, files)) not in TASKS:
         raise UserError(f"there is no task '{task}'. Choose from: {', '.join(TASKS)}.")
     if task != trained and (fault := _why_not(task_named(task), head)):
         raise UserError(f"{opened.name} can't be measured as {task}: {fault}. Leave out --task.")
     return task
+
+
+def _reads_any(task: type[Task], files: Sequence[DataFile]) -> bool:
+    for record in islice((record for file in files for record in file.records()), _LOOKED_AT):
+        with suppress(UserError):
+            if any(map(task.records.is_trained, task.records.sides(record, None).conversations[0])):
+                return True
+    return False
 
 
 def _dtype(opened: OpenedModel, options: EngineOptions, device: torch.device) -> torch.dtype:
@@ -164,7 +174,8 @@ def _dataset(
         key, files = ("data.train", own.train) if own else ("data.validation", data_files(recipe, "validation"))
         if not were_read_as(key, files, run):
             logger.warning("The files of %s have changed since the run read them.", key)
-        held_out = open_validation(recipe, _reader(opened, recipe, files, options), limit, on_fault)
+        assert run
+        held_out = open_validation(recipe, _reader(opened, recipe, files, options), limit, on_fault, run.folder)
         assert held_out
         data = held_out
     if not sample and limit and data.total > limit:
