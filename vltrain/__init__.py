@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from vltrain.errors import UserError
     from vltrain.training.api import train
     from vltrain.training.callbacks import Callback
+    from vltrain.training.evaluation.standalone import evaluate
     from vltrain.training.recipe.schema import Recipe
     from vltrain.training.run.folder import Run
 
@@ -38,6 +39,7 @@ __all__ = [
     "Run",
     "Score",
     "UserError",
+    "evaluate",
     "run_server",
     "run_training",
     "train",
@@ -53,6 +55,7 @@ _HOMES = {
     "Run": "vltrain.training.run.folder",
     "Score": "vltrain.engine.frontend.scoring",
     "UserError": "vltrain.errors",
+    "evaluate": "vltrain.training.evaluation.standalone",
     "run_server": "vltrain.cli",
     "run_training": "vltrain.cli",
     "train": "vltrain.training.api",
