@@ -74,7 +74,7 @@ def assert_goes_on_as_peft(model, adapter, oracle, records, folder, ranks=1, **s
     return finished
 
 
-@pytest.mark.full_except("dora", "patterns")
+@pytest.mark.full_except("dora")
 @pytest.mark.parametrize("case", CASES)
 def test_peft_s_adapter_goes_on_as_in_peft(tiny, tmp_path, case):
     (name, config), start = CASES[case], tmp_path / "start"
@@ -183,7 +183,7 @@ def test_names_from_before_transformers_5(tiny, tmp_path, name):
     assert_same_logprobs(in_peft(tiny(name), finished.adapter), Oracle(finished.export), records)
 
 
-@pytest.mark.full_except("whole")
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["whole", "rows"])
 def test_another_tool_s_tokens_and_template_reach_the_export_and_the_adapter(tiny, tmp_path, kind):
     model, start, records = tiny("qwen3"), tmp_path / "start", [*TEXTS, chat(["Sum?"], "<t69>4")]

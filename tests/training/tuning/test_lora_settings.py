@@ -56,6 +56,7 @@ def factors_of(model):
     return {name: (each.r, each.scaling, each.use_dora) for name, each in layers.items()}
 
 
+@pytest.mark.full
 def test_dropout_on_experts_still_opens_in_peft(tiny, tmp_path):
     model, records = tiny("qwen3_moe"), conversations(with_images=False)
     data = write_records(tmp_path / "a.jsonl", records)
