@@ -31,7 +31,10 @@ def printed_by(folder, base):
     printed = []
     for placeholder, path in {".": folder, "BASE": base}.items():
         program = program.replace(f'= "{placeholder}"', f"= {json.dumps(str(path))}")
-    exec(program.replace("max_new_tokens=128", "max_new_tokens=8"), {"print": printed.append})
+    short = program.replace("max_new_tokens=128", "max_new_tokens=8").replace(
+        "temperature=0", "temperature=0, max_tokens=8"
+    )
+    exec(short, {"print": printed.append})
     return printed[0]
 
 
@@ -76,3 +79,16 @@ def test_plain_text_is_continued_and_a_hub_base_keeps_its_revision(tiny, tmp_pat
         answer = printed_by(finished.adapter, base)
     assert opening.call_args.args == ("some/model",) and opening.call_args.kwargs["revision"] == "a" * 40
     assert answer == printed_by(finished.export, base) and "messages" not in (finished.export / "README.md").read_text()
+
+
+@pytest.mark.full
+def test_a_family_that_transformers_lacks_is_asked_in_vltrain(reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    noise(60, 50).save("image.jpg")
+    base, data = (
+        reference / "minicpmv26/checkpoint",
+        write_records(tmp_path / "x.jsonl", [{"image": "image.jpg", "answer": "a"}]),
+    )
+    finished = run(recipe_for(base, data, tmp_path / "run", data={"question": "What?"}, train={"steps": 1}))
+    answer = printed_by(finished.export, base)
+    assert answer.token_ids and answer.token_ids == printed_by(finished.adapter, base).token_ids
