@@ -15,7 +15,9 @@ def init(
     data: Annotated[str, typer.Argument(help="A file, folder, glob or hub dataset.", show_default=False)],
     output: Annotated[Path, typer.Option(help="A new file for the recipe.")] = Path("recipe.yaml"),
     name: Annotated[str, typer.Option(help="The run's folder, under runs/.")] = "mine",
-    validation: Annotated[str | None, typer.Option(help="Default: a split or a file that is named so.")] = None,
+    validation: Annotated[
+        str | None, typer.Option(help="Default: a split or a file that is named so, or a share of DATA.")
+    ] = None,
     task: Annotated[TaskName | None, typer.Option(help="Default: as the model's head or the records suggest.")] = None,
     columns: data_options.Columns = None,
     question: data_options.Question = None,
@@ -24,7 +26,7 @@ def init(
     encoding: data_options.Encoding = None,
     system: data_options.System = None,
 ) -> None:
-    """Write a starter recipe for a model and a dataset."""
+    """Write a starter recipe for a model and a dataset. From an adapter or a run, it goes on from that."""
     flags = dict(locals())
     with command_line():
         options.require_new(output)
@@ -32,9 +34,9 @@ def init(
         from vltrain.training.recipe.init import starter_recipe
 
         reading = data_options.reading_of(flags)
-        text = starter_recipe(model, data, validation, task, reading, name)
+        text, notes = starter_recipe(model, data, validation, task, reading, name)
         try:
             output.write_text(text, "utf-8")
         except OSError as error:
             raise UserError(f"{output} can't be written ({error.strerror}). Name another --output.") from None
-        print(f"{text}\nWrote {output}. Next: vltrain check {output}, and then vltrain train {output}")
+        print(text, *notes, f"Wrote {output}. Next: vltrain check {output}, and then vltrain train {output}", sep="\n")

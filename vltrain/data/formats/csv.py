@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vltrain.data.formats.streams import open_text
 from vltrain.data.formats.table import LINES_BEFORE_HEADER, Cells, merit, no_header, refuse_repeats, table_rows
-from vltrain.data.records.fields import named_columns
+from vltrain.data.records.fields import media_kind, named_columns
 from vltrain.data.records.reading import Reading, Row
 from vltrain.errors import UserError
 
@@ -27,6 +27,16 @@ class _Layout(NamedTuple):
     encoding: str | None
     is_spaced: bool = False  # a space follows each delimiter
     has_quoting: bool = True
+
+
+def top_rows(path: Path, encoding: str | None) -> list[list[str]]:
+    """The first lines' cells, by the delimiter that sets most media paths apart."""
+    with open_text(path, encoding) as file:
+        lines = list(islice(file, LINES_BEFORE_HEADER))
+    tables = ([next(csv.reader([line], delimiter=each), []) for line in lines] for each in _DELIMITERS)
+    return max(
+        tables, key=lambda rows: sum(media_kind(cell) is not None and len(row) > 1 for row in rows for cell in row)
+    )
 
 
 def _find_layout(path: Path, reading: Reading) -> _Layout:

@@ -74,6 +74,12 @@ def _header_of(rows: list[list[Any]], reading: Reading) -> tuple[int, list[str]]
     return max(lines, key=lambda each: merit(each[1], reading), default=(0, []))
 
 
+def sheet_top(path: Path, sheet: str | None) -> list[list[str]]:
+    with _opened(path) as book:
+        table = book.get_sheet_by_name(sheet or book.sheet_names[0], load_merged_cells=False)
+        return [list(map(_plain, row)) for row in table.to_python(False, LINES_BEFORE_HEADER)]
+
+
 def _merits(path: Path, reading: Reading) -> dict[str, int]:
     """The merit of each worksheet's header. That of a hidden one is 0, so that it is read only by name."""
     with _opened(path) as book:

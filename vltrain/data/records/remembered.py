@@ -1,22 +1,24 @@
 """From a run's data files to what its export remembers of them, and from that to how another file is read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.streams import stamp
-from vltrain.data.records.fields import UNUSED, field_name, named_columns
+from vltrain.data.records.fields import UNUSED, Fields, field_name, media_kind, named_columns
 from vltrain.data.records.reading import Column, Reading, folded, media_folder
 from vltrain.errors import UserError
-from vltrain.inputs.conversation import media_contents, sources
+from vltrain.inputs.conversation import sources
 from vltrain.inputs.run_settings import RunSettings, SourceSettings
-from vltrain.platform.paths import typed_path
+from vltrain.platform.paths import find_path, typed_path
 
 _LOOKED_AT = 20
+_MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url")
 
 
 def source_settings(parts: Sequence[Sequence[DataFile]]) -> list[SourceSettings]:
@@ -115,7 +117,8 @@ def _root_as_in_run(file: DataFile, ways: Sequence[SourceSettings], run: RunSett
         return None
     beside = str(media_folder(file.path, None))
     alike = [os.path.normpath(Path(beside, way.media_root or "")) for way in ways]
-    found = {root: media_found(file, root) for root in (*alike, beside, *run.media_roots)}
+    names, roots = relative_media(file), [*alike, beside, *run.media_roots]
+    found = {root: sum(os.path.lexists(find_path(typed_path(root), name)) for name in names) for root in roots}
     best = [root for root, count in found.items() if count == max(found.values()) > 0]
     roots = list({os.path.realpath(root): root for root in [each for each in best if each in alike] or best}.values())
     if len(roots) > 1:
@@ -123,14 +126,23 @@ def _root_as_in_run(file: DataFile, ways: Sequence[SourceSettings], run: RunSett
     return roots[0] if roots and roots[0] != beside else None
 
 
-def media_found(file: DataFile, root: str) -> int:
-    """How many of the files that its first records name are there, if their paths start from that folder."""
-    count = 0
-    for record in islice(replace(file, reading=replace(file.reading, media_root=root)).records(), _LOOKED_AT):
+def relative_media(file: DataFile) -> list[str]:
+    """The relative paths that its first records name."""
+    found: list[str] = []
+    for record in islice(file.records(), _LOOKED_AT):
         with suppress(UserError):
-            paths = [each for each in media_contents(sources(record.conversation())) if isinstance(each, Path)]
-            count += sum(os.path.lexists(path) for path in paths if path.is_relative_to(typed_path(root)))
-    return count
+            fields = Fields(record.given, record.reading, media_folder(file.path, file.reading.media_root))
+            found += (path for key, value in fields.items() for path in _paths(value, key in _MEDIA_KEYS))
+    return [path for path in dict.fromkeys(found) if "://" not in path and not typed_path(path).is_absolute()]
+
+
+def _paths(value: Any, is_media: bool) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (path for key, each in value.items() for path in _paths(each, is_media or key in _MEDIA_KEYS))
+    elif isinstance(value, list):
+        yield from (path for each in value for path in _paths(each, is_media))
+    elif is_media and isinstance(value, str) and media_kind(value) and not value.startswith("data:"):
+        yield value
 
 
 def _fitting(file: DataFile, ways: Sequence[SourceSettings]) -> list[SourceSettings]:

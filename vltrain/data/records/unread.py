@@ -9,7 +9,7 @@ from rapidfuzz.distance import OSA
 from vltrain.data.records.fields import NAMES, SETTING_NAMES, SPARE_NAMES, Fields, as_text, is_filled, media_kind
 from vltrain.errors import UserError
 
-_FURTHER_MEDIA = re.compile(
+FURTHER_MEDIA = re.compile(
     r"(image|img|video)_?([0-9]+|[b-d]|left|right|back|before|after)|(second|other|ref|reference)_(image|img|video)"
 )
 _CHOICES = re.compile("choices|options|a|(option|choice)_?[a1]")
@@ -65,7 +65,7 @@ def refuse_unread(fields: Fields) -> None:
     for name, key in fields.others.items():
         if not is_filled(value := fields.given[key]):
             continue
-        if _FURTHER_MEDIA.fullmatch(name) if has_media else media_kind(value, fields.folder):
+        if FURTHER_MEDIA.fullmatch(name) if has_media else media_kind(value, fields.folder):
             is_document = not has_media and str(value).lower().endswith(".pdf") and _INERT.intersection(_words(name))
             is_shown = not fields.is_table and re.search(
                 r"""['"](image|video)(s|_url)?['"]""", repr([*fields.values()])

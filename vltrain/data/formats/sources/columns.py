@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 from vltrain.data.formats.choices import FORMS, OPTION_COLUMNS, Meanings, proven_form
+from vltrain.data.formats.csv import top_rows
 from vltrain.data.formats.files import DataFile
-from vltrain.data.records.fields import NAMES, UNUSED, is_filled, named_columns, snake_case
+from vltrain.data.formats.workbook import sheet_top
+from vltrain.data.records.fields import NAMES, UNUSED, is_filled, media_kind, named_columns, snake_case
 from vltrain.data.records.record import Record
 from vltrain.data.records.shapes import chosen_options, options_of
 from vltrain.errors import UserError
@@ -31,6 +33,16 @@ def first_columns(file: DataFile) -> list[str]:
         with suppress(UserError):
             names |= dict.fromkeys(record.given)
     return list(names)
+
+
+def likely_header(file: DataFile) -> tuple[str, ...]:
+    """Of a sheet with no name that we know: the row above the first that names an image or a video."""
+    if (kind := file.format) not in ("CSV", "workbook"):
+        return ()
+    rows = top_rows(file.path, file.reading.encoding) if kind == "CSV" else sheet_top(file.path, file.sheet)
+    filled = [cells for row in rows if (cells := tuple(filter(None, map(str.strip, row))))]
+    above = list(takewhile(lambda cells: not any(map(media_kind, cells)), filled))
+    return above[-1] if 0 < len(above) < len(filled) and len(above[-1]) > 1 else ()
 
 
 def with_answer_form(files: list[DataFile]) -> list[DataFile]:
