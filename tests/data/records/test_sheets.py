@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tests.data.formats.support import lay_out, picture, records_in, shown_in
 from vltrain import Recipe, UserError
+from vltrain.data.checking.writing import with_named_columns
 from vltrain.data.formats.sources import find_files
 from vltrain.data.records.reading import Reading
 from vltrain.data.records.remembered import source_settings
@@ -23,7 +24,9 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.training.recipe.sources import data_files
 
 A, B = picture(0), picture(1)
-SHEET = "filename,Total,company,date,address\na.png,148.50, Café 東京 ,2026-01-02,1 Long Road in Town\nb.png,007,,,\n"
+SHEET = (
+    "filename,Total,company,date,address\na.png,148.50, Cafe\u0301 東京 ,2026-01-02,1 Long Road in Town\nb.png,007,,,\n"
+)
 FIELDS = ("company", "date", "total")
 ANSWERS = [
     '{"company": "Café 東京", "date": "2026-01-02", "total": "148.50"}',
@@ -76,6 +79,21 @@ def test_a_row_that_nobody_filled_in_has_no_answer(folder):
     Path("a.csv").write_text("filename,company,date,total\na.png,, ,\n")
     (record,) = records_in("a.csv", columns={"answer": FIELDS})
     assert record.demonstration()[-1].role == "user"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "company,date,total\nA,B,#DIV/0!", 'under "total" holds the error #DIV/0!'),
+        ("a.jsonl", '{"company": "A", "date": "B", "total": Infinity}', "infinite number"),
+        ("a.csv", "company,date,totals\nA,B,C", "has a column 'total'. Did you mean 'totals'"),
+    ],
+)
+def test_a_broken_cell_or_a_missing_column_is_refused(folder, name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        for record in with_named_columns(find_files(name, reading=Reading((("answer", FIELDS),), question="?"))[0]):
+            record.demonstration()
 
 
 def test_the_numbers_of_a_box_are_not_quoted(folder):

@@ -132,16 +132,14 @@ def table_rows(path: Path, header: Sequence[str], read: Callable[[], Cells], rea
     """Cells stay text, but for a column of labels that are numbers, and for lists of labels or of messages."""
     ours = {folded(theirs): name for name, theirs in reading.columns if isinstance(theirs, str)}
     joined = {folded(name) for _, theirs in reading.columns if isinstance(theirs, tuple) for name in theirs}
-    meanings = {name: ours.get(folded(name), folded(name)) for name in header}
-    labels = {name for name, meaning in meanings.items() if meaning in NAMES["label"] and folded(name) not in joined}
+    meanings = {name: ours.get(folded(name), folded(name)) for name in header if folded(name) not in joined}
+    labels = {name for name, meaning in meanings.items() if meaning in NAMES["label"]}
     numeric = {name for name in labels if _has_numbers(read(), name)}
 
     def value(name: str, cell: str) -> str:
         """As JSON."""
         if not cell.strip():
             return "null"
-        if folded(name) in joined:  # nobody sees the spaces around a cell, and JSON would keep them
-            return json.dumps(cell.strip(), ensure_ascii=False)
         if name in numeric and _NUMBER.fullmatch(cell.strip()):
             return cell.strip()
         if name in labels:

@@ -1,8 +1,10 @@
 """A record's fields under our names for them, whatever its tool or its author called them."""
 
 import json
+import math
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -69,6 +71,7 @@ LISTABLE = ("answer", "images", "videos", "choices", UNUSED)  # several columns 
 _STRUCTURED = {"messages", "history", "images", "videos", "tools", "objects", "answers", "choices"}
 _STRUCTURED |= {"rejected_messages", "rejected_images", "rejected_videos"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_SHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!)")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -120,11 +123,23 @@ def _with_digits(value: Any) -> str:
         return "[" + ", ".join(map(_with_digits, value)) + "]"
     if isinstance(value, TypedNumber):
         return value.text
+    if value in (math.inf, -math.inf):
+        raise UserError("its answer holds an infinite number, which JSON can't. Write it as text.")
     return json.dumps(value if value == value else None, ensure_ascii=False)
+
+
+def _as_shown(name: str, cell: Any) -> Any:
+    """Nobody sees the spaces around a cell or how its accents are stored, and the model would learn both."""
+    if not isinstance(cell, str):
+        return cell
+    if _SHEET_ERROR.fullmatch(cell := unicodedata.normalize("NFC", cell).strip()):
+        raise UserError(f'its cell under "{name}" holds the error {cell}. Correct it.')
+    return cell or None
 
 
 def _joined_answer(cells: Mapping[str, Any]) -> str | None:
     """None for a row that nobody has filled in. Text stays text, but for a box's numbers, which may be converted."""
+    cells = {name: _as_shown(name, cell) for name, cell in cells.items()}
     if not any(map(is_filled, cells.values())):
         return None
     numbers = {name: cell for name, cell in cells.items() if _NUMBER.fullmatch(as_text(cell))}
