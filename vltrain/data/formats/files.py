@@ -65,10 +65,10 @@ class DataFile:
 
     def records(self) -> Iterator[Record]:
         finder = MediaFinder(self.path, self.places, self.reading) if self.places else None
-        for row in self._rows():
+        for row in self.rows():
             yield Record(self.path, *(self._completed(row, finder) if finder or self.classes else row), self.reading)
 
-    def _rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         kind = self.format
         if kind in _ARROW_STARTS.values():
             from vltrain.data.formats.arrow import arrow_rows  # it is slow to import
@@ -98,7 +98,7 @@ class DataFile:
     def digest(self) -> str:
         """Of all its content; of a folder, its names."""
         if self.path.is_dir():
-            return hashlib.sha256(ascii([row.text for row in self._rows()]).encode()).hexdigest()
+            return hashlib.sha256(ascii([row.text for row in self.rows()]).encode()).hexdigest()
         with read_faults(self.path), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 

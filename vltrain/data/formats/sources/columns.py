@@ -8,6 +8,7 @@ from itertools import chain, islice, takewhile
 from vltrain.data.formats.choices import FORMS, OPTION_COLUMNS, Meanings, proven_form
 from vltrain.data.formats.csv import top_rows
 from vltrain.data.formats.files import DataFile
+from vltrain.data.formats.json import parsed
 from vltrain.data.formats.workbook import sheet_top
 from vltrain.data.records.fields import NAMES, UNUSED, is_filled, media_kind, named_columns, snake_case
 from vltrain.data.records.record import Record
@@ -26,12 +27,10 @@ def _records(files: Sequence[DataFile], count: int) -> Iterator[Record]:
 def first_columns(file: DataFile) -> list[str]:
     # As unused, the labels are not all read first to find their type.
     passed_over = (*(theirs for _, theirs in named_columns(file.reading)), *NAMES["label"])
-    names: dict[str, None] = {}
-    for record in _records(
-        [replace(file, reading=replace(file.reading, columns=((UNUSED, passed_over),)))], _FOR_NAMES
-    ):
-        with suppress(UserError):
-            names |= dict.fromkeys(record.given)
+    names, rows = dict[str, None](), replace(file, reading=replace(file.reading, columns=((UNUSED, passed_over),))).rows
+    with suppress(UserError):
+        for row in islice(rows(), _FOR_NAMES):
+            names |= dict.fromkeys(given if isinstance(given := parsed(row.text), dict) else ())
     return list(names)
 
 
