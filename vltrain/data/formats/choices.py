@@ -99,7 +99,7 @@ class Options(NamedTuple):
     def letters(self, answers: Sequence[str], form: str | None, column: str) -> str:
         """`form` is that of its file. Without one, the answer must mean the same in every form that it may have."""
         meanings, shown = self.meanings(answers), ", ".join(answers)[:80]
-        if form in meanings:
+        if form and form in meanings:
             meanings = {form: meanings[form]}
         elif form:  # a number that doesn't fit is a slip, or shows that the form is wrong
             meanings = {} if any(map(str.isdecimal, answers)) else meanings

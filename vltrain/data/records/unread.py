@@ -129,8 +129,8 @@ def refuse_near_misses(fields: Fields) -> None:
     is_asked = "question" in fields.key_of
     if not fields.others or "messages" in fields.named or (is_asked and "question" in fields.named):
         return
-    goes_on = fields.is_table and not is_asked and fields.keys() & {"question", "images", "videos", "history"}
-    goes_on = goes_on and "answer" not in fields.joined  # whoever lists the answer's columns has left the others out
+    is_open = not is_asked and "answer" not in fields.joined  # whoever lists its columns has left the others out
+    goes_on = fields.is_table and is_open and fields.keys() & {"question", "images", "videos", "history"}
     for name, key in fields.others.items():
         if not is_filled(value := fields.given[key]):
             continue

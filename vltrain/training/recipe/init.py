@@ -186,7 +186,8 @@ def _proposed_files(
     files, task = found(Proposal()), task_named(task_name) if task_name else None
     proposal = Proposal()
     if not task or task.records.has_turns:
-        proposal = propose(files[0], task and task.generates, any(each.question == "" for each in run.sources))
+        asks_nothing = any(each.question == "" for each in run.sources)
+        proposal = propose(files[0], task.generates if task else None, asks_nothing)
     if proposal.columns or proposal.question:
         files = found(proposal)
     if proposal.left_out and UNUSED not in dict(files[0].reading.columns) and _read(_first_records(files))[1]:
