@@ -101,6 +101,12 @@ def test_columns_and_metrics_follow_the_sheet(proposed, tiny, header, row, colum
     assert "media_root" not in recipe["data"]
 
 
+def test_columns_beside_a_named_answer_are_listed(proposed, capsys):
+    scans(".")
+    assert "columns" not in proposed(sheet("labels.csv", "filename,company,caption,total"))["data"]
+    assert "These columns are not read: company, total." in capsys.readouterr().out
+
+
 def test_a_workbook_with_a_title_and_no_known_name(proposed):
     scans("x")
     book = openpyxl.Workbook()

@@ -107,6 +107,7 @@ def starter_recipe(
         (validation or split) and task.answer_metrics and f"  metrics: [{', '.join(metrics)}]",
     ]
     notes = _notes(proposal, talks[0], None if given.media_root else reading.media_root, split)
+    notes += _unread_columns(records[0], proposal)
     return Starter("".join(f"{line}\n" for line in lines if line), notes)
 
 
@@ -285,6 +286,15 @@ def _has_box(answer: str) -> bool:
     return "<bbox>" in answer or any(
         len(each.order) == 4 and each.form != "points" for each in find_coordinates(answer)
     )
+
+
+def _unread_columns(record: Record, proposal: Proposal) -> list[str]:
+    """Where a column is named like an answer, the user may still have meant others."""
+    with suppress(UserError):
+        known = {*record.fields.key_of.values(), *proposal.left_out}
+        if record.fields.is_table and (names := [key for key in record.unused() if key not in known]):
+            return [f"These columns are not read: {', '.join(names)}. To take them, edit data.columns."]
+    return []
 
 
 def _notes(proposal: Proposal, first: Conversation, root: str | None, split: float | None) -> list[str]:
