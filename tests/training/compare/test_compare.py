@@ -143,6 +143,15 @@ def test_records_pair_by_what_they_are(compared, with_digests):
         compared(first[2:], second)
 
 
+def test_a_record_s_own_system_prompt_is_a_part_of_it(compared):
+    def rows(*documents):
+        prompts = [[{"role": "system", "content": text}, {"role": "user", "content": "True?"}] for text in documents]
+        return [answered(line, "yes", "no", anls=0.0) | {"prompt": own} for line, own in enumerate(prompts)]
+
+    result = compared(rows("a", "b", "c"), rows("d", "b", "a"))
+    assert (result["records"], result["clusters"]) == (2, 2)
+
+
 def test_generated_answers_are_scored_and_one_metric_may_decide(compared):
     def rows(*answers):
         return [answered(line, '{"a": 1, "b": 2}', text) for line, text in enumerate(answers)]

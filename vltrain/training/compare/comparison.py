@@ -122,12 +122,12 @@ def _change(pair: Pair, metrics: set[str]) -> dict[str, Any]:
 
 
 def _cautions(a: Side, b: Side, pairs: Sequence[Pair]) -> list[str]:
-    cut = [sum(pair[side].get("finish_reason") == "length" for pair in pairs) for side in (0, 1)]
-    failed = [sum(has_failed(row) for row in rows) for rows in ([p.a for p in pairs], [p.b for p in pairs])]
+    sides = [pair.a for pair in pairs], [pair.b for pair in pairs]
+    cut = [sum(row.get("finish_reason") == "length" for row in rows) for rows in sides]
+    failed = [sum(map(has_failed, rows)) for rows in sides]
+    by_name = not has_digests([*a.rows, *b.rows])
     cautions = {
-        "Images and videos were matched by their names, since a side has no digests of them.": not has_digests(
-            [*a.rows, *b.rows]
-        ),
+        "Images and videos were matched by their names, since a side has no digests of them.": by_name,
         f"Answers cut at the length limit: {cut[0]} in A, and {cut[1]} in B.": any(cut),
         f"Records lost to an error: {failed[0]} in A, and {failed[1]} in B.": any(failed),
         "The two count a text's tokens differently, so their losses don't compare.": any(

@@ -1,13 +1,13 @@
 """Which rows of two files are the same record, and which records depend on each other."""
 
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from vltrain.training.report.rows import SYSTEM_ROLES, Row
+from vltrain.training.report.rows import SYSTEM_ROLES, Row, system_of
 
 Media = Callable[[Row], list[str]]
 
@@ -21,6 +21,10 @@ class Pair(NamedTuple):
 
 def has_digests(rows: Sequence[Row]) -> bool:
     return all("media_digests" in row for row in rows if row["media"])
+
+
+def _by_content(row: Row) -> list[str]:
+    return list(row.get("media_digests", ()))
 
 
 def _by_name(first: Sequence[Row], second: Sequence[Row]) -> Media:
@@ -38,9 +42,10 @@ def _by_name(first: Sequence[Row], second: Sequence[Row]) -> Media:
     return names
 
 
-def _question(row: Row, with_system: bool = False) -> str:
-    turns = [turn for turn in row["prompt"] if with_system or turn["role"] not in SYSTEM_ROLES]
-    return json.dumps([(turn["role"], turn["content"].strip()) for turn in turns])
+def _question(row: Row) -> str:
+    return json.dumps(
+        [(turn["role"], turn["content"].strip()) for turn in row["prompt"] if turn["role"] not in SYSTEM_ROLES]
+    )
 
 
 def _expected(row: Row) -> Any:
@@ -52,25 +57,32 @@ def _expected(row: Row) -> Any:
     return (row.get("answer"), reference) if "logits" in row else reference  # a scored answer is the record's own
 
 
+def _usual_system(rows: Sequence[Row]) -> str | None:
+    """One that most records have is a setting of the run. Any other is a part of its record."""
+    ((system, records),) = Counter(map(system_of, rows)).most_common(1)
+    return system if 2 * records > len(rows) else None
+
+
 def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[Pair]:
     """In an order that depends on their content alone, so that sorting a file changes no result."""
-    media: Media = (
-        (lambda row: row.get("media_digests", [])) if has_digests([*first, *second]) else _by_name(first, second)
-    )
-    pairs, left = [], [list(first), list(second)]
-    # The system prompt may be what was changed between the two, so it only decides among records that are alike.
-    for with_system in (True, False):
-        waiting = defaultdict[str, deque[Row]](deque)
-        keys = [[json.dumps([_question(row, with_system), media(row), _expected(row)]) for row in own] for own in left]
-        for key, row in zip(keys[1], left[1], strict=True):
-            waiting[key].append(row)
-        unpaired = []
-        for key, row in zip(keys[0], left[0], strict=True):
-            if waiting[key]:
-                pairs.append((key, Pair(row, waiting[key].popleft(), media(row), _question(row))))
+    media = _by_content if has_digests([*first, *second]) else _by_name(first, second)
+
+    def key(row: Row, ignored: str | None) -> str:
+        system = system_of(row)
+        return json.dumps([_question(row), media(row), _expected(row), None if system == ignored else system])
+
+    pairs = []
+    # The run's system prompt may be the very thing that was changed, so the second round passes over it.
+    for ignored in ((None, None), (_usual_system(first), _usual_system(second))):
+        waiting, unpaired = defaultdict[str, deque[Row]](deque), []
+        for row in second:
+            waiting[key(row, ignored[1])].append(row)
+        for row in first:
+            if alike := waiting[own := key(row, ignored[0])]:
+                pairs.append((own, Pair(row, alike.popleft(), media(row), system_of(row) + _question(row))))
             else:
                 unpaired.append(row)
-        left = [unpaired, [row for own in waiting.values() for row in own]]
+        first, second = unpaired, [row for rows in waiting.values() for row in rows]
     return [pair for _, pair in sorted(pairs, key=lambda each: each[0])]
 
 

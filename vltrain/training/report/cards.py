@@ -17,6 +17,7 @@ from vltrain.training.report.rows import (
     place_of,
     reference_of,
     shortened,
+    system_of,
     transcript,
     turns_of,
     where_of,
@@ -51,7 +52,7 @@ def _identity(row: Row) -> tuple[Any, ...]:
 
 def shared_system(rows: Sequence[Row]) -> str:
     """The system prompt, if all records have the same one. It is then shown once."""
-    prompts = {"\n".join(turn["content"] for turn in row["prompt"] if turn["role"] in SYSTEM_ROLES) for row in rows}
+    prompts = set(map(system_of, rows))
     return prompts.pop() if len(prompts) == 1 else ""
 
 

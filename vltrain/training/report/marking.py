@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
 from vltrain.training.evaluation.metrics.rows import lower_is_better, whole_of
@@ -18,7 +19,7 @@ _ROUNDING = 1e-9
 def regression_targets(row: Row) -> list[float] | None:
     if "logits" not in row or row.get("probs") or "reference_labels" in row:
         return None
-    given = row["reference"] if isinstance(row.get("reference"), list) else [row.get("reference")]
+    given: list[Any] = row["reference"] if isinstance(row.get("reference"), list) else [row.get("reference")]
     return given if len(given) == len(row["logits"]) and all(type(each) in (int, float) for each in given) else None
 
 

@@ -31,6 +31,10 @@ def is_generated(row: Row) -> bool:
     return "answer" in row and "logits" not in row
 
 
+def system_of(row: Row) -> str:
+    return "\n".join(turn["content"] for turn in row["prompt"] if turn["role"] in SYSTEM_ROLES)
+
+
 def turns_of(row: Row) -> tuple[list[Row], list[Row]]:
     """What comes before the question, and the turns from the question on."""
     turns = row["prompt"]

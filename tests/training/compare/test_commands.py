@@ -1,0 +1,64 @@
+"""What `eval`, `generate` and `score` write, set beside a run's own evaluation."""
+
+import json
+import shutil
+import sys
+from unittest.mock import patch
+
+import pytest
+
+from tests.support.reports import cards, opened
+from tests.support.runs import recipe_for, run
+from tests.support.samples import noise, write_records
+from vltrain.cli import main
+
+
+@pytest.fixture
+def vltrain(capsys):
+    def vltrain(*arguments):
+        capsys.readouterr()
+        with patch.object(sys, "argv", ["vltrain", *map(str, arguments)]), pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr()
+        assert not ending.value.code, printed.err
+        return printed.out
+
+    return vltrain
+
+
+@pytest.mark.full_except("sft")
+@pytest.mark.parametrize(
+    ("task", "command", "fields", "metric"),
+    [
+        ("sft", "generate", lambda n: {"question": "Go.", "answers": [f"no. {n}", ""]}, "exact_match"),
+        ("classify", "score", lambda n: {"question": "Go.", "answer": "It is.", "label": n % 2}, "accuracy"),
+        ("classify", "score", lambda n: {"question": "Go.", "label": n / 3}, "mse"),
+        ("reward", "score", lambda n: {"prompt": "Go.", "chosen": "Yes.", "rejected": "No."}, "accuracy"),
+    ],
+    ids=["sft", "classes", "regression", "reward"],
+)
+def test_a_moved_and_reversed_file_gives_the_run_s_results(
+    tiny, tmp_path, vltrain, browser, task, command, fields, metric
+):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    records = [{**fields(n), "images": [noise(30, 30, n)]} for n in range(4)]
+    data, moved = (
+        write_records(tmp_path / "first/x.jsonl", records[:3]),
+        write_records(tmp_path / "second/y.jsonl", records[::-1]),
+    )
+    settings = {"data": {"validation": data}, "eval": {"max_new_tokens": 3}}
+    finished = run(recipe_for(tiny("idefics3"), data, tmp_path / "run", task=task, **settings))
+    shutil.rmtree(tmp_path / "first")
+    given, report = (finished.export, "--input", moved, "--output"), tmp_path / "new/report.html"
+    limits = [["--max-new-tokens", 3], ["--max-tokens", 3]] if command == "generate" else [[], []]
+    printed = json.loads(vltrain("eval", *given, tmp_path / "a.jsonl", "--report", report, *limits[0]))
+    vltrain(command, *given, tmp_path / "b.jsonl", *limits[1])
+    for name in ("a.jsonl", "b.jsonl"):
+        result = json.loads(vltrain("compare", finished.folder, tmp_path / name, "--json"))
+        assert (result["records"], result["b"]["only_here"], result["different_answers"]) == (3, 1, 0)
+        expected = finished.metrics[-1][f"eval/{metric}"]
+        assert [result["metrics"][metric][key] for key in "ab"] == pytest.approx([expected] * 2, abs=1e-5)
+    page = opened(browser, report)
+    assert len(cards(page)) == page.locator("article img").count() == 4
+    assert f"{printed[f'eval/{metric}']:.4f}" in page.inner_text("#results")
