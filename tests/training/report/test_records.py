@@ -26,7 +26,7 @@ def report_of(folder, evaluations, ending=None, steps=(), best=None):
     logged = list(steps)
     for step, rows in evaluations.items():
         write_records(folder / f"generations/step-{step}.jsonl", rows)
-        metrics = {"loss": 1 / (step + 1), **aggregate(rows), "records": len(rows), "records_total": len(rows)}
+        metrics = {"loss": 1 / (step + 1), **aggregate(rows), "records": len(rows), "records_total": 300}
         logged.append({"step": step, **{f"eval/{name}": value for name, value in metrics.items()}})
     write_records(folder / "metrics.jsonl", sorted(logged, key=lambda row: row["step"]))
     recipe = Recipe(model="m", output=folder, data={"train": "x"}, eval={"best": best and "cer"})
@@ -110,6 +110,7 @@ def test_the_wrong_ones_are_all_counted_and_shown_first(tmp_path, browser, no_ch
     page = opened(browser, report_of(tmp_path, {5: rows}))
     assert f"{wrong} of 260 records are wrong" in page.inner_text("#count")
     assert (page.locator("article").count(), page.locator("article.wrong").count()) == (200, shown)
+    assert "260 of 300 records were evaluated" in page.inner_text("#sample")
     assert "200 of the 260" in page.inner_text("#left-out") and "still training" in page.inner_text("#status")
 
 
