@@ -181,8 +181,7 @@ class Assembly:
         train, sources = self.inputs.train, self.origin.sources
         kept = progress.step if self.resumed else 0
         self.folder.start(self.origin.recipe, self._facts(model), kept, not progress.awaits_evaluation)
-        if not self.resumed:
-            self.folder.write_sides(sides_after(train).stored())
+        self.folder.write_sides(sides_after(train).stored())
         if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
             self.folder.write_record_list(list_lines(train, sources))
         self.checkpoints.tidy()

@@ -171,7 +171,7 @@ class RunFolder:
             content = {**self._facts, **facts, "finished": finished}
             write_whole(self.path / "run.json", json.dumps(content, indent=2) + "\n")
 
-    def write_sides(self, stored: Mapping[str, str]) -> None:
+    def write_sides(self, stored: Mapping[str, Any]) -> None:
         with self._writing():
             write_whole(self.path / SIDES, json.dumps(stored))
 
