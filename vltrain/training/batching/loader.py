@@ -3,6 +3,7 @@
 A step is tokenised whole, since its loss is normalised over all of it. Pixels are decoded only just ahead of their use.
 """
 
+import hashlib
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -46,12 +47,20 @@ class _Share(NamedTuple):
     faults: Faults
     micro_batches: int
     counts: tuple[int, int, float, int, int]  # records, tokens, weight, records that learn from media, loss tokens
+    digest: str  # of its tokens and media
 
 
 class _Decoding(NamedTuple):
     micro: MicroBatch
     examples: Sequence[Example]
     media: Sequence[tuple[Media, Future[None]]]
+
+
+def _digest(examples: Sequence[Example]) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for segment in (segment for example in examples for segment in example.segments):
+        digest.update(segment.tokens.tobytes() + "".join(item.key for item in segment.media).encode())
+    return digest.hexdigest()
 
 
 class Loader:
@@ -115,7 +124,9 @@ class Loader:
             weight = sum(self._task.weight(example.item) for example in examples)
             media = sum(example.learns_from_media for example in examples)
             loss_tokens = sum(self._task.loss_tokens(example.item) for example in examples)
-            yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media, loss_tokens))
+            yield _Share(
+                faults, len(bins), (len(examples), sum(lengths), weight, media, loss_tokens), _digest(examples)
+            )
             for items in bins:
                 yield self._begin([examples[item] for item in items])
 
@@ -152,7 +163,13 @@ class Loader:
         self._blank_media: dict[str, str] = {}  # the faults, by key
         ranks = self.world.gather(self._share)
         self._report([share.faults for share in ranks])
-        shares = ranks[:: self.world.mesh.tensor.size]
+        peers = self.world.mesh.tensor.size
+        if any(share.digest != ranks[rank - rank % peers].digest for rank, share in enumerate(ranks)):
+            raise UserError(
+                f"tensor-parallel ranks made different inputs from the records of step {number}. A data.transform must "
+                "draw all that is random from its second argument, and every host must have the same media."
+            )
+        shares = ranks[::peers]
         records, tokens, weight, media, loss_tokens = map(sum, zip(*(share.counts for share in shares), strict=True))
         most = max(share.micro_batches for share in shares)
         return Step(number, self._source.records_of(number), most, records, tokens, weight, media > 0, loss_tokens)
