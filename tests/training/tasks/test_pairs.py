@@ -80,9 +80,13 @@ def test_the_reward_loss_and_its_gradients_are_trl_s(tiny, tmp_path):
 def test_the_dpo_loss_its_gradients_and_its_metrics_are_trl_s(tiny, tmp_path, mode, kind, sft):
     """TRL takes the pairs as one batch, and we take each by itself."""
     beta = 0.03 if kind == "sigmoid" else 0.3
-    model, data = tiny("llama"), write_records(tmp_path / "train.jsonl", TEXT_PAIRS)
+    model, data = (
+        tiny("llama"),
+        write_records(tmp_path / "train.jsonl", [{**each, "kind": "all"} for each in TEXT_PAIRS]),
+    )
     settings = {"task": "dpo", "tune": {"language": mode}, "dpo": {"beta": beta, "loss": kind, "sft_weight": sft}}
     evaluation = {"data": {"validation": data}, "eval": {"every": 2, "at_start": False, "best": "logps/chosen"}}
+    evaluation["eval"]["split_by"] = "kind"
     train, export = {"steps": 3, "micro_batch_tokens": 8}, {"checkpoint": "last"}
     finished = run(recipe_for(model, data, tmp_path / "run", train=train, export=export, **evaluation, **settings))
     oracle = Oracle(model)
@@ -97,6 +101,7 @@ def test_the_dpo_loss_its_gradients_and_its_metrics_are_trl_s(tiny, tmp_path, mo
     for name in ("loss", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected"):
         assert column(finished, name) == pytest.approx(logged[name], rel=1e-5, abs=1e-5)
         assert column(finished, f"eval/{name}")[0] == pytest.approx(logged[name][2], rel=1e-5, abs=1e-5)
+    assert column(finished, "eval/logps/chosen/all") == column(finished, "eval/logps/chosen")
     assert_same_update(
         finished,
         model,
