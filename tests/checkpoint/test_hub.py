@@ -156,7 +156,7 @@ def test_a_run_stays_on_the_commit_that_its_revision_stood_for(hub, on_a_branch,
     first = Oracle(tiny("qwen3")).loss(conversations(with_images=False)).item()
     assert column(finished, "loss")[0] == pytest.approx(first, rel=1e-5)
     for model in (None, NAME):
-        shutil.rmtree(tmp_path / "cache")
+        next(tmp_path.glob("cache/*/snapshots/*/model.safetensors")).unlink()
         Exporter(find_checkpoint(finished.folder), model).write_adapter(tmp_path / "adapter")
         config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
         assert (config["base_model_name_or_path"], config["revision"]) == (NAME, "1" * 40)

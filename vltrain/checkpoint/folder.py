@@ -254,6 +254,16 @@ class ModelFolder:
         return self.raw_config.get("dtype") or self.raw_config.get("torch_dtype") or "float32"
 
     def weight_files(self) -> list[Path]:
+        """A run's earlier place in the hub's cache is read without the hub, unless it has lost its weights."""
+        try:
+            return self._weight_files()
+        except UserError:
+            if self._on_hub or self.hub_revision != (self.name, self.path.name):
+                raise
+        self.path, self._on_hub = ModelFolder(self.name, revision=self.path.name).path, True
+        return self._weight_files()
+
+    def _weight_files(self) -> list[Path]:
         name = self._weights_or_index()
         if not name.endswith(INDEX_ENDING):
             return [self.path / name]
