@@ -12,7 +12,8 @@ from vltrain.cli.generate import generate
 from vltrain.inputs.response_format import GEMMA4_CALL, XML_CALL, ResponseFormat
 from vltrain.training.evaluation.answer_metrics import json_field_accuracy
 from vltrain.training.evaluation.comparison import read_answer, read_reference
-from vltrain.training.monitors.base import answer_of, reference_of
+from vltrain.training.report.cards import without_thought
+from vltrain.training.report.rows import answer_of, reference_of
 
 PLAIN, XML, GEMMA = ResponseFormat(), ResponseFormat(call=XML_CALL), ResponseFormat(call=GEMMA4_CALL)
 PAY = '<tool_call>\n{"name": "pay", "arguments": {"to": "7", "sum": 9}}\n</tool_call>'
@@ -45,7 +46,7 @@ def test_the_fields_of_every_call_count():
 
 def test_the_report_shows_no_thought():
     row = {"answer": "<think>mine</think>12", "reference": "another</think>13"}
-    assert (answer_of(row), reference_of(row)) == ("12", "13")
+    assert (without_thought(answer_of(row)), without_thought(reference_of(row))) == ("12", "13")
 
 
 def answered(**message):
