@@ -148,10 +148,10 @@ def test_a_run_that_began_on_the_copy_that_datasets_made_resumes(hub, tiny, tmp_
         train = {"steps": 4, "batch_size": 2, "save_every": 2}
         return recipe_for(tiny("llama"), NAME, tmp_path / output, train=train, export={"check": False})
 
-    def as_released(name, purpose, reading, *_):
+    def as_released(name, purpose, reading, *_, **__):
         return [DataFile(Path(each["filename"]), reading) for each in copy.cache_files]
 
-    with patch("vltrain.training.preparation.find_files", as_released):
+    with patch("vltrain.training.recipe.sources.find_files", as_released):
         expected = column(run(recipe("expected")), "loss")
         train_before(3, recipe("run"))
     assert column(run(recipe("run")), "loss") == pytest.approx(expected, rel=1e-5)

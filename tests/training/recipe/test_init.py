@@ -11,6 +11,7 @@ from tests.data.formats.support import lay_out
 from tests.support.runs import column, run
 from tests.support.samples import noise
 from vltrain import Recipe
+from vltrain.cli.generate import generate
 from vltrain.cli.init import init
 
 FIELDS = ["company", "date", "total"]
@@ -56,6 +57,10 @@ def test_a_sheet_and_its_scans_train_and_go_on_with_no_flag(proposed, capsys, ti
 
     quick = ["train.batch_size=5", "eval.max_new_tokens=2", "export.check=false", "eval.metrics=[cer]"]
     finished = run(Recipe.from_file("recipe.yaml", [*quick, "tune.connector=lora"]))
+    generate("runs/mine/export", Path("data/labels.csv"), Path("answers.jsonl"), max_tokens=1)
+    row = json.loads(Path("answers.jsonl").read_bytes().splitlines()[0])
+    assert json.loads(row["reference"]) == {"company": "Café 0", "date": "00/09/2017", "total": "0.50"}
+
     more = sheet("more/labels.csv", "total,filename,date,company,paid", "{0}.50,s{0}.png,today,Inn,yes", 10)
     for start in ("runs/mine/checkpoints/step-1", "runs/mine/adapter", "runs/mine"):
         second = proposed(more, start)

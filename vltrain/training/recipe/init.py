@@ -30,7 +30,6 @@ from vltrain.inputs.coordinates import find_coordinates
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.processors.base import FrameSampling, MediaSettings
 from vltrain.inputs.run_settings import RunSettings
-from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import is_answer_metric, json_field_accuracy
 from vltrain.training.evaluation.metrics.choices import options_in
@@ -68,7 +67,7 @@ def starter_recipe(
     split = None if validation else _split(files, talks)
     task_settings = task.settings_to_continue(head) if head and task.trains(head) else {}
     image_tokens = run.max_image_tokens if folder.settings else _IMAGE_TOKENS if folder.config.tower else None
-    pipeline = Pipeline(folder, MediaSettings(image_tokens)) if has_tokenizer(folder) else None
+    pipeline = Pipeline(folder, MediaSettings(image_tokens)) if folder.has_tokenizer else None
     length = _room(pipeline, files, task.records) if pipeline else 2048
     video = pipeline.processor.sampling if pipeline and folder.settings else FrameSampling()
     media = [
