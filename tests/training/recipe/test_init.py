@@ -57,7 +57,7 @@ def test_a_sheet_and_its_scans_train_and_go_on_with_no_flag(proposed, capsys, ti
 
     quick = ["train.batch_size=5", "eval.max_new_tokens=2", "export.check=false", "eval.metrics=[cer]"]
     finished = run(Recipe.from_file("recipe.yaml", [*quick, "tune.connector=lora"]))
-    generate("runs/mine/export", Path("data/labels.csv"), Path("answers.jsonl"), max_tokens=1)
+    generate("runs/mine/export", records=Path("data/labels.csv"), output=Path("answers.jsonl"), max_tokens=1)
     row = json.loads(Path("answers.jsonl").read_bytes().splitlines()[0])
     assert json.loads(row["reference"]) == {"company": "Café 0", "date": "00/09/2017", "total": "0.50"}
 
