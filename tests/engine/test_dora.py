@@ -15,6 +15,7 @@ from tests.support.samples import chat, noise
 from tests.support.simulated.host import simulated_gpu
 from tests.support.simulated.serving import Server
 from vltrain import Engine
+from vltrain.engine.worker.runner import Runner
 from vltrain.layers import linear
 
 MODEL, ASK = "llama-biased", chat(["Name a cat."])
@@ -78,8 +79,10 @@ def test_on_several_ranks(tiny, made, tensor, stages):
     layout = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
     with Engine(tiny(MODEL), dtype="float32", lora_modules=folders, **layout) as engine:
         sampling = {"max_tokens": 30, "ignore_eos": True, "temperature": 0, "logprobs": True}
-        with ThreadPoolExecutor(len(oracles)) as pool:
+        mixing = patch.object(Runner, "_adapters", autospec=True, side_effect=Runner._adapters)
+        with ThreadPoolExecutor(len(oracles)) as pool, mixing as mixed_passes:
             together = list(pool.map(lambda name: engine.chat([ASK], name, **sampling), oracles))
+        assert mixed_passes.called
         for name, mixed in zip(oracles, together, strict=True):
             for answer in (*mixed, *engine.chat([ASK], name, **sampling)):
                 assert_follows(answer, oracles[name])

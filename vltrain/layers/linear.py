@@ -163,8 +163,8 @@ class Linear(nn.Module):
         """With dropout, if there are `keys` for the rows."""
         if (a := self.lora_a) is None or (b := self.lora_b) is None:
             return None
-        b = self._summed(b)
-        return self._factors(sum_gradients(a, self.output_split.group), b, keys)
+        summed_b = self._summed(b)
+        return self._factors(sum_gradients(a, self.output_split.group), summed_b, keys)
 
     def factors_in(self, adapters: Adapters) -> list[tuple[slice, Factors]]:
         return [(rows, own) for rows, layers in adapters if self in layers and (own := layers[self].lora_factors())]
