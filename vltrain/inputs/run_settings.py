@@ -39,7 +39,7 @@ class RunSettings(BaseModel):
     metrics: list[str] | None = None  # the built-in ones of eval.metrics
     split: dict[str, int | float] | None = None  # the seed and the cut-off of a validation split
     is_lost: bool = False  # an earlier version's export, which has come without its recipe
-    media_roots: list[str] = Field([], exclude=True)  # known only where the run's folder is at hand
+    media_roots: list[str] = Field(default=[], exclude=True)  # known only where the run's folder is at hand
 
     @classmethod
     def of(cls, folder: ModelFolder) -> Self:

@@ -1,5 +1,6 @@
 """The records that a recipe trains and validates on."""
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -96,10 +97,9 @@ def open_datasets(
             on_failure.callback((train := _divided(recipe, train, earlier)).close)
         train.earlier_sides, train.transform = earlier, transform
         opened = partial(_validation, recipe, reader, recipe.eval.max_records, on_fault, defers_faults)
+        validation = opened(files.validation) if files.validation else None
         if train.split:
             validation = opened(files.train, train.whole, train.split.held_out)
-        else:
-            validation = opened(files.validation) if files.validation else None
         on_failure.pop_all()
     return train, validation
 
@@ -133,6 +133,10 @@ def _transform(recipe: Recipe) -> Transform | None:
         return None
     with located(recipe.where("data.transform")):
         function, digest = load_named(name, "function")
+        try:
+            inspect.signature(function).bind({}, None)
+        except (TypeError, ValueError):  # as a fault of each record, it could be skipped
+            raise UserError(f"{name} must take two arguments, as in `def augment(record, rng)`.") from None
         return Transform(name, function, digest, recipe.train.seed)
 
 

@@ -148,3 +148,14 @@ def test_check_shows_a_transformed_record(recipe, capsys, draw):
     before, after = capsys.readouterr().out.split(f"After {made.data.transform}, ")
     assert "! " in after and "! " not in before and ("can't be repeated" in after) == (draw == "random")
     assert [fault.partition(": ")[0][-13:] for fault in faults.seen] == ["train.jsonl:4"]
+
+
+@pytest.mark.full
+def test_tensor_ranks_that_draw_apart_are_stopped(recipe):
+    body = DRAWS.replace("rng.randrange(10**6)", "random.SystemRandom().randrange(10**5, 10**6)")
+    with pytest.raises(Exception, match="from its second argument"):
+        run(recipe(body, parallel={"tensor": 2}), ranks=2)
+
+
+def test_a_function_of_one_argument_is_refused_at_once(recipe):
+    assert "must take two arguments" in refusal(recipe("pass\naugment = lambda record: record"))
