@@ -296,3 +296,17 @@ def test_check_counts_shared_images_whatever_their_question(recipe, tmp_path, ca
     text = report(validation_split=3, max_records=2)
     assert "Validation data: 3 records" in text and "held out of 7" in text and "a sample of 4" in text
     assert "  0 of " in text
+
+
+@pytest.mark.full
+def test_three_days_of_runs_leak_nothing(first_day, recipe):
+    """The second has no split, and trains on two of the held-out records."""
+    _, first, trained, held_out = first_day
+    used = [each for each in TEXTS[:20] if each["messages"][0]["content"] in sorted(held_out)[:2]]
+    (second := recipe([*used, *TEXTS[20:40]], output="second")).adapter = str(first.adapter)
+    sections = {"train": {"steps": 3, "resume_from": str(run(second).folder)}, "eval": {"max_new_tokens": 1}}
+    (third := recipe(TEXTS[::-1], output="third", sections=sections, validation_split=9)).adapter = second.adapter
+    rows = read_rows(run(third).folder / "generations/step-3.jsonl")
+    asked = {f"{60 - row['line']}?" for row in rows}
+    assert len(asked) == 9 and {each for each in asked if int(each[:-1]) < 40} == set(sorted(held_out)[2:])
+    assert not asked & trained
