@@ -105,6 +105,7 @@ def test_a_long_chain_is_one_group():
     assert not groups_of(chain, 50_000).any()
 
 
+@pytest.mark.full
 def test_the_trained_keys_outlast_a_larger_filter():
     first, second = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 1_100_000))
     sides = Sides.first(0).after(first[:100], first[100:110]).after(second, first[:0])

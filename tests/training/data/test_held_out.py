@@ -66,6 +66,7 @@ def test_a_share_or_a_count_is_held_out_by_the_seed(recipe):
         assert inputs.validation.total == 12
 
 
+@pytest.mark.full_except("embedded", "page", "chain", "question", "changed image")
 @pytest.mark.parametrize(
     "link", ["copy", "embedded", "page", "clip", "frame", "chain", "rejected", "question", "changed image"]
 )
@@ -173,6 +174,7 @@ def test_a_run_evaluates_its_held_out_lines_and_eval_finds_them_again(first_day)
         assert lines_of(data) == lines
 
 
+@pytest.mark.full_except("export", "adapter", "resume_from")
 @pytest.mark.parametrize("start", ["export", "adapter", "checkpoints/step-2", ".", "resume_from"])
 def test_the_second_day_keeps_the_sides(first_day, recipe, tmp_path, start):
     _, finished, trained, held_out = first_day
@@ -219,7 +221,7 @@ def trained_in(action):
         return action(), sorted(seen)
 
 
-@pytest.mark.full_except("replace-split-1", "take out-sample-0")
+@pytest.mark.full_except("replace-split-1")
 @pytest.mark.parametrize(
     "case",
     [

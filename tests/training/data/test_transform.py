@@ -128,6 +128,7 @@ def test_a_failure_names_the_record(recipe, body, message):
         first_item(recipe(body, model="idefics3", data={"max_length": 99}))
 
 
+@pytest.mark.full
 def test_only_a_fault_of_the_record_is_skipped(recipe):
     skip = {"on_error": "skip"}
     finished = run(recipe("assert record['messages'][0]['content'] != '2?'; return record", data=skip))
