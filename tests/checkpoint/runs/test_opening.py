@@ -63,7 +63,7 @@ def unfinish(folder):
     (folder / "run.json").write_text(json.dumps({**facts, "finished": False}))
 
 
-@pytest.mark.full_except("lora", "full")
+@pytest.mark.full_except("lora")
 @pytest.mark.parametrize("tuning", TUNINGS)
 def test_a_checkpoint_and_a_run_answer_as_their_exports(trained, tuning):
     folder = trained(tuning)
@@ -82,6 +82,7 @@ def test_tensor_parallel_ranks_open_a_checkpoint(trained, tuning):
         assert_as_in_transformers(answer(engine), trained(tuning).with_name("first"))
 
 
+@pytest.mark.full
 def test_a_checkpoint_of_full_tuning_is_quantised_as_its_export_is(trained):
     found = []
     for model in (trained("full") / "checkpoints/step-1", trained("full").with_name("first")):
@@ -90,6 +91,7 @@ def test_a_checkpoint_of_full_tuning_is_quantised_as_its_export_is(trained):
     assert found[0] == found[1]
 
 
+@pytest.mark.full
 def test_checkpoints_and_runs_are_served_beside_their_base(trained):
     folder = trained("lora")
     options = {"lora_modules": {"last": folder}, "max_model_len": 128, "allows_updates": True}
@@ -154,3 +156,13 @@ def test_a_revision_is_asked_of_the_hub(hub, trained):  # noqa: F811
     assert OpenedModel(NAME, revision="v2").base.name.endswith(COMMIT)  # which is all that other ranks are told
     with pytest.raises(UserError, match="only a hub model has a revision"):
         Engine(trained("lora"), revision="v1")
+
+
+@pytest.mark.full
+def test_a_hub_base_is_fetched_again_at_its_commit(hub, tmp_path):  # noqa: F811
+    data = write_records(tmp_path / "data.jsonl", conversations(False))
+    folder = run(recipe_for(NAME, data, tmp_path / "run", export={"check": False})).folder
+    for model in (folder, folder / "checkpoints/step-2"):
+        shutil.rmtree(tmp_path / "cache")
+        opened = OpenedModel(model)
+        assert opened.adapter and opened.base.hub_revision == (NAME, COMMIT) and opened.base_weights()

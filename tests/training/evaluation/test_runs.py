@@ -84,7 +84,7 @@ def assert_as_in_training(given, finished, step=2, rel=1e-5):
         assert given[name] == (value if isinstance(value, list) else pytest.approx(value, rel=rel, abs=1e-5)), name
 
 
-@pytest.mark.full_except("sft-lora", "dpo-lora", "classify-full")
+@pytest.mark.full_except("sft-lora", "classify-full")
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 @pytest.mark.parametrize("task", CASES)
 def test_a_run_and_its_checkpoint_give_the_numbers_of_training(trained, capsys, task, tuning):
@@ -155,6 +155,7 @@ def test_other_records_are_all_measured_and_flags_come_first(trained, tmp_path):
     assert other["eval/loss"] != pytest.approx(in_root["eval/loss"]) and "eval/cer" not in other
 
 
+@pytest.mark.full
 def test_a_dpo_run_is_measured_on_conversations_too(trained):
     given = vltrain.evaluate(trained("dpo", "lora"), conversations(False), max_new_tokens=1)
     assert "eval/exact_match" in given and "eval/margin" not in given

@@ -22,6 +22,7 @@ from vltrain.platform.paths import typed_path
 logger = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
+_SECTIONS = ("model", "task", "output", "data", "tune", "train", "eval", "export")
 _CHECKED_BYTES = 1 << 31  # a larger checkpoint is trusted as an export is: reading it twice would take minutes
 
 
@@ -82,7 +83,7 @@ class StoredRun:
             raise UserError(f"{folder} holds a run of format {facts['format']}. Upgrade vltrain to open it.")
         with suppress(ValueError, LookupError, TypeError, yaml.YAMLError):
             recipe = yaml.safe_load(read_bytes(folder / "recipe.yaml"))
-            if facts["dtype"] and all(key in recipe for key in ("model", "output", "data", "tune", "eval")):
+            if facts["dtype"] and all(key in recipe for key in _SECTIONS):
                 return cls(Path(os.path.realpath(folder)), recipe, facts)
         raise DamagedError(f"the run.json or the recipe.yaml of {folder} is missing or garbled. Restore it.")
 
