@@ -27,7 +27,7 @@ from vltrain.platform.device import DTYPES, choose_dtype, claim_device
 from vltrain.platform.host import reuse_freed_memory
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.evaluation.evaluator import Evaluator
-from vltrain.training.preparation import prepare
+from vltrain.training.starting.preparation import prepare
 from vltrain.training.tasks.sft import Supervised
 
 BATCH = 8

@@ -51,8 +51,8 @@ def start(model: str, path: str) -> None:
     """Prints the seconds that the imports took, and this process's peak memory in MB."""
     began = perf_counter()
     from vltrain import Recipe
-    from vltrain.training.preparation import open_model, prepare
     from vltrain.training.run.identity import data_sources
+    from vltrain.training.starting.preparation import open_model, prepare
 
     imports = perf_counter() - began
     recipe = Recipe.model_validate({"model": model, "output": "unused", "data": {"train": path}})

@@ -22,8 +22,8 @@ from vltrain import UserError
 from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.training.export.exporter import Exporter
-from vltrain.training.preparation import open_base
 from vltrain.training.run.retention import find_checkpoint
+from vltrain.training.starting.preparation import open_base
 
 COMMIT, NAME = "a" * 40, "some/model"
 

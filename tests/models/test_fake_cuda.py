@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.fake_device import CUDA, DTYPE, fake_device, fill, pinned
 from tests.support.models.ours import example, pipeline_of
 from tests.support.models.tiny import MODELS, conversations_for
 from tests.support.samples import chat, noise
+from tests.support.simulated.fake_device import CUDA, DTYPE, fake_device, fill, pinned
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.data.items import Item

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.fake_device import CUDA, Waited, fake_device
+from tests.support.simulated.fake_device import CUDA, Waited, fake_device
 
 
 @pytest.mark.parametrize(

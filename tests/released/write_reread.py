@@ -44,7 +44,7 @@ def write_results():
 
     from tests.support.runs import train_before
     from vltrain import Recipe
-    from vltrain.training.preparation import open_model, prepare
+    from vltrain.training.starting.preparation import open_model, prepare
 
     steps = {}
     for name, data in DATA.items():

@@ -36,7 +36,7 @@ from vltrain import Engine
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.cli.check import check
 from vltrain.inputs.template import find_template
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 END_OF_TEXT, START, END, BOX, PADDING = 261, 262, 263, 264, 300  # of the tiny text models

@@ -10,7 +10,7 @@ from tests.support.runs import FULL, LORA, assert_same_update, plain_loop, recip
 from tests.support.samples import chat, noise, write_records
 from vltrain.data.plan import fill_bins, share_out
 from vltrain.training.batching.cost import patch_cost
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 
 # Answers of 1 to 99 tokens. The one record with images outweighs all others together.
 RECORDS = [

@@ -25,10 +25,6 @@ def check_text(text: str) -> str:
     return text
 
 
-def has_tokenizer(folder: ModelFolder) -> bool:
-    return folder.has_tokenizer
-
-
 class Vocabulary:
     """The model's tokenizer, as transformers sets it up."""
 

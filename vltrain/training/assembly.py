@@ -34,7 +34,6 @@ from vltrain.training.monitors.base import Watched
 from vltrain.training.monitors.terminal import ProgressDisplay
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.memory import gathered_bytes
-from vltrain.training.preparation import RunInputs
 from vltrain.training.profiling import capacity_of, free_memory, traced
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin, Progress
@@ -43,7 +42,8 @@ from vltrain.training.run.log import RunLog
 from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.saver import Saver
 from vltrain.training.run.sides import sides_after
-from vltrain.training.starting_point import StartingPoint
+from vltrain.training.starting.point import StartingPoint
+from vltrain.training.starting.preparation import RunInputs
 from vltrain.training.tasks import make_task
 from vltrain.training.trainer import Trainer, Validation
 from vltrain.training.tuning.parameters import frozen_stages, trainable_skeleton

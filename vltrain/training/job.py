@@ -22,10 +22,8 @@ from vltrain.training.assembly import Assembly
 from vltrain.training.callbacks import Callback
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
-from vltrain.training.preparation import RunInputs, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.branch import check_branch, refuse_own_output, start_of
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, Run, RunFolder
@@ -41,7 +39,9 @@ from vltrain.training.run.identity import (
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.run.requests import PATIENCE
 from vltrain.training.run.retention import to_export
-from vltrain.training.starting_point import StartingPoint
+from vltrain.training.starting.branch import check_branch, refuse_own_output, start_of
+from vltrain.training.starting.point import StartingPoint
+from vltrain.training.starting.preparation import RunInputs, prepare
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from vltrain.training.batching.loader import MICRO_BATCHES_AHEAD, Loader
 from vltrain.training.batching.source import DatasetSource
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 from vltrain.training.tasks.sft import Supervised
 
 RECORDS = [chat([noise(24, 24 + 8 * (number % 3), number), "What?"], "x" * (1 + number)) for number in range(12)]

@@ -17,9 +17,9 @@ from vltrain.data.checking.finding import Checker
 from vltrain.data.items import ItemReader
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.training.batching import source
-from vltrain.training.datasets import open_validation
 from vltrain.training.preflight.data_report import Faults, report_data
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.datasets import open_validation
+from vltrain.training.starting.preparation import open_model, prepare
 
 TEXTS = [said(f"{number}?", "x" * (number % 7) + "!") for number in range(60)]
 

@@ -13,7 +13,7 @@ from vltrain import UserError
 from vltrain.inputs.conversation import sources
 from vltrain.training.batching.example import load_example
 from vltrain.training.preflight.data_report import Faults, report_data
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 
 TEXTS = [said(f"{number}?", "x" * number + "!") for number in range(4)]
 DRAWS = 'record["messages"][-1]["content"] += f" {rng.randrange(10**6)}"; return record'

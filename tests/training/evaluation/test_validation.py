@@ -202,7 +202,7 @@ def test_only_like_scores_have_one_fingerprint(tiny, tmp_path):
     from vltrain.checkpoint.loading import Weights
     from vltrain.training.distributed.world import ONE_PROCESS
     from vltrain.training.evaluation.evaluator import Evaluator
-    from vltrain.training.preparation import open_model, prepare
+    from vltrain.training.starting.preparation import open_model, prepare
     from vltrain.training.tasks.sft import Supervised
 
     def prints(name, records=PICTURED[:2], source="0", **settings):

@@ -10,7 +10,7 @@ from tests.support.runs import recipe_for, train_before
 from tests.support.samples import write_records
 from vltrain import UserError
 from vltrain.training.preflight.data_report import Faults, report_data
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 
 
 def test_the_unused_fields_are_listed_by_check_and_logged_by_training(tiny, tmp_path, capsys, caplog):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vltrain import Recipe, UserError
-from vltrain.training.preparation import open_model
 from vltrain.training.recipe.kinds import Kind
 from vltrain.training.recipe.other_tools import RENAMED
+from vltrain.training.starting.preparation import open_model
 
 LEAST = "model: m\noutput: o\ndata:\n  train: t.jsonl\n"
 

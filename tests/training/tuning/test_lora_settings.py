@@ -15,7 +15,7 @@ from tests.support.samples import conversations, pairs_of, sides_of, write_recor
 from vltrain import UserError
 from vltrain.checkpoint.adapters.writing import PREFIX
 from vltrain.cli.export import export
-from vltrain.training.preparation import open_model
+from vltrain.training.starting.preparation import open_model
 
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.self_attn.q_proj": 40}}
 CASES = {

@@ -24,7 +24,7 @@ from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.cli.check import check
 from vltrain.training.export.merging import merge_adapter
-from vltrain.training.preparation import open_model, prepare
+from vltrain.training.starting.preparation import open_model, prepare
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
 TOKENS = ["<total>", "</total>", "[合计]"]

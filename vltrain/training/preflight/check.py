@@ -11,7 +11,6 @@ from vltrain.checkpoint.runs.manifest import DamagedError
 from vltrain.data.dataset import Dataset
 from vltrain.data.index import Scope
 from vltrain.errors import UserError, located
-from vltrain.inputs.tokenizer import has_tokenizer
 from vltrain.platform.device import DTYPES, choose_dtype, memory
 from vltrain.platform.gpus import Gpu, gpu_of
 from vltrain.platform.paths import typed_path
@@ -22,11 +21,9 @@ from vltrain.training.preflight.data_report import Faults, report_data, shown
 from vltrain.training.preflight.sizing.execution_plan import ExecutionPlan
 from vltrain.training.preflight.sizing.report import report_fit, report_plan
 from vltrain.training.preflight.verify import verify
-from vltrain.training.preparation import RunInputs, prepare
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
-from vltrain.training.run.branch import refuse_own_output, start_of
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
 from vltrain.training.run.folder import Finished, RunFolder
@@ -38,7 +35,9 @@ from vltrain.training.run.identity import (
     source_changes,
 )
 from vltrain.training.run.record_list import continued_sources
-from vltrain.training.starting_point import StartingPoint
+from vltrain.training.starting.branch import refuse_own_output, start_of
+from vltrain.training.starting.point import StartingPoint
+from vltrain.training.starting.preparation import RunInputs, prepare
 from vltrain.training.tasks import make_task
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
 
@@ -68,7 +67,7 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
     try:
         if begun := _check_output(recipe):
             recipe = begun.continued(recipe)
-        if has_tokenizer(folder) or also_verify:
+        if folder.has_tokenizer or also_verify:
             files = stored.export_files if isinstance(stored, Origin) else None
             inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults, earlier_files=files)
             make_task(recipe, inputs.train)

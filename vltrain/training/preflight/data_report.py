@@ -17,8 +17,8 @@ from vltrain.data.transform import NO_RECORD, Transform
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import sources
 from vltrain.training.export.probes import probed_records
-from vltrain.training.preparation import RunInputs
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.starting.preparation import RunInputs
 
 _LISTED, _SAMPLE_CHARACTERS, _TRANSFORMED = 20, 1500, 16
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}

@@ -13,13 +13,13 @@ from vltrain.data.index import BadRecord, Place
 from vltrain.data.records.record import Record
 from vltrain.errors import UserError, located
 from vltrain.training.distributed.world import World
-from vltrain.training.preparation import RunInputs
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.earlier import BEGAN, NO_PLACE, Alignment, EarlierRun, place_of
 from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.identity import Sources, data_sources
 from vltrain.training.run.rereading import Rereading
 from vltrain.training.run.sides import update_sides
+from vltrain.training.starting.preparation import RunInputs
 
 _KEYS = ("data.train", "the media of")
 

@@ -30,7 +30,6 @@ from vltrain.models.media_encoder import FeatureCache
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, claim_device, dtype_name, release_memory
 from vltrain.platform.host import reuse_freed_memory
-from vltrain.training.datasets import RunFiles, open_validation
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.evaluation.coverage import coverage
 from vltrain.training.evaluation.evaluator import Evaluator
@@ -40,6 +39,7 @@ from vltrain.training.evaluation.standalone.reference import Reference
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
 from vltrain.training.report.page import write_evaluation_report
+from vltrain.training.starting.datasets import RunFiles, open_validation
 from vltrain.training.tasks import DEFAULT_TASK, TASKS, make_task, task_for_head, task_for_records, task_named
 from vltrain.training.tasks.base import Task
 

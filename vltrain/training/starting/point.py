@@ -7,11 +7,11 @@ from vltrain.checkpoint.folder import ModelFolder
 from vltrain.errors import UserError
 from vltrain.platform.terminal import activity
 from vltrain.training.distributed.world import World
-from vltrain.training.preparation import open_base, open_model
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.branch import check_recipe, find_parent
 from vltrain.training.run.checkpoints import Checkpoint, Origin
 from vltrain.training.run.folder import Finished
+from vltrain.training.starting.branch import check_recipe, find_parent
+from vltrain.training.starting.preparation import open_base, open_model
 from vltrain.training.tuning.adapter import StartingAdapter
 
 

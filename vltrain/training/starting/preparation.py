@@ -17,10 +17,10 @@ from vltrain.inputs.run_settings import RunSettings
 from vltrain.inputs.template import find_template, pin_date
 from vltrain.models.heads import ScoreConfig
 from vltrain.platform.paths import typed_path
-from vltrain.training.datasets import RunFiles, open_datasets, run_settings
 from vltrain.training.evaluation.settings import check_metrics, groups_of
 from vltrain.training.recipe.checks import check_against_model, warn_of_idle_settings
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.starting.datasets import RunFiles, open_datasets, run_settings
 from vltrain.training.tuning.adapter import StartingAdapter
 from vltrain.training.tuning.new_tokens import check_records, pipeline_with_new_tokens
 from vltrain.training.tuning.parameters import check_targets

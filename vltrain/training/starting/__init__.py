@@ -1,0 +1,1 @@
+"""What a run starts from: its model, an adapter, another run's checkpoint, and its records."""
