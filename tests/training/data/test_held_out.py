@@ -312,3 +312,24 @@ def test_three_days_of_runs_leak_nothing(first_day, recipe):
     asked = {f"{60 - row['line']}?" for row in rows}
     assert len(asked) == 9 and {each for each in asked if int(each[:-1]) < 40} == set(sorted(held_out)[2:])
     assert not asked & trained
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("task", ["dpo", "reward", "pretrain", "classify"])
+def test_each_task_runs_as_from_two_files(recipe, tmp_path, task):
+    texts = [f"Say {number} now." for number in range(10)]
+    records = [{"prompt": text, "chosen": text[:5], "rejected": "No."} for text in texts]
+    sections = {"task": task, "tune": {"language": "full"}}
+    if task == "pretrain":
+        records = [{"text": text} for text in texts]
+    elif task == "classify":
+        records = [{"text": text, "label": "aab"[number % 3]} for number, text in enumerate(texts)]
+        sections["classify"] = {"class_weights": "balanced", "labels": ["a", "b"]}
+    whole = recipe(records, sections=sections, validation_split=3)
+    train, validation = (
+        write_records(tmp_path / f"{side}.jsonl", [records[line - 1] for line in lines])
+        for side, lines in enumerate(sides_of(whole))
+    )
+    found, expected = run(whole), run(recipe(None, "llama", "apart", sections, train=train, validation=validation))
+    for key in ("loss", "eval/loss"):
+        assert column(found, key) and column(found, key) == column(expected, key)
