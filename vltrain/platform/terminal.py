@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from rich.console import Console
@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress, ProgressColumn
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_OF_SILENCE, _SECONDS_BETWEEN_LINES = 2, 10
+_SECONDS_OF_SILENCE, _SECONDS_BETWEEN_LINES, _LONGEST_SILENCE = 2, 10, 60
 
 
 class _Lossy:
@@ -52,13 +52,28 @@ def lossy_output() -> Iterator[None]:
         yield
 
 
+def _is_tty(stream: Any) -> bool:
+    with suppress(AttributeError, ValueError):  # it is absent or closed
+        return bool(stream.isatty())
+    return False
+
+
 class ProgressBar(Progress):
     """It is drawn only on a terminal. A log gets plain lines instead."""
 
     def __init__(self, *columns: str | ProgressColumn, visible: bool = True, **options: Any) -> None:
         console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
+        options["redirect_stdout"] = _is_tty(sys.stdout)  # what a callback prints into a file must stay there
         super().__init__(*columns, console=console, disable=not (visible and console.is_terminal), **options)
-        self._last_line = -float("inf")
+        self._last_line, self._diverted = -float("inf"), ExitStack()
+
+    def start(self) -> None:
+        """rich prints above the bar what goes to sys.stderr. A line that a handler writes past that would be erased."""
+        super().start()
+        for handler in () if self.disable else (*logging.getLogger("vltrain").handlers, *logging.root.handlers):
+            if type(handler) is logging.StreamHandler and _is_tty(stream := handler.stream):
+                handler.setStream(sys.stderr)
+                self._diverted.callback(handler.setStream, stream)
 
     def tell_log(self, line: str) -> None:
         """Now and then, and at the end."""
@@ -67,6 +82,7 @@ class ProgressBar(Progress):
             self.console.print(line)
 
     def stop(self) -> None:
+        self._diverted.close()
         if not self.disable:  # some versions of rich would print an empty line
             super().stop()
 
@@ -85,15 +101,15 @@ def counting(activity: str, total: int, visible: bool) -> Iterator[Callable[[int
 
 
 @contextmanager
-def activity(work: str) -> Iterator[None]:
-    """Says what is being done if that takes a while, and again for as long as it lasts."""
+def activity(work: str, is_routine: bool = False) -> Iterator[None]:
+    """Says what is being done if that takes a while, and then ever more rarely for as long as it lasts."""
     began, is_over = time.monotonic(), threading.Event()
 
     def tell() -> None:
-        wait = _SECONDS_OF_SILENCE
+        wait: float = _LONGEST_SILENCE if is_routine else _SECONDS_OF_SILENCE
         while not is_over.wait(wait):
-            logger.info("%s... (%.0f s)", work, time.monotonic() - began)
-            wait = _SECONDS_BETWEEN_LINES
+            logger.info("%s... (%.0f s)", work, seconds := time.monotonic() - began)
+            wait = min(max(_SECONDS_BETWEEN_LINES, seconds), _LONGEST_SILENCE)
 
     threading.Thread(target=tell, name="vltrain-activity", daemon=True).start()
     try:

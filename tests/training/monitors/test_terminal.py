@@ -1,6 +1,10 @@
 """What the progress bar says around an evaluation that comes before the first step."""
 
+import logging
+import os
+import sys
 import time
+from contextlib import redirect_stderr
 from unittest.mock import patch
 
 import pytest
@@ -46,6 +50,46 @@ def test_long_work_is_named_for_as_long_as_it_lasts(caplog):
         while len(caplog.messages) < 2:
             time.sleep(0.01)
     assert all(message.startswith("Loading... (") for message in caplog.messages)
+
+
+def test_a_long_log_is_not_filled_with_what_is_routine():
+    def lines(work, seconds):
+        """The times at which it is named."""
+        now, named = [0], []
+
+        def wait(_, duration):
+            now[0] += duration
+            return now[0] > seconds
+
+        with (
+            patch("threading.Event.wait", wait),
+            patch("threading.Thread.start", lambda thread: thread.run()),
+            patch("time.monotonic", lambda: now[0]),
+            patch.object(terminal.logger, "info", lambda *words: named.append(words[-1])),
+            work,
+        ):
+            return named
+
+    display = ProgressDisplay(0, steps=2)
+    assert lines(display.showing("Evaluating"), 200) == [2, 12, 24, 48, 96, 156]
+    assert lines(display.showing("Evaluating"), 200) == [60, 120, 180]
+
+
+def test_a_warning_is_printed_above_the_bar_and_stdout_stays_in_its_file(monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    logger, (screen, device) = logging.getLogger("vltrain"), os.openpty()
+    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(device, "w") as tty, redirect_stderr(tty):
+        monkeypatch.setattr(logger, "handlers", [handler := logging.StreamHandler()])
+        display = ProgressDisplay(0, steps=2)
+        logger.warning("Skipped [3] records.")
+        print("a callback's")
+        display.on_end(Ending(0))
+        print("the end", file=sys.stderr, flush=True)
+        text = b""
+        while b"the end" not in text:
+            text += shown.read(4096)
+    assert b"\x1b[2KSkipped [3] records.\r\nTraining" in text, "the bar is erased first, and drawn again below"
+    assert handler.stream is tty and capsys.readouterr().out == "a callback's\n"
 
 
 def test_a_run_says_when_it_saves_and_ends_by_naming_its_results(tiny, tmp_path):

@@ -19,6 +19,7 @@ _SECONDS_AVERAGED = 3600  # for the time left; it must span several of the longe
 class ProgressDisplay(Callback):
     def __init__(self, done_before: int, steps: int, visible: bool = True) -> None:
         self._done_before, self._steps, self._status = done_before, steps, ""
+        self._shown: set[str] = set()
         # On a narrow terminal the numbers wrap, and none is cut.
         status = TextColumn("{task.description}", table_column=Column(overflow="fold"), markup=False)
         columns = ("Training", BarColumn(15), MofNCompleteColumn(), status)
@@ -34,8 +35,9 @@ class ProgressDisplay(Callback):
     @contextmanager
     def showing(self, work: str) -> Iterator[None]:
         self._bar.update(self._task, description=f"{self._status}  {work.lower()}".strip(), refresh=True)
-        with activity(work) if self._bar.disable else nullcontext():
+        with activity(work, is_routine=work in self._shown) if self._bar.disable else nullcontext():
             yield
+        self._shown.add(work)
         self._bar.update(self._task, description=self._status)
 
     def on_step(self, metrics: Mapping[str, Any]) -> None:
