@@ -98,7 +98,8 @@ def test_a_share_of_the_steps_warms_up():
     factors = [learning_rate_factor(Train(warmup_ratio=0.1, schedule="constant"), step, 41) for step in range(1, 7)]
     assert factors == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1])
     with pytest.raises(ValueError, match="Keep one"):
-        Train(warmup_ratio=0.1, warmup_steps=10)
+        Train(warmup_ratio=0.1, warmup_steps=3)  # the default's value
+    assert Train(**Train(warmup_ratio=0.1).model_dump()).warmup_ratio == 0.1
 
 
 def test_the_run_folder(recipe):

@@ -48,6 +48,8 @@ def test_the_default_rate_follows_the_mode(read):
     ("text", "message"),
     [
         (LEAST + "train:\n  epocs: 2\n", r"recipe.yaml:6: unknown key 'train.epocs'. Did you mean 'epochs'\?"),
+        (LEAST + "eval: {steps: 2}\n", r"'eval.steps'. vltrain's key is 'eval.every'"),
+        (LEAST + "lr: 1\nseed: 1\nodd: 1\n", r"\n  seed: Did you mean 'train.seed'\?\n  odd: It is unknown too"),
         (LEAST + "lr: 1e-4\n", r"recipe.yaml:5: .* Did you mean 'train.lr'\?"),
         (LEAST + "train:\n  batch_size: 0\n", r"recipe.yaml:6: 0 .*'train.batch_size'.*greater than 0"),
         (LEAST + "train:\n  lr: fast\n", r"recipe.yaml:6: 'fast' .*'train.lr'"),

@@ -1,7 +1,7 @@
 """YAML and command-line overrides, with the place that each key came from."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,8 +52,13 @@ def override(values: dict[str, Any], origins: Origins, overrides: Overrides, rec
         for key, value in _flattened(overrides, recipe):
             _put(values, origins, key, deepcopy(value), f"the override {key}", recipe)
         return
-    for each in [overrides] if isinstance(overrides, str) else overrides:
-        key, equals, text = str(each).partition("=")
+    for each in overrides if isinstance(overrides, Iterable) and not isinstance(overrides, str) else [overrides]:
+        if not isinstance(each, str):
+            raise UserError(
+                f"the overrides hold a {type(each).__name__}. Give a mapping such as {{'train.lr': 1e-4}}, or a list "
+                "such as ['train.lr=1e-4']. Records are given as data=."
+            )
+        key, equals, text = each.partition("=")
         place = f"the argument '{each}'"
         if not equals or not key:
             raise UserError(f"{place} is not an override. Write it as key.path=value.")

@@ -8,7 +8,7 @@ RENAMED = {
     "new_tokens": "new_special_tokens add_tokens add_special_tokens additional_special_tokens",
     "task": "stage rlhf_type task_type",
     "output": "output_dir",
-    "chat_template": "template chat_template_path",
+    "chat_template": "chat_template_path chat_template_jinja",
     "data.train": "dataset datasets dataset_name train_dataset train_file data_path",
     "data.validation": "val_dataset eval_dataset validation_file test_datasets",
     "data.validation_split": "val_size val_set_size split_dataset_ratio test_size validation_split_percentage",
@@ -41,7 +41,6 @@ RENAMED = {
     "train.router_aux_loss": "router_aux_loss_coef moe_aux_loss_coef",
     "train.save_every": "save_steps save_strategy",
     "train.keep_last": "save_total_limit",
-    "train.resume_from": "resume_from_checkpoint",
     "dpo.beta": "pref_beta dpo_beta",
     "dpo.loss": "loss_type pref_loss",
     "dpo.sft_weight": "pref_ftx rpo_alpha loss_weights",
@@ -60,6 +59,9 @@ _EXPLAINED = {
         "Set train.batch_size to the records in one step over all GPUs: the batch size for each device, times the "
         "accumulation steps, times the GPUs. Accumulation is automatic."
     ),
+    "resume_from_checkpoint": "Remove it: the same command resumes a run. train.resume_from branches into a new one.",
+    "template": "Remove it: the model's own chat template is used, unless chat_template names a Jinja file.",
+    "modules_to_save additional_target": "Set tune.connector or tune.vision to full. Rows of new_tokens are trained.",
     "max_pixels image_max_pixels": "Set media.max_image_tokens, which counts an image's tokens and not its pixels.",
     "report_to": "Set log.tensorboard or log.wandb.",
     "push_to_hub hub_model_id": "Remove it, and run vltrain export --push after training.",

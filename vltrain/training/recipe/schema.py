@@ -1,6 +1,6 @@
 """The recipe: every setting of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
@@ -172,11 +172,10 @@ def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
             steps = steps[steps.index("keys") + 1 :] if "keys" in steps else []
     key = ".".join(path)
     if error["type"] == "extra_forbidden":
-        homes = [other for other in _all_keys(Recipe) if other.rpartition(".")[2] == path[-1]]
-        cure = our_name_for(path[-1]) or (f"Did you mean '{homes[0]}'?" if homes else suggestion(path[-1], known))
+        cure = _home_of(path) or suggestion(path[-1], known)
         # Another tool's whole file would otherwise take an attempt for each key.
-        others = [str(each["loc"][-1]) for each in errors if each["type"] == "extra_forbidden" and each is not error]
-        more = "".join(f"\n  {name}: {ours}" for name in others if (ours := our_name_for(name)))
+        others = [each["loc"] for each in errors if each["type"] == "extra_forbidden" and each is not error]
+        more = "".join(f"\n  {other[-1]}: {_home_of(other) or 'It is unknown too.'}" for other in others)
         return UserError(f"{origins.of(key)}: unknown key '{key}'. {cure}{more}")
     if error["type"] == "missing" and not steps:
         return UserError(f"{origins.of(key)}: '{'data.train' if key == 'data' else key}' is required. Add it.")
@@ -191,6 +190,13 @@ def _explain(errors: list[ErrorDetails], origins: Origins) -> UserError:
     )
     expected = error["msg"].removeprefix("Value error, ").replace("Input should", "It should")
     return UserError(f"{origins.of(key)}: {error['input']!r} is not supported for '{key}'. {expected}.")
+
+
+def _home_of(path: Sequence[Any]) -> str | None:
+    """Advice on a key that is another tool's, or in another section. `eval.steps` is taken as `eval_steps`."""
+    name = str(path[-1])
+    homes = (f"Did you mean '{key}'?" for key in _all_keys(Recipe) if key.rpartition(".")[2] == name)
+    return our_name_for(name) or our_name_for("_".join(map(str, path[-2:]))) or next(homes, None)
 
 
 def _all_keys(section: Any, prefix: str = "") -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_serializer, field_validator
 
 from vltrain.ops.backends import KernelOverrides
 from vltrain.platform.device import Collectives
@@ -19,8 +19,6 @@ from vltrain.training.recipe.values import (
     Section,
     as_list,
 )
-
-_WARMUP_STEPS = 3
 
 
 class Train(Section):
@@ -39,11 +37,11 @@ class Train(Section):
     2e-4 for LoRA and 2e-5 for full fine-tuning. `reward` uses half of those, and `dpo` uses 2e-5 and 1e-6."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """The learning rate schedule after the warmup: `linear`, `cosine` or `constant`."""
-    warmup_steps: Count = _WARMUP_STEPS
-    """The length of the warmup. Step n uses n / `warmup_steps` of the learning rate, so the first step already
-    learns."""
     warmup_ratio: Annotated[Amount, Field(le=1)] | None = None
     """The length of the warmup as a share of all steps, rounded up. Give it in place of `warmup_steps`."""
+    warmup_steps: Count = 3
+    """The length of the warmup. Step n uses n / `warmup_steps` of the learning rate, so the first step already
+    learns."""
     max_grad_norm: Amount = 1.0
     """The threshold for gradient clipping. 0 turns clipping off."""
     weight_decay: Amount = 0.0
@@ -77,12 +75,17 @@ class Train(Section):
     profile: Annotated[list[PositiveCount], BeforeValidator(as_list)] = []
     """The steps to [profile](#profiling), such as `[5, 6]`."""
 
-    @field_validator("warmup_ratio")
+    @field_validator("warmup_steps")
     @classmethod
-    def _one_warmup(cls, ratio: float | None, info: ValidationInfo) -> float | None:
-        if ratio is not None and info.data.get("warmup_steps", 0) not in (0, _WARMUP_STEPS):
-            raise ValueError("train.warmup_steps is set too. Keep one of them")
-        return ratio
+    def _one_warmup(cls, steps: int, info: ValidationInfo) -> int:
+        if steps and info.data.get("warmup_ratio") is not None:
+            raise ValueError("train.warmup_ratio is set too. Keep one of them")
+        return steps
+
+    @field_serializer("warmup_steps")
+    def _warmup_in_use(self, steps: int) -> int:
+        """So that a recipe with its defaults filled in can be read again."""
+        return steps if self.warmup_ratio is None else 0
 
 
 class Parallel(Section):
