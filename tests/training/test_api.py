@@ -27,6 +27,7 @@ def test_a_path_a_list_and_a_dataset_train_alike(tiny, tmp_path, monkeypatch):
 
     table = datasets.Dataset.from_list(ROWS)
     keys = Recipe.from_file("a.yaml", without_data | {"output": "runs/c", "data.train": "."}).model_dump()
+    keys["data"]["validation_split"] = 1  # the given records replace it
     run = train(keys, data=table, validation=table.select([1, 2]))
     assert column(run, "loss") == expected and column(run, "eval/records") == [2]
 
@@ -38,6 +39,8 @@ def test_overrides_change_only_their_keys_and_leave_the_recipe_alone():
     assert (changed.tune.lora.rank, recipe.tune.lora.rank, recipe.train.lr) == (2, 16, {"language": 0.1})
     with pytest.raises(UserError, match=r"the override train\.rate: unknown key"):
         train(recipe, {"train.rate": 1})
+    with pytest.raises(UserError, match="Records are given as data="):
+        train(recipe, ROWS)
     with pytest.raises(UserError, match="a recipe is a path"):
         train([recipe])
     with pytest.raises(UserError, match="Name a run's folder"):

@@ -12,7 +12,6 @@ import torch
 
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.data.index import BadRecord, Scope
-from vltrain.data.plan import Position
 from vltrain.errors import UserError, located
 from vltrain.ops.kernels import choose_kernels, using
 from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memory
@@ -26,20 +25,13 @@ from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
 from vltrain.training.run.earlier import EarlierRun
-from vltrain.training.run.folder import Finished, Run, RunFolder
-from vltrain.training.run.identity import (
-    Sources,
-    model_settings,
-    model_weights,
-    refuse_changes,
-    refuse_other_recipe,
-    source_changes,
-    template_sources,
-)
+from vltrain.training.run.folder import Run, RunFolder
+from vltrain.training.run.identity import Sources, model_settings, model_weights, template_sources
 from vltrain.training.run.record_list import continued_sources
 from vltrain.training.run.requests import PATIENCE
 from vltrain.training.run.retention import to_export
 from vltrain.training.starting.branch import check_branch, refuse_own_output, start_of
+from vltrain.training.starting.output import ExistingRun
 from vltrain.training.starting.point import StartingPoint
 from vltrain.training.starting.preparation import RunInputs, prepare
 from vltrain.training.tuning.trainable_tokens import choose_trainable_tokens
@@ -48,113 +40,81 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_job(recipe: Recipe, model: ModelFolder | None = None, only: Collection[str] | None = None) -> Iterator["Job"]:
-    """`model` stands in for the recipe's, and `only` narrows its training records."""
+def joined_ranks(recipe: Recipe) -> Iterator[World]:
     check_ranks(recipe, launched_ranks())
     refuse_own_output(recipe)
     with ExitStack() as stack:
         with activity("Joining the ranks"):
             world = stack.enter_context(join_world(recipe.parallel, typed_path(recipe.output)))
+        yield world
+
+
+@contextmanager
+def open_job(recipe: Recipe, model: ModelFolder | None = None, only: Collection[str] | None = None) -> Iterator["Job"]:
+    with joined_ranks(recipe) as world, ExitStack() as stack:
         yield Job(recipe, world, stack, model, only)
-
-
-def _exported_by(recipe: Recipe) -> str | None:
-    """The metric that chooses the checkpoint to export, unless it is the last."""
-    return recipe.eval.best if recipe.exports_best else None
 
 
 class Job:
     """Making one checks all that can be checked before weights are loaded, and changes no result."""
 
     def __init__(
-        self, recipe: Recipe, world: World, stack: ExitStack, model: ModelFolder | None, only: Collection[str] | None
+        self,
+        recipe: Recipe,
+        world: World,
+        stack: ExitStack,
+        model: ModelFolder | None = None,
+        only: Collection[str] | None = None,
     ) -> None:
-        self.stopped_by: str | None = None
-        self.recipe, self.world, self.run = recipe, world, Run(typed_path(recipe.output))
+        """`model` stands in for the recipe's, and `only` narrows its training records."""
+        self.world, self.run, self._stack = world, Run(recipe.output), stack
         self.folder = stack.enter_context(closing(RunFolder(self.run.folder)))
         self.checkpoints = Checkpoints(self.run.folder / "checkpoints", world)
-        with located(recipe.where("output")):
-            finished = world.on_first(self.folder.open)
-            self._check_shared()
-            is_as_asked = bool(finished and world.on_first(lambda: self._is_as_asked(finished)))
-            with activity("Checking the newest checkpoint"):
-                self.resumed = None if is_as_asked else self.checkpoints.newest_whole()
-        earlier = self.resumed.manifest.origin if self.resumed else None
-        is_new = not (earlier or is_as_asked)
-        self.start = StartingPoint.open(recipe, world, earlier or finished, is_new, model)
-        recipe, adapter, parent = self.start.recipe, self.start.adapter, self.start.parent
-        with located(recipe.where("output")):
-            if finished:
-                refuse_other_recipe(recipe, finished.recipe, "a finished run")
-            if earlier:
-                refuse_other_recipe(recipe, earlier.recipe, "checkpoints")
-            begun = world.on_first(lambda: self._earlier_run(finished if is_as_asked else None))
-            self.recipe = recipe = begun.continued(recipe) if begun else recipe
+        self.existing = existing = ExistingRun.open(recipe, self.folder, self.checkpoints, world)
+        self.start = StartingPoint.open(recipe, world, existing, model)
+        existing.check_recipe(self.start.recipe)
+        begun = world.on_first(existing.earlier)
+        self.recipe = recipe = begun.continued(self.start.recipe) if begun else self.start.recipe
 
         with located(recipe.where("train.dtype")):
             self._dtype = world.on_first(lambda: choose_dtype(recipe.train.dtype, torch.bfloat16, world.device))
         with located(recipe.where("train.kernels")):
-            self._kernels = world.together(
-                lambda: choose_kernels(world.device, DTYPES[self._dtype.name], recipe.train.kernels)
-            )
-        before = parent.manifest.origin if parent else earlier  # of the weights that go on
+            dtype = DTYPES[self._dtype.name]
+            self._kernels = world.together(lambda: choose_kernels(world.device, dtype, recipe.train.kernels))
+        before = self.start.origin
         started = before.started if before else world.on_first(lambda: datetime.now().isoformat())
-        folder = world.together(self.start.model)
-        if adapter:
+        self.inputs, sources = self._open_inputs(started, Scope(only=only), begun)
+        self.origin = self._origin(started, sources)
+        if self.start.parent:
+            check_branch(self.start.parent, recipe, self.origin)
+        existing.check_origin(recipe, self.origin)
+        self.is_done = existing.is_done(self.origin.steps)
+        self.stopped_by: str | None = None
+
+    def _open_inputs(self, started: str, scope: Scope, begun: EarlierRun | None) -> tuple[RunInputs, Sources]:
+        """With the digests of all the files that decide the result."""
+        recipe, world, start = self.recipe, self.world, self.start
+        folder = world.together(start.model)
+        if adapter := start.adapter:
             with activity("Checking that the adapter is of this model"):
                 world.on_first(lambda: adapter.check_base(folder))
         # These are read before the data's check, which may take hours.
         settings, template = world.on_first(lambda: (model_settings(folder), template_sources(recipe)))
+
+        @self._noting_faults()
+        def prepared() -> RunInputs:
+            moment, files = datetime.fromisoformat(started), start.origin.export_files if start.origin else None
+            return prepare(recipe, folder, moment, scope, earlier_files=files, defers_faults=bool(begun))
+
         with activity("Checking the records"):
-            self.inputs = world.together(lambda: self._prepare(folder, started, only, before, bool(begun)))
-            stack.callback(self.inputs.close)
-            self._trainable_tokens = before.trainable_tokens if before else []
-            if is_new and not parent:
-                choose = partial(choose_trainable_tokens, recipe, self.inputs.train, adapter=adapter)
-                self._trainable_tokens = world.on_first(choose)
-        for rank, fingerprint in enumerate(fingerprints := world.gather(self.inputs.fingerprint)):
+            inputs = self._stack.enter_context(closing(world.together(prepared)))
+        for rank, fingerprint in enumerate(fingerprints := world.gather(inputs.fingerprint)):
             if fingerprint != fingerprints[0]:
                 raise UserError(f"ranks 0 and {rank} read different records. Give every host the same data files.")
-        data = continued_sources(self.inputs, begun, recipe, self.folder, world)
+        data = continued_sources(inputs, begun, recipe, self.folder, world)
         with located(recipe.where("model")), activity("Fetching and checking the model's weights"):
-            sources = {"model": model_weights(folder, world) | settings, "chat_template": template, **data}
-            sources["adapter"] = self.start.adapter_sources
-        if parent:
-            start = start_of(parent, recipe, sources, len(self.inputs.train))
-        else:
-            start = Position(*(earlier.start if earlier else finished.facts.get("start", ()) if finished else ()))
-        self.origin = self._origin(sources, started, start)
-        if parent:
-            check_branch(parent, recipe, self.origin)
-        with located(recipe.where("output")):
-            if earlier:
-                self._compare_with_checkpoints(earlier)
-            elif finished:
-                self._compare_with_finished(finished)
-        self.is_done = bool(is_as_asked and finished and finished.facts["steps"] == self.origin.steps)
-
-    def _earlier_run(self, finished: Finished | None) -> EarlierRun | None:
-        """None for a finished run that is trained again. That replaces its results, so no image may have changed."""
-        if finished:
-            return EarlierRun.of_finished(finished, self.run.folder)
-        return EarlierRun.of_checkpoint(self.resumed.manifest, self.run.folder) if self.resumed else None
-
-    def _is_as_asked(self, finished: Finished) -> bool:
-        """Whether the export is there, of a run of this length, and of the checkpoint that this recipe would choose."""
-        now, before = self.recipe, Recipe.model_validate(finished.recipe)
-        is_as_long = (now.train.steps, now.train.epochs) == (before.train.steps, before.train.epochs)
-        has_export = bool(finished.facts["finished"]) and self.run.export.exists()
-        if finished.facts.get("stopped_by"):
-            is_as_long &= (now.eval.patience, now.eval.best) == (before.eval.patience, before.eval.best)
-        return has_export and is_as_long and _exported_by(now) == _exported_by(before)
-
-    def _prepare(
-        self, folder: ModelFolder, started: str, only: Collection[str] | None, earlier: Origin | None, goes_on: bool
-    ) -> RunInputs:
-        with self._noting_faults():
-            files = earlier.export_files if earlier else None
-            moment, scope = datetime.fromisoformat(started), Scope(only=only)
-            return prepare(self.recipe, folder, moment, scope, earlier_files=files, defers_faults=goes_on)
+            model = model_weights(folder, world) | settings
+        return inputs, {"model": model, "chat_template": template, **data, "adapter": start.adapter_sources}
 
     @contextmanager
     def _noting_faults(self) -> Iterator[None]:
@@ -164,67 +124,48 @@ class Job:
             self.folder.note_faults([error.fault])
             raise
 
-    def _check_shared(self) -> None:
-        if self.world.size > 1:
-            marker = self.world.on_first(self.folder.create_marker)
-            sees_it = self.world.gather(marker.exists())
-            self.world.on_first(marker.unlink)
-            if not all(sees_it):
-                raise UserError(
-                    f"rank {sees_it.index(False)} doesn't see rank 0's {self.folder.path}, so their checkpoints would "
-                    "not be whole. Put the output on a file system that all hosts share."
-                )
-
-    def _origin(self, sources: Sources, started: str, start: Position) -> Origin:
-        recipe, inputs, folder = self.recipe, self.inputs, self.inputs.pipeline.folder
+    def _origin(self, started: str, sources: Sources) -> Origin:
+        recipe, inputs, folder, parent = self.recipe, self.inputs, self.inputs.pipeline.folder, self.start.parent
+        position = start_of(parent, recipe, sources, len(inputs.train)) if parent else self.existing.start
         return Origin(
             recipe=recipe.filled_in(),
-            steps=recipe.total_steps(len(inputs.train), start),
-            start=start,
+            steps=recipe.total_steps(len(inputs.train), position),
+            start=position,
             started=started,
             dtype=self._dtype.name,
             model_path=str(folder.path.resolve()),
             sources=sources,
             export_files=dict(inputs.export_files),
             head=folder.config.decoder.score,
-            trainable_tokens=self._trainable_tokens,
+            trainable_tokens=self._trainable_tokens(),
             adapter_files=self.start.adapter.input_files(folder) if self.start.adapter else {},
         )
 
-    def _compare_with_finished(self, finished: Finished) -> None:
-        """Of a run that won't resume. If its export is gone, it is trained again, to the same result."""
-        recipe, facts, before = self.recipe, finished.facts, Recipe.model_validate(finished.recipe)
-        changes = source_changes(facts["sources"], self.origin.sources)
-        refuse_changes(recipe, changes, "a finished run of this recipe on different data or another model")
-        changes = []
-        if facts["steps"] != self.origin.steps:
-            changes.append(f"{facts['steps']} steps, not {self.origin.steps}")
-        if _exported_by(before) != _exported_by(recipe):
-            changes.append("eval.best or export.checkpoint now chooses another step")
-        refuse_changes(recipe, changes, "a finished run with no checkpoint")
-
-    def _compare_with_checkpoints(self, earlier: Origin) -> None:
-        origin = self.origin
-        refuse_changes(
-            self.recipe,
-            source_changes(earlier.sources, origin.sources),
-            "checkpoints of different data or another model",
-        )
-        if earlier.head and origin.head and earlier.head.labels != origin.head.labels:
-            change = f"the classes were {', '.join(earlier.head.labels[:20])}"
-            refuse_changes(self.recipe, [change], "checkpoints of a classifier of other classes")
-        if origin.steps < earlier.steps:
-            change = f"it had {earlier.steps} steps, and train.steps or train.epochs now gives {origin.steps}"
-            refuse_changes(self.recipe, [change], "a longer run")
-        if origin.dtype != earlier.dtype:
-            logger.warning("The run began in %s, and goes on in %s on this device.", earlier.dtype, origin.dtype)
+    def _trainable_tokens(self) -> list[int]:
+        if self.start.origin:
+            return self.start.origin.trainable_tokens
+        if self.existing.is_as_asked:
+            return []
+        choose = partial(choose_trainable_tokens, self.recipe, self.inputs.train, adapter=self.start.adapter)
+        with activity("Choosing the tokens to train"):
+            return self.world.on_first(choose)
 
     def fit(self, callbacks: Sequence[Callback] = (), deadline: float = math.inf) -> Checkpoint:
         """Gives the checkpoint of the last step that it ran. The `deadline` is by the monotonic clock."""
         logger.info("%s. Dtype: %s. Kernels: %s.", describe(self.world.device), self._dtype, self._kernels.summary())
         self.inputs.log_unused_fields()
-        run = (self.recipe, self.origin, self.inputs, self.folder, self.checkpoints, self.resumed, self.world)
-        parts = Assembly(*run, self.start, callbacks, deadline)
+        parts = Assembly(
+            recipe=self.recipe,
+            origin=self.origin,
+            inputs=self.inputs,
+            folder=self.folder,
+            checkpoints=self.checkpoints,
+            resumed=self.existing.resumed,
+            world=self.world,
+            start=self.start,
+            callbacks=callbacks,
+            deadline=deadline,
+        )
         try:
             with using(self._kernels), self._noting_faults(), parts.open_trainer() as trainer:
                 last, self.stopped_by = trainer.run(), trainer.stopped_by
@@ -235,11 +176,14 @@ class Job:
             ) from None
         del trainer
         release_memory()  # for the export, and for an engine that the caller may open next
+        if self.stopped_by:
+            self.world.on_first(lambda: self.folder.mark(finished=False, stopped_by=self.stopped_by))
         return last
 
     def export(self, last: Checkpoint) -> None:
         def write() -> None:
             chosen = to_export(self.checkpoints, last, self.recipe)
+            self._warn_if_worse_than_start(chosen, last)
             # The base model may have moved since that step.
             origin = self.origin.model_copy(update={"dtype": chosen.manifest.origin.dtype})
             exporter = Exporter(replace(chosen, manifest=chosen.manifest.model_copy(update={"origin": origin})))
@@ -250,8 +194,15 @@ class Job:
             )
             release_memory()
             # What a callback has stopped goes on when it is started again.
-            stop = {"stopped_by": self.stopped_by} if self.stopped_by else {}
-            self.folder.mark(finished=self.stopped_by in (None, PATIENCE), exported_step=chosen.step, **stop)
+            self.folder.mark(finished=self.stopped_by in (None, PATIENCE), exported_step=chosen.step)
 
         with activity("Writing and checking the export"):
             self.world.on_first(write)
+
+    def _warn_if_worse_than_start(self, chosen: Checkpoint, last: Checkpoint) -> None:
+        """The evaluation before the first step may be the best, but it has no checkpoint."""
+        plateau = last.manifest.progress.plateau
+        if plateau and plateau.score is not None and self.recipe.eval.at_start and self.recipe.exports_best:
+            score = chosen.manifest.progress.score(plateau.metric)
+            if score is not None and score < plateau.score:
+                logger.warning("By %s, the export is worse than the model that this run began with.", plateau.metric)

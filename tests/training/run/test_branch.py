@@ -19,8 +19,10 @@ from tests.support.runs import (
     train_before,
     weights_of,
 )
-from tests.support.samples import chat, write_records
+from tests.support.samples import chat, pairs_of, write_records
+from vltrain import train
 from vltrain.data.plan import Plan
+from vltrain.training import guards
 from vltrain.training.trainer import Trainer
 
 RECORDS = [chat([f"Which is {number}?"], "x" * number + "!") for number in range(10)]
@@ -99,11 +101,33 @@ def test_another_batch_size_finishes_the_epoch_and_resumes_without_its_parent(pa
     assert run(recipe) == finished and snapshot(finished.folder) == before
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["float16", "dpo", "mixture", "split"])
+def test_a_branch_of_a_branch_is_still_the_run_itself(tiny, tmp_path, kind):
+    data, others = (write_records(tmp_path / f"{len(each)}.jsonl", each) for each in (RECORDS, OTHERS))
+    settings = {
+        "float16": {"train.dtype": "float16", "tune.lora.dropout": 0.3},
+        "dpo": {"task": "dpo", "tune": TUNE, "data.train": write_records(tmp_path / "p.jsonl", pairs_of(RECORDS))},
+        "mixture": {"data.train": [{"path": data, "weight": 1}, {"path": others, "weight": 2}]},
+        "split": {"data.validation_split": 3, "eval.metrics": []},
+    }[kind]
+    recipe = recipe_for(tiny("qwen2"), data, tmp_path / "0", train={"steps": 3, "batch_size": 4, "save_every": 1})
+    with patch.object(guards, "_STEPS_BEFORE_DOUBLING", 2):
+        first = last = train(recipe, settings)
+        for step in (1, 2):
+            parent = last.folder / f"checkpoints/step-{step}"
+            last = train(recipe, settings | {"output": tmp_path / str(step), "train.resume_from": parent})
+    assert column(last, "loss") == column(first, "loss")[2:]
+    for key in ("loss_scale", "epoch", "eval/loss"):
+        assert column(last, key) == column(first, key)[-1:]
+
+
 def test_what_cannot_branch_is_refused(parent, branch, tiny, tmp_path):
     assert "tune.language was full, and is now lora" in refusal(branch(tune={"language": "lora"}))
     assert "model file" in refusal(branch(model=tiny("llama")))
     assert "step 4, so nothing is left to train. Raise train.steps" in refusal(branch(resume_from=parent.folder))
     assert "holds no checkpoint" in refusal(branch(resume_from=tmp_path / "nowhere"))
+    assert "no optimizer's state" in refusal(branch(resume_from=parent.export))
     assert "branches into a new output" in refusal(branch(output=parent.folder))
     assert "train.resume_from" in refusal(branch(output=parent.folder, resume_from=None, lr=0.001))
     assert not (tmp_path / "branch").exists()

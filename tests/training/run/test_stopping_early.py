@@ -1,11 +1,13 @@
 """Patience, the time limit, and what callbacks hear and ask."""
 
 import json
+import re
+import shutil
 
 import pytest
 
 from tests.support.ranks import run_ranks
-from tests.support.runs import column, recipe_for, scoring, snapshot
+from tests.support.runs import column, recipe_for, refusal, scoring, snapshot
 from tests.support.samples import chat, write_records
 from vltrain import Callback, Run, UserError, train
 
@@ -44,16 +46,33 @@ def test_patience_stops_exports_the_best_and_can_be_raised(recipe):
         before = snapshot(run.folder)
         assert train(recipe(every=1, patience=2)) == run and snapshot(run.folder) == before
         assert trained_steps(train(recipe(every=1, patience=3))) == [1, 2, 3, 4, 5, 6]  # the count was kept
+    shutil.rmtree(run.folder / "checkpoints")
+    assert "no checkpoint (it was stopped early by a patience of 3" in refusal(recipe(every=1, patience=4))
+
+
+def test_an_export_that_is_worse_than_the_start_is_named_so(recipe, caplog):
+    with scoring(1.0, 3.0, 2.0):
+        run = train(recipe(every=1, patience=2, at_start=True))
+    assert facts(run)["exported_step"] == 2 and "By loss, the export is worse than the model that" in caplog.text
+
+
+@pytest.mark.full
+def test_patience_stops_all_ranks_at_one_step(recipe):
+    run = run_ranks(2, train, recipe(train={"lr": 0}, every=2, patience=1))[0]
+    assert trained_steps(run) == [1, 2, 3, 4] and facts(run)["exported_step"] == 2
 
 
 @pytest.mark.full_except("1")
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_the_time_limit_saves_and_the_same_recipe_goes_on(recipe, ranks):
+def test_the_time_limit_saves_and_the_same_recipe_goes_on(recipe, ranks, caplog):
     limited = recipe(train={"max_hours": 1e-9, "steps": 2}, every=1)
     run = train(limited) if ranks == 1 else run_ranks(ranks, train, limited)[0]
-    assert column(run, "step") == [1] and kept(run) == ["step-1"] and not facts(run)["finished"]
-    assert column(train(limited), "step") == [1, 1, 2, 2] and facts(run)["finished"]
+    assert column(run, "step") == [1] and kept(run) == ["step-1"] and not run.is_finished
+    assert facts(run)["stopped_by"] == "train.max_hours" and not run.export.exists()
+    assert column(train(limited), "step") == [1, 1, 2, 2] and run.is_finished and "stopped_by" not in facts(run)
     assert column(run, "loss") == pytest.approx(column(train(recipe("whole", {"steps": 2})), "loss"), rel=1e-5)
+    assert "earlier step" not in caplog.text
+    assert not train(limited, {"train.steps": 4}).is_finished and "is still that of an earlier step" in caplog.text
 
 
 class Steering(Callback):
@@ -91,26 +110,43 @@ def test_a_callback_hears_everything_and_may_save_and_stop(recipe, ranks):
     assert heard == ["step 1", "step-1", "step 2", "step 3", "step-3", "evaluation 3 of 6", ending]
     run = Run(recipe().output)
     assert not any(others) and kept(run) == ["step-1", "step-3"] and trained_steps(run) == [1, 2, 3]
+    assert not run.is_finished and facts(run)["exported_step"] == 3
     assert trained_steps(train(recipe(train={"steps": 8}))) == list(range(1, 9))
 
 
-def test_a_callback_that_fails_costs_no_step(recipe, tmp_path):
-    source = "import vltrain\nclass Broken(vltrain.Callback):\n def on_step(self, m): 1 / (m['step'] - 2)\n"
+def failure(recipe, overrides):
+    with pytest.raises(UserError) as caught:
+        train(recipe, overrides)
+    return str(caught.value)
+
+
+@pytest.mark.full_except("step-1")
+@pytest.mark.parametrize(("event", "ranks"), [("step", 1), ("step", 2), ("save", 2), ("evaluation", 2)])
+def test_a_callback_that_fails_costs_no_step(recipe, tmp_path, event, ranks):
+    body = "1 / (told[0]['step'] - 2)" if event == "step" else "1 / 0"
+    source = f"import vltrain\nclass Broken(vltrain.Callback):\n def on_{event}(self, *told): {body}\n"
     (tmp_path / "own.py").write_text(source)
-    with pytest.raises(UserError, match=r"Broken.on_step failed \(ZeroDivisionError.*resumes from .*step-2"):
-        train(recipe(), {"callbacks": [f"{tmp_path}/own.py:Broken"]})
+    arguments = (recipe(every=50 if event == "step" else 2), {"callbacks": [f"{tmp_path}/own.py:Broken"]})
+    for message in run_ranks(ranks, failure, *arguments) if ranks > 1 else [failure(*arguments)]:
+        assert re.search(rf"Broken.on_{event} failed \(ZeroDivisionError.*resumes from .*step-2", message)
     assert kept(Run(recipe().output)) == ["step-2"]
+
+
+class Awaiting(Callback):
+    async def on_step(self, metrics):
+        pass
 
 
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
         (print, "subclass of vltrain.Callback"),
+        (Awaiting, "without async"),
         (type("Old", (Callback,), {"on_step_end": print})(), "on_step_end would never be called"),
         (type("Short", (Callback,), {"on_end": lambda self: None})(), r"must take \(self, ending\)"),
     ],
 )
 def test_a_callback_that_would_not_work_is_refused_before_training(recipe, callback, message):
     with pytest.raises(UserError, match=message):
-        train(recipe(), callbacks=[callback])
+        train(recipe(), {"data.train": "not-read-yet.jsonl"}, callbacks=callback)
     assert not Run(recipe().output).folder.exists()

@@ -1,13 +1,12 @@
 """`vltrain check`: a recipe's faults and its plan of memory and time, without weights or a GPU."""
 
 import math
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.runs.manifest import DamagedError
 from vltrain.data.dataset import Dataset
 from vltrain.data.index import Scope
 from vltrain.errors import UserError, located
@@ -24,18 +23,14 @@ from vltrain.training.preflight.verify import verify
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files
-from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
+from vltrain.training.run.checkpoints import Checkpoints
 from vltrain.training.run.earlier import EarlierRun
-from vltrain.training.run.folder import Finished, RunFolder
-from vltrain.training.run.identity import (
-    data_sources,
-    model_settings,
-    refuse_changes,
-    refuse_other_recipe,
-    source_changes,
-)
+from vltrain.training.run.folder import RunFolder
+from vltrain.training.run.identity import data_sources, model_settings, refuse_changes, source_changes
 from vltrain.training.run.record_list import continued_sources
+from vltrain.training.run.user_callbacks import callback_classes
 from vltrain.training.starting.branch import refuse_own_output, start_of
+from vltrain.training.starting.output import ExistingRun
 from vltrain.training.starting.point import StartingPoint
 from vltrain.training.starting.preparation import RunInputs, prepare
 from vltrain.training.tasks import make_task
@@ -56,19 +51,26 @@ class Hardware(NamedTuple):
 def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -> None:
     """Print the findings. A fault, or a layout that doesn't fit, is an error."""
     refuse_own_output(recipe)
-    stored = _stored_run(recipe)
-    start = StartingPoint.open(recipe, ONE_PROCESS, stored, branches=not stored)
+    output, refusal = RunFolder(typed_path(recipe.output)), None
+    try:
+        existing = ExistingRun.inspect(recipe, output, Checkpoints(output.path / "checkpoints", ONE_PROCESS))
+    except UserError as error:
+        existing, refusal = ExistingRun(output.path), error
+    start = StartingPoint.open(recipe, ONE_PROCESS, existing)
     recipe, parent, folder = start.recipe, start.parent, start.model()
-    stored = parent.manifest.origin if parent else stored
     ranks, _ = _ranks_and_nodes(recipe, hardware)
     check_ranks(recipe, ranks)
     inputs, fault, faults = None, None, Faults()
     usable_monitors(recipe)
     try:
-        if begun := _check_output(recipe):
+        if refusal:
+            raise refusal
+        callback_classes(recipe)
+        existing.check_recipe(recipe)
+        if begun := existing.earlier():
             recipe = begun.continued(recipe)
         if folder.has_tokenizer or also_verify:
-            files = stored.export_files if isinstance(stored, Origin) else None
+            files = start.origin.export_files if start.origin else None
             inputs = prepare(recipe, folder, scope=Scope(decode=decode), on_fault=faults, earlier_files=files)
             make_task(recipe, inputs.train)
             report_data(recipe, inputs, faults, decode)
@@ -102,32 +104,6 @@ def check(recipe: Recipe, hardware: Hardware, also_verify: bool, decode: bool) -
         if also_verify and inputs:
             verify(recipe, inputs.train, ranks)
         report_fit(execution)
-
-
-def _stored_run(recipe: Recipe) -> Origin | Finished | None:
-    """The one that training would go on from. What is wrong with it is reported later."""
-    path = typed_path(recipe.output)
-    with suppress(UserError):
-        for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
-            return Checkpoint.open(newest).manifest.origin
-        if finished := RunFolder(path).inspect():
-            return finished
-    return None
-
-
-def _check_output(recipe: Recipe) -> EarlierRun | None:
-    """Gives the run that the output holds."""
-    path, begun = typed_path(recipe.output), None
-    with located(recipe.where("output")):
-        if finished := RunFolder(path).inspect():
-            refuse_other_recipe(recipe, finished.recipe, "a finished run")
-            begun = EarlierRun.of_finished(finished, path)
-        for newest in Checkpoints(path / "checkpoints", ONE_PROCESS).paths()[:1]:
-            with suppress(DamagedError):  # the run passes over it
-                manifest = Checkpoint.open(newest).manifest
-                refuse_other_recipe(recipe, manifest.origin.recipe, "checkpoints")
-                begun = EarlierRun.of_checkpoint(manifest, path)
-    return begun
 
 
 def _check_sources(recipe: Recipe, start: StartingPoint, inputs: RunInputs, begun: EarlierRun | None) -> None:

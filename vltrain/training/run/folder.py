@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from vltrain.checkpoint.folder import read_json
 from vltrain.checkpoint.runs.stored import RUN_FORMAT
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure, sync, typed_path, write_whole
@@ -45,6 +46,11 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+    @property
+    def is_finished(self) -> bool:
+        """If not, the same call goes on with it."""
+        return bool(read_json(self.folder / "run.json").get("finished"))
 
     @property
     def export(self) -> Path:
@@ -167,9 +173,10 @@ class RunFolder:
                 path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
 
     def mark(self, finished: bool, **facts: Any) -> None:
+        """The facts stay until the next start."""
+        self._facts |= {**facts, "finished": finished}
         with self._writing():
-            content = {**self._facts, **facts, "finished": finished}
-            write_whole(self.path / "run.json", json.dumps(content, indent=2) + "\n")
+            write_whole(self.path / "run.json", json.dumps(self._facts, indent=2) + "\n")
 
     def write_sides(self, stored: Mapping[str, Any]) -> None:
         with self._writing():

@@ -21,27 +21,16 @@ _EVENTS = ("on_step", "on_save", "on_evaluation", "on_end")
 class UserCallback(Callback):
     """One that fails stops the run once its step is saved."""
 
-    def __init__(self, callback: Any) -> None:
-        self.name = getattr(callback, "__name__", type(callback).__name__)
+    def __init__(self, given: Any) -> None:
+        """A callback, or its class."""
+        self.name = _checked_class(given).__name__
         self.failure: str | None = None
         self._ending = Ending(0)
-        if isinstance(callback, type) and issubclass(callback, Callback):
-            try:
-                callback = callback()
-            except Exception as error:  # it is the user's code
-                raise UserError(f"{self.name}() failed ({error!r}). It is made without arguments.") from error
-        if not isinstance(callback, Callback):
-            raise UserError(f"{self.name} is no callback. Make it a subclass of vltrain.Callback.")
-        for event in (name for name in dir(callback) if name.startswith("on_") and callable(getattr(callback, name))):
-            if event not in _EVENTS:
-                raise UserError(f"{self.name}.{event} would never be called. The events are {', '.join(_EVENTS)}.")
-            arguments = list(inspect.signature(getattr(self, event)).parameters)
-            try:
-                inspect.signature(getattr(callback, event)).bind(*arguments)
-            except TypeError:
-                raise UserError(f"{self.name}.{event} must take (self, {', '.join(arguments)}). Correct it.") from None
-        self._callback = callback
-        callback.save_requested = callback.stop_requested = False  # it may have stopped an earlier run
+        try:
+            self._callback: Callback = given() if isinstance(given, type) else given
+        except Exception as error:  # it is the user's code
+            raise UserError(f"{self.name}() failed ({error!r}). It is made without arguments.") from error
+        self._callback.save_requested = self._callback.stop_requested = False  # it may have stopped an earlier run
 
     def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._call("on_step", metrics)
@@ -73,7 +62,32 @@ class UserCallback(Callback):
         callback.save_requested = False
 
 
-def user_callbacks(recipe: Recipe, given: Iterable[Any] = ()) -> list[UserCallback]:
+def _checked_class(given: Any) -> type[Callback]:
+    kind = given if isinstance(given, type) else type(given)
+    if not issubclass(kind, Callback):
+        name = getattr(given, "__name__", kind.__name__)
+        raise UserError(f"{name} is no callback. Make it a subclass of vltrain.Callback.")
+    for event in (name for name in dir(kind) if name.startswith("on_") and callable(getattr(kind, name))):
+        method, where = inspect.getattr_static(kind, event), f"{kind.__name__}.{event}"
+        if event not in _EVENTS:
+            raise UserError(f"{where} would never be called. The events are {', '.join(_EVENTS)}.")
+        if inspect.iscoroutinefunction(method):
+            raise UserError(f"{where} would never be awaited. Define it without async.")
+        arguments = list(inspect.signature(getattr(Callback, event)).parameters)
+        try:
+            if inspect.isfunction(method):
+                inspect.signature(method).bind(*arguments)
+        except TypeError:
+            raise UserError(f"{where} must take ({', '.join(arguments)}). Correct it.") from None
+    return kind
+
+
+def callback_classes(recipe: Recipe) -> list[type[Callback]]:
     with located(recipe.where("callbacks")):
-        named = [UserCallback(load_named(spelling, "callback")[0]) for spelling in recipe.callbacks]
-    return [*named, *map(UserCallback, given)]
+        return [_checked_class(load_named(spelling, "callback")[0]) for spelling in recipe.callbacks]
+
+
+def user_callbacks(recipe: Recipe, given: Any) -> list[UserCallback]:
+    """Those of the recipe, and then those that the caller has given: none, one or several."""
+    listed = given if isinstance(given, Iterable) else [] if given is None else [given]
+    return [UserCallback(each) for each in (*callback_classes(recipe), *listed)]

@@ -1,5 +1,6 @@
 """`train.resume_from`: a run that begins at another run's checkpoint."""
 
+from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE
 from vltrain.data.plan import Plan, Position
 from vltrain.errors import UserError, located
 from vltrain.platform.paths import typed_path
@@ -20,6 +21,11 @@ def find_parent(recipe: Recipe, world: World) -> Checkpoint | None:
         return None
     path = typed_path(recipe.train.resume_from)
     with located(recipe.where(_KEY)):
+        if world.on_first(lambda: any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE))):
+            raise UserError(
+                f"{path} holds weights, but no optimizer's state. Name a checkpoint or a run folder. To start a new "
+                "optimizer, name an adapter as `adapter`, or an export as `model`."
+            )
         in_folder = path / "checkpoints" if world.on_first((path / "checkpoints").is_dir) else path
         return Checkpoints(in_folder, world).newest_whole() or open_checkpoint(path, world)
 

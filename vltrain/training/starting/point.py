@@ -11,6 +11,7 @@ from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Origin
 from vltrain.training.run.folder import Finished
 from vltrain.training.starting.branch import check_recipe, find_parent
+from vltrain.training.starting.output import ExistingRun
 from vltrain.training.starting.preparation import open_base, open_model
 from vltrain.training.tuning.adapter import StartingAdapter
 
@@ -21,22 +22,17 @@ class StartingPoint:
     base: ModelFolder
     adapter: StartingAdapter | None
     parent: Checkpoint | None  # of `train.resume_from`, until the run has a checkpoint of its own
+    origin: Origin | None  # of the checkpoint that the run resumes or branches from
 
     @classmethod
-    def open(
-        cls,
-        recipe: Recipe,
-        world: World,
-        stored: Origin | Finished | None,
-        branches: bool,
-        base: ModelFolder | None = None,
-    ) -> Self:
-        """`stored` is the run that the output holds. `base` stands in for the recipe's model."""
+    def open(cls, recipe: Recipe, world: World, existing: ExistingRun, base: ModelFolder | None = None) -> Self:
+        """`base` stands in for the recipe's model."""
         with activity("Checking the checkpoint to branch from"):
-            parent = find_parent(recipe, world) if branches else None
+            parent = None if existing.goes_on else find_parent(recipe, world)
+        origin = parent.manifest.origin if parent else existing.origin
         with activity("Opening the model"):
             if not base:
-                path = _earlier_path(parent.manifest.origin if parent else stored, recipe)
+                path = _earlier_path(origin or existing.finished, recipe)
                 commit = world.on_first(lambda: open_base(recipe, path).commit)
                 base = world.together(lambda: open_base(recipe, path, commit))
             adapter = world.together(lambda: StartingAdapter(recipe, base)) if recipe.adapter else None
@@ -48,7 +44,7 @@ class StartingPoint:
         recipe = adapter.recipe if adapter else recipe
         if parent:
             check_recipe(parent, recipe)
-        return cls(recipe, base, adapter, parent)
+        return cls(recipe, base, adapter, parent, origin)
 
     def model(self) -> ModelFolder:
         return open_model(self.recipe, self.base, adapter=self.adapter)
