@@ -69,7 +69,7 @@ def block_of(kind, tuning, expert_ranks=1, **variant):
         block = Block(*BLOCKS[kind], 0, Mesh(expert=Group(0, expert_ranks)))
     for linear in (each for each in block.modules() if isinstance(each, Linear)):
         if linear.lora_target in TARGETS[tuning]:
-            linear.add_lora(Lora([[part] for part in linear.outputs], 16, 2.0, **variant))
+            linear.add_lora(Lora([[part] for part in linear.outputs], 16, [2.0] * len(linear.outputs), **variant))
     for module in block.modules():
         for name, each in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(blank(*each.shape), tuning == "full" or "lora" in name))

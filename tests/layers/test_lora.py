@@ -80,10 +80,10 @@ def as_peft_has_it(layer, scales):
 
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("dropout", [0, 0.3])
-@pytest.mark.parametrize(("parts", "scale"), [("qkv", 2.0), ("qv", (0.5, 3.0)), ("k", 2.0)])
-def test_results_gradients_and_merging_equal_peft_s(parts, scale, dropout, dora):
-    layer = fused(Lora([[part] for part in parts], RANK, scale, dropout, dora))
-    plain, theirs = as_peft_has_it(layer, scale if isinstance(scale, tuple) else [scale] * len(parts))
+@pytest.mark.parametrize(("parts", "scales"), [("qkv", [2.0] * 3), ("qv", [0.5, 3.0]), ("k", [2.0])])
+def test_results_gradients_and_merging_equal_peft_s(parts, scales, dropout, dora):
+    layer = fused(Lora([[part] for part in parts], RANK, scales, dropout, dora))
+    plain, theirs = as_peft_has_it(layer, scales)
     x, grad = torch.randn(ROWS, INPUTS, requires_grad=True), torch.randn(ROWS, sum(WIDTHS.values()))
     found, expected = layer(x, KEYS), torch.cat([each(x) for each in plain.values()], 1)
     torch.testing.assert_close(found, expected)
@@ -101,7 +101,7 @@ def test_results_gradients_and_merging_equal_peft_s(parts, scale, dropout, dora)
 
 
 def test_dora_starts_as_the_base_and_a_row_of_zeros_stays_finite():
-    layer, x = fused(Lora([["q"], ["v"]], RANK, 2.0, dora=True)), torch.randn(ROWS, INPUTS)
+    layer, x = fused(Lora([["q"], ["v"]], RANK, [2.0] * 2, dora=True)), torch.randn(ROWS, INPUTS)
     layer.weight.data[1], layer.lora_b.data[:] = 0, 0
     layer.lora_magnitude.data = layer.initial_magnitude(layer.weight, torch.float32)
     torch.testing.assert_close(y := layer(x), x @ layer.weight.T + layer.bias)
@@ -110,7 +110,7 @@ def test_dora_starts_as_the_base_and_a_row_of_zeros_stays_finite():
 
 
 def test_dora_reads_the_weight_for_its_norms_only_after_a_change():
-    layer, x = fused(Lora([["q"]], RANK, 2.0, dora=True)), torch.randn(ROWS, INPUTS)
+    layer, x = fused(Lora([["q"]], RANK, [2.0], dora=True)), torch.randn(ROWS, INPUTS)
     with patch.object(module, "squared_norms", wraps=module.squared_norms) as norms:
         for _ in range(3):
             layer(x).sum().backward()
@@ -131,11 +131,14 @@ def experts_with(lora_of):
 
 def test_dora_on_stacked_experts_is_refused():
     with pytest.raises(UserError, match="Leave them out of the targets"):
-        experts_with(lambda groups: Lora(groups, RANK, 2.0, dora=True))
+        experts_with(lambda groups: Lora(groups, RANK, [2.0] * len(groups), dora=True))
 
 
 def test_experts_with_dropout_equal_a_plain_loop_with_the_same_masks():
-    moe, x = experts_with(lambda groups: Lora(groups, RANK, 2.0, 0.3)), torch.randn(ROWS, INPUTS, requires_grad=True)
+    moe, x = (
+        experts_with(lambda groups: Lora(groups, RANK, [2.0] * len(groups), 0.3)),
+        torch.randn(ROWS, INPUTS, requires_grad=True),
+    )
     found, routing = moe(x, KEYS)
     keys, up, down = KEYS.of_choices(routing.chosen), moe.expert_up, moe.expert_down
     (of_gate, of_up), (of_down,) = masks_of(up, keys), masks_of(down, keys)
@@ -162,7 +165,7 @@ def test_experts_with_dropout_equal_a_plain_loop_with_the_same_masks():
 @pytest.mark.parametrize("rate", [0.05, 0.5])
 def test_masks_have_their_rate_and_are_independent(rate):
     def masks(seed="0:1", record=0, path="layers.0.attention.qkv"):
-        layer = fused(Lora([["q"], ["k"], ["v"]], RANK, 1.0, rate), path, inputs=512)
+        layer = fused(Lora([["q"], ["k"], ["v"]], RANK, [1.0] * 3, rate), path, inputs=512)
         return masks_of(layer, DropoutKeys.of(seed, [record], [512], CPU).keys)
 
     first, *others = masks()

@@ -26,7 +26,7 @@ class Lora(NamedTuple):
 
     groups: Sequence[Sequence[str]]  # in the layer's order
     rank: int
-    scale: float | Sequence[float]  # or one for each group
+    scales: Sequence[float]  # one for each group
     dropout: float = 0.0
     dora: bool = False
 
@@ -142,15 +142,11 @@ class Linear(nn.Module):
 
     def _factors(self, a: Tensor, b: Tensor, keys: Tensor | None = None) -> Factors:
         assert self.lora
-        b, scale, dropout = self._widened(b, -2, 0.0), self.lora.scale, None
-        if isinstance(scale, Sequence):
-            if len(set(scale)) == 1:
-                scale = scale[0]
-            else:
-                b, scale = (
-                    torch.cat([own * by for own, by in zip(b.split(self.lora_widths, -2), scale, strict=True)], -2),
-                    1.0,
-                )
+        b, scales, dropout = self._widened(b, -2, 0.0), self.lora.scales, None
+        scale = scales[0]
+        if len(set(scales)) > 1:  # the kernels take only one
+            each_b = b.split(self.lora_widths, -2)
+            b, scale = torch.cat([own * by for own, by in zip(each_b, scales, strict=True)], -2), 1.0
         if keys is not None and self.lora.dropout:
             dropout = Dropout(self.lora.dropout, keys, self._dropout_seeds, self.inputs.start)
         return Factors(a, b, self.lora_widths, scale if self.lora_is_active else 0.0, dropout)

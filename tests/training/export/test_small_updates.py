@@ -80,7 +80,7 @@ def test_an_unmerged_update_survives_16_bit_arithmetic(is_mixed):
     """Or the trainer, and a server with the adapter, would have a weaker model than the export."""
     generator = torch.Generator().manual_seed(0)
     layer, adapted = (Linear(Split(64), {"q": Split(96), "k": Split(32)}, False) for _ in range(2))
-    adapted.add_lora(Lora([["q"], ["k"]], 4, 1.0))
+    adapted.add_lora(Lora([["q"], ["k"]], 4, [1.0, 1.0]))
     shapes = {"weight": ((128, 64), 1), "lora_a": ((8, 64), 1), "lora_b": ((128, 4), 2e-4)}
     for name, (shape, size) in shapes.items():
         setattr(adapted, name, torch.nn.Parameter((torch.randn(shape, generator=generator) * size).bfloat16(), False))

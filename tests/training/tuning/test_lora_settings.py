@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from tests.support.models.adapters import assert_same_logprobs, in_peft
 from tests.support.models.oracle import Oracle, ScoreOracle
-from tests.support.models.tiny import conversations_for
-from tests.support.runs import assert_same_update, plain_loop, recipe_for, run
+from tests.support.models.tiny import VISION_MODELS, conversations_for
+from tests.support.runs import LORA, assert_same_update, column, plain_loop, recipe_for, run
 from tests.support.samples import conversations, pairs_of, sides_of, write_records
-from vltrain import UserError
+from vltrain import UserError, evaluate
 from vltrain.checkpoint.adapters.writing import PREFIX
 from vltrain.cli.export import export
 from vltrain.training.starting.preparation import open_model
@@ -49,6 +49,21 @@ def test_the_update_is_peft_s(tiny, tmp_path, case):
         )
         expected, ours = peft.get_peft_model(Oracle(model).model, theirs), in_peft(model, finished.adapter).model
         assert factors_of(ours) == factors_of(expected)
+
+
+@pytest.mark.full_except("qwen2_5_vl")
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen2_moe"])
+def test_in_16_bits_the_served_adapter_rounds_as_training_does(tiny, tmp_path, name):
+    """A scale that is no power of two would round B otherwise, if it were put into that."""
+    data = write_records(tmp_path / "a.jsonl", conversations_for(name)[:3])
+    sections = {
+        "tune": LORA if name in VISION_MODELS else {"lora": {"rank": 3, "rslora": True}},
+        "train": {"dtype": "bfloat16"},
+        "data": {"validation": data},
+        "eval": {"at_start": False, "max_new_tokens": 1},
+    }
+    finished = run(recipe_for(tiny(name), data, tmp_path / "run", **sections, export={"check": False}))
+    assert [evaluate(finished)["eval/loss"]] == pytest.approx(column(finished, "eval/loss"), rel=1e-6)
 
 
 def factors_of(model):

@@ -1,12 +1,14 @@
 """An adapter's LoRA factors, from the tensors that a checkpoint stores to the parameters that a rank holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vltrain.checkpoint.names import Stored, part_path
+from vltrain.layers.linear import Lora
 from vltrain.models.model import Model
 
 
@@ -43,18 +45,30 @@ def by_part(whole: Update, target: Stored, may_be_blocks: bool) -> Iterator[tupl
         yield part_path(piece.parameter.removesuffix(".weight"), parts[index]), update
 
 
-def factor_value(updates: Updates, model: Model, parameter: str, with_scale: bool) -> Tensor:
+def lora_for(parts: Mapping[str, Sequence[Update]], dora: bool) -> Lora:
+    """For one layer, laid out as training has it, so that 16 bits round both alike. It gets the largest rank."""
+    groups = [list(own) for _, own in groupby(parts, key=lambda part: parts[part][0].parts)]
+    rank = max(update.rank for own in parts.values() for update in own)
+    return Lora(groups, rank, [_common_scale(parts[first]) for first, *_ in groups], dora=dora)
+
+
+def _common_scale(updates: Sequence[Update]) -> float:
+    """Of one part's. Where its experts differ in theirs, `factor_value` puts the difference into B."""
+    return updates[0].scale or 1.0
+
+
+def factor_value(updates: Updates, model: Model, parameter: str) -> Tensor:
     """This rank's share, in float32. A smaller rank than the layer's is filled up with zeros."""
     path, _, leaf = parameter.rpartition(".")
     value = torch.zeros(model.get_parameter(parameter).shape)
     for placement in model.placements(parameter):
-        whole = torch.zeros(placement.shape)
-        for update in updates[part_path(path, placement.part)]:
+        whole, of_part = torch.zeros(placement.shape), updates[part_path(path, placement.part)]
+        for update in of_part:
             own = whole if update.expert is None else whole[update.expert]
             if leaf == "lora_a":
                 own[..., : update.rank, :] = update.a
             elif leaf == "lora_b":
-                own[..., : update.rank] = update.b.float() * (update.scale if with_scale else 1)
+                own[..., : update.rank] = update.b.float() * (update.scale / _common_scale(of_part))
             elif update.magnitude is not None:
                 own[:] = update.magnitude
         value[placement.in_local.slices] = whole[placement.in_whole.slices]

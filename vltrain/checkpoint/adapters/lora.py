@@ -64,8 +64,8 @@ def attach_lora(model: Model, component: str, family: Family, settings: LoraSett
     for path, group in groupby(chosen, key=lambda each: each.path):
         own = list(group)
         groups, scales = [list(each.parts) for each in own], tuple(map(settings.scale_of, own))
-        rank, scale = ranks[_fusable(own[0])], scales[0] if len(set(scales)) == 1 else scales
-        cast(Linear, model.get_submodule(path)).add_lora(Lora(groups, rank, scale, settings.dropout, settings.dora))
+        lora = Lora(groups, ranks[_fusable(own[0])], scales, settings.dropout, settings.dora)
+        cast(Linear, model.get_submodule(path)).add_lora(lora)
 
 
 def _fusable(projection: Projection) -> str:

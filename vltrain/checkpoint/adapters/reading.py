@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from vltrain.checkpoint.adapters.factors import Update, Updates, by_part, factor_value
+from vltrain.checkpoint.adapters.factors import Update, Updates, by_part, factor_value, lora_for
 from vltrain.checkpoint.adapters.input_files import SWIFT_FILE, listed_files, own_files
 from vltrain.checkpoint.adapters.lora import MAGNITUDE, divisor
 from vltrain.checkpoint.adapters.token_rows import StoredRows, base_value, check_rows, set_rows, take_rows
@@ -28,7 +28,7 @@ from vltrain.checkpoint.loading import is_finite, read_piece, some_of
 from vltrain.checkpoint.names import Piece, Stored, part_path, stored_tensors
 from vltrain.checkpoint.new_tokens import listed_tokens, with_new_tokens
 from vltrain.errors import UserError, located
-from vltrain.layers.linear import LORA_PARAMETERS, Lora
+from vltrain.layers.linear import LORA_PARAMETERS
 from vltrain.models.family import Names
 from vltrain.models.heads import ScoreConfig
 from vltrain.models.model import Model
@@ -180,7 +180,7 @@ class StoredAdapter:
             (part, value)
             for part, own in self.updates.items()
             for update in own
-            for value in (update.a, update.b.float() * update.scale, update.magnitude)
+            for value in (update.a, update.b.float() * max(1, abs(update.scale)), update.magnitude)
             if value is not None
         )
         if faulty := sorted({name for name, value in chain(values, factors) if not is_finite(value.to(dtype))}):
@@ -204,11 +204,9 @@ class StoredAdapter:
         for path, linear in view.linears():
             parts = {part: found for part in linear.outputs if (found := self.updates.get(part_path(path, part)))}
             if parts and view.holds(f"{path}.weight"):
-                # Fused projections get one rank, the largest, and each one's scale goes into its B.
-                rank, is_dora = max(each.rank for each in chain(*parts.values())), bool(self.config.get("use_dora"))
-                linear.add_lora(Lora([[part] for part in parts], rank, 1.0, dora=is_dora))
+                linear.add_lora(lora_for(parts, bool(self.config.get("use_dora"))))
                 for name in (f"{path}.{leaf}" for leaf in LORA_PARAMETERS if getattr(linear, leaf) is not None):
-                    view.set_parameter(name, factor_value(self.updates, view, name, with_scale=True).to(like))
+                    view.set_parameter(name, factor_value(self.updates, view, name).to(like))
         set_rows(view, self.rows, like)
         return view
 

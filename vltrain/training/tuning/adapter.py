@@ -129,7 +129,7 @@ class StartingAdapter:
         def value_of(name: str) -> Tensor:
             path, _, leaf = name.rpartition(".")
             if leaf in LORA_PARAMETERS:
-                return factor_value(stored.updates, model, name, with_scale=False)
+                return factor_value(stored.updates, model, name)
             if isinstance(rows := model.get_submodule(path), TokenRows):
                 return self._rows(path.removesuffix(".rows"), list(rows.tokens), new(name).float().cpu())
             if name not in whole or (path == SCORE_HEAD and folder.has_new_head):
