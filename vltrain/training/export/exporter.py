@@ -15,13 +15,12 @@ from vltrain.checkpoint.export import merged_tensors, write_export
 from vltrain.checkpoint.folder import MODEL_FILES, SETTINGS_FILE, ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.model_files import write_files
-from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
 from vltrain.checkpoint.quantisation.writing import write_quantised
-from vltrain.checkpoint.runs.skeleton import as_trained
+from vltrain.checkpoint.runs.stored import SavedStep
+from vltrain.checkpoint.runs.trained import TrainedModel
 from vltrain.errors import UserError
 from vltrain.inputs.run_settings import RunSettings
 from vltrain.layers.linear import LORA_PARAMETERS
-from vltrain.parallel.mesh import SINGLE
 from vltrain.platform.device import DTYPES, dtype_name
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.export.model_card import write_adapter_card, write_export_card
@@ -30,7 +29,7 @@ from vltrain.training.export.self_check import Comparison, SelfCheck, failure
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.run.identity import model_sources, source_changes
-from vltrain.training.tuning.parameters import lora_settings, trainable_skeleton
+from vltrain.training.tuning.parameters import lora_settings
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +47,8 @@ class Exporter:
                 f"{folder.name} is not the model that {checkpoint.path} was trained from ({'; '.join(changes)}). "
                 "Name that one with vltrain export --model."
             )
-        self.base = folder = as_trained(folder, origin.model_dump())
-        self.weights, self.state = Weights(folder, quantisation=self.recipe.tune.quantize), checkpoint.state()
-        self.skeleton = trainable_skeleton(folder, self.recipe, SINGLE, origin.trainable_tokens)
+        self._trained = trained = TrainedModel(SavedStep(checkpoint.path, self.manifest.model_dump()), folder)
+        self.base, self.weights, self.skeleton = trained.folder, trained.weights, trained.skeleton
         settings = {**RunSettings.of_recipe(origin.recipe).stored(), **origin.export_files[SETTINGS_FILE]}
         self._files = {**origin.export_files, SETTINGS_FILE: settings}  # an earlier version's checkpoint lacks some
         self.has_adapter = "lora" in self.recipe.tune.trained().values()
@@ -60,11 +58,7 @@ class Exporter:
 
     def _read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """For an export in `dtype`. If that is the trainer's, a fully tuned weight is the one it computed with."""
-        if not self.skeleton.get_parameter(name).requires_grad:
-            return self._read_base(name)
-        is_tied = name == TIED_HEAD and self.skeleton.config.decoder.tied
-        value = self.state.weight(self.skeleton, EMBEDDING if is_tied else name)
-        is_factor = name.endswith(LORA_PARAMETERS)
+        value, is_factor = self._trained.read(name), name.endswith(LORA_PARAMETERS)
         return value.to(dtype) if dtype == DTYPES[self.origin.dtype] and not is_factor else value
 
     def write_adapter(self, target: Path, replace: bool = True) -> None:
