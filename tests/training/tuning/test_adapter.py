@@ -24,8 +24,9 @@ from vltrain.training.tuning.adapter import StartingAdapter
 TEXTS = conversations(with_images=False)
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.self_attn\.q_proj": 40}}
+DORA = {"use_dora": True, "lora_dropout": 0.1}  # which is not taken over
 CASES = {
-    "dora": ("qwen2_5_vl", {"target_modules": ["q_proj", "v_proj", "down_proj", "qkv"], "use_dora": True}),
+    "dora": ("qwen2_5_vl", {"target_modules": ["q_proj", "v_proj", "down_proj", "qkv"], **DORA}),
     "patterns": ("llama-biased", {"target_modules": r".*\.(1\..*q|v|o)_proj", "use_rslora": True, **PATTERNS}),
     "stacks": ("qwen2_moe", {"target_modules": ["k_proj", "shared_expert_gate"], "target_parameters": STACKS}),
     "all of an MoE": ("qwen3_moe", {"target_modules": "all-linear"}),
@@ -283,9 +284,9 @@ def test_other_settings_are_refused(tiny, plain, tune, message):
         open_adapter(from_(plain[0].adapter, tiny("llama"), "d", "o", tune=tune))
 
 
-def test_the_same_settings_and_another_dropout_are_taken(tiny, tmp_path):
+def test_the_same_settings_and_the_recipe_s_dropout_are_taken(tiny, tmp_path):
     from_peft(tiny("llama"), tmp_path, r=4, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"], lora_dropout=0.1)
-    for given, dropout in (({}, 0.1), ({"dropout": 0}, 0), ({"rank": 4, "targets": "attention"}, 0.1)):
+    for given, dropout in (({"dropout": 0.2}, 0.2), ({"rank": 4, "targets": "q_proj,k_proj, v_proj,o_proj"}, 0)):
         lora = open_adapter(from_(tmp_path, tiny("llama"), "d", "o", tune={"lora": given})).recipe.tune.lora
         assert (lora.rank, lora.alpha, lora.dropout) == (4, 8, dropout)
 
@@ -293,6 +294,7 @@ def test_the_same_settings_and_another_dropout_are_taken(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
+        ({"lora_alpha": 0}, "alpha is not positive"),
         ({"modules_to_save": ["lm_head"]}, "parted the head from the embedding"),
         ({"modules_to_save": ["down_proj"]}, "down_proj.weight.* in full"),
         ({"target_modules": ["q_proj", "embed_tokens"]}, "changes the embedding or the head"),
@@ -302,6 +304,11 @@ def test_what_can_t_go_on_exactly_is_refused(tiny, plain, tmp_path, config, mess
     from_peft(tiny("llama"), tmp_path / "start", **{"target_modules": ["q_proj"], **config})
     with pytest.raises(UserError, match=f"{message}.*Merge it with vltrain export"):
         run(from_(tmp_path / "start", tiny("llama"), plain[1], tmp_path / "run", task="dpo"))
+
+
+@pytest.mark.parametrize("place", [".", "adapter", "checkpoints/step-2"])
+def test_an_adapter_named_as_model_is_answered_with_the_key(first, tmp_path, place):
+    assert "name it as adapter" in refusal(recipe_for(first[0].folder / place, first[1], tmp_path))
 
 
 def test_the_wrong_base_is_refused(plain, tmp_path):

@@ -50,7 +50,7 @@ def recipe_of(tiny, tmp_path_factory):
     return of
 
 
-@pytest.mark.full_except("qwen2_5_vl-attention mlp-1")
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "targets", "ranks"),
     [

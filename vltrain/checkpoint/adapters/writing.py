@@ -44,11 +44,9 @@ class Adapter:
         inputs = {name: content for name, content in export_files.items() if name in INPUT_FILES}
         copy_model_files(self.base, target, inputs, with_config=False)
         # PEFT refuses dropout beside target_parameters, even where it would only run the adapter.
-        dropout = self.settings.dropout
-        config = {**self.config, "lora_dropout": 0.0 if "target_parameters" in self.config else dropout}
+        config = {**self.config, "lora_dropout": 0.0 if "target_parameters" in self.config else self.settings.dropout}
         optional = {
             "quantize": quantize,
-            "dropout": dropout,
             "own_files": [name for name in INPUT_FILES if name in self.base.overlay and name not in inputs],
         }
         settings = {

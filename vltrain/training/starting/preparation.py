@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 
-from vltrain.checkpoint.folder import Files, ModelFolder
+from vltrain.checkpoint.folder import Files, IsAdapter, ModelFolder
+from vltrain.checkpoint.runs.stored import find_run
 from vltrain.data.dataset import Dataset
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
@@ -28,6 +29,7 @@ from vltrain.training.tuning.parameters import check_targets
 logger = logging.getLogger(__name__)
 
 _FIELDS_LOGGED = 12
+_GO_ON = "To train it further, name it as adapter, and its base as model. Or merge it with vltrain export."
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,15 @@ def _listed(unused: dict[str, int]) -> str:
 def open_base(recipe: Recipe, earlier_path: str | None = None, commit: str | None = None) -> ModelFolder:
     """`commit` is what the recipe's revision stood for on the first rank, since a branch may move at any time."""
     with located(recipe.where("revision" if recipe.revision else "model")):
-        return ModelFolder(recipe.model, earlier_path, commit or recipe.revision)
+        try:
+            return ModelFolder(recipe.model, earlier_path, commit or recipe.revision)
+        except IsAdapter:
+            raise UserError(f"{recipe.model} is an adapter, and not a whole model. {_GO_ON}") from None
+        except UserError:
+            if not (found := find_run(typed_path(recipe.model))):
+                raise
+            cure = _GO_ON if found[0].has_adapter else "Name its export as model, or go on with train.resume_from."
+            raise UserError(f"{recipe.model} is a run or a checkpoint, and not a whole model. {cure}") from None
 
 
 def open_model(

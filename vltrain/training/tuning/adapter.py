@@ -55,6 +55,8 @@ class StartingAdapter:
             self.tokens = sorted({token for rows in stored.rows.values() for token in rows.tokens})
             self._check()
         self.recipe = recipe.model_copy(update={"tune": self._settings.tune_for(recipe)})
+        if (dropout := stored.config.get("lora_dropout")) and "dropout" not in recipe.tune.lora.model_fields_set:
+            logger.info("The adapter had a dropout of %s. This run has none, unless tune.lora.dropout is set.", dropout)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

@@ -10,12 +10,13 @@ from torch import Tensor
 from vltrain.checkpoint.adapters.lora import LoraSettings, alpha_of
 from vltrain.checkpoint.adapters.reading import StoredAdapter
 from vltrain.checkpoint.adapters.targets import Projection, projections, shortest_names, targeted, whole_modules
+from vltrain.checkpoint.adapters.writing import CONFIG_FILE
 from vltrain.checkpoint.loading import some_of
 from vltrain.checkpoint.names import EMBEDDING, SCORE_HEAD, TIED_HEAD, part_path
 from vltrain.errors import UserError
 from vltrain.models.model import Model
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.recipe.sections.tune import COMPONENTS, Lora, Tune
+from vltrain.training.recipe.sections.tune import COMPONENTS, Tune
 
 _NAMING_KEYS = ("targets", "rank_pattern", "alpha_pattern", "modules_to_save")  # several spellings mean the same
 
@@ -40,6 +41,10 @@ class AdapterSettings:
         self._whole = {name for name in self._sources if name not in self.untrained and not name.startswith(SCORE_HEAD)}
         self._modes = {component: self._mode_of(component) for component in COMPONENTS}
         self._check_whole()
+        if type(rank := stored.config.get("r", 8)) is not int or rank < 1:
+            raise UserError(f"r in {CONFIG_FILE} is {rank!r}, which is no rank. Restore the file.")
+        if float(stored.config.get("lora_alpha", 8)) <= 0 or any(scale <= 0 for _, scale in self._tuned.values()):
+            cannot_go_on("its alpha is not positive")
 
     def whole_value(self, parameter: str) -> Tensor:
         """Of one that the adapter replaces, undivided."""
@@ -90,7 +95,7 @@ class AdapterSettings:
 
     def _lora(self, has_head: bool) -> dict[str, Any]:
         config, tuned = self._stored.config, self._tuned
-        rslora, rank, alpha = bool(config.get("use_rslora")), config.get("r", 8), config.get("lora_alpha", 8)
+        rslora, rank, alpha = bool(config.get("use_rslora")), config.get("r", 8), float(config.get("lora_alpha", 8))
         others = [each for each in self._known if self._modes[each.component] == "lora" and each not in tuned]
         saved = {self._owner(name) for name in self._whole} if self._modes["language"] == "lora" else set()
         taken = set[str]().union(*(names for name, names in self._modules.items() if name not in saved))
@@ -115,7 +120,7 @@ class AdapterSettings:
         )
 
     def tune_for(self, recipe: Recipe) -> Tune:
-        """What the recipe gives must agree, but for the dropout and further token rows."""
+        """What the recipe gives must agree. The dropout is its own, as the learning rate is."""
         stored, given, lora = self._stored, recipe.tune, self._lora(has_head=not recipe.scores)
         for key in _NAMING_KEYS:
             if self._effect(spelt := {**lora, key: getattr(given.lora, key)}) == self._effect(lora):
@@ -130,9 +135,7 @@ class AdapterSettings:
                         f"{recipe.adapter} has {_shown(values[key])}. Leave the key out. To train with another value, "
                         "merge the adapter with vltrain export, and name that as model."
                     )
-        dropout = stored.settings.get("dropout") or stored.config.get("lora_dropout") or 0.0
-        free = {"dropout": dropout, **given.lora.model_dump(exclude_unset=True)}
-        return Tune.model_validate({**tune, "lora": Lora.model_validate(free | lora)})
+        return Tune.model_validate({**tune, "lora": given.lora.model_dump(exclude_unset=True) | lora})
 
 
 def _pattern(values: Mapping[Projection, float], usual: float) -> dict[str, float]:

@@ -4,14 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from vltrain.training.recipe.values import (
-    NUMBER,
-    Amount,
-    Name,
-    PositiveAmount,
-    Section,
-    distinct,
-)
+from vltrain.training.recipe.values import NUMBER, Amount, Name, PositiveAmount, Section, distinct
 
 
 class Reward(Section):

@@ -1,20 +1,20 @@
 """Which weights a run trains."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from vltrain.training.recipe.values import (
-    Beta,
-    Mode,
-    PositiveAmount,
-    PositiveCount,
-    Section,
-    as_list,
-)
+from vltrain.training.recipe.values import Beta, Mode, PositiveAmount, PositiveCount, Section
 
 COMPONENTS = ("vision", "connector", "language")
-_Names = Annotated[list[str], BeforeValidator(as_list)]
+
+
+def _split(names: Any) -> Any:
+    """Other tools take `q_proj,v_proj`, and no module's name has a comma or a space."""
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+_Names = Annotated[list[str], BeforeValidator(_split)]
 
 
 class Lora(Section):
