@@ -2,7 +2,7 @@
 
 import random
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from vltrain.errors import UserError, located
 from vltrain.inputs.conversation import sources
 from vltrain.inputs.media.images import ImageSource
 from vltrain.inputs.media.parts import PART_KINDS, ImageInMemory, file_of
+from vltrain.inputs.media.suffixes import find_media
 
 NO_RECORD = "It must return the record, as a dict."
 _MEDIA_FIELDS = ("images", "videos", "rejected_images", "rejected_videos")
@@ -51,6 +52,17 @@ class Transform:
                         source.data = source.data.read_bytes()  # the next call may write to the same file
                 return dataset.reader.encode(parsed)
 
+    def require_a_result(self, dataset: Dataset, indices: Sequence[int]) -> None:
+        """Where bad records are skipped, a broken function would let the run go through its steps and learn nothing."""
+        faults = []
+        for index in indices:
+            try:
+                self.item(dataset, index, 1)
+                return
+            except UserError as fault:
+                faults.append(fault)
+        raise UserError(f"{self.name} fails on all {len(faults)} records that were tried. The first: {faults[0]}")
+
     def _call(self, record: dict[str, Any], rng: random.Random) -> Mapping[str, Any]:
         try:
             result = self.function(record, rng)
@@ -75,6 +87,7 @@ def _for_user(record: Record, paths: Collection[str], bit_depth: int | None) -> 
         with suppress(UserError):
             content = file_of("image", media_value(value), fields.folder)
             if isinstance(content, Path):
+                content = find_media(Path(), str(content), "video")
                 return str(content.absolute()) if str(content) in paths else None
             source = ImageSource(content)
             source.bit_depth = bit_depth
@@ -93,6 +106,7 @@ def _for_user(record: Record, paths: Collection[str], bit_depth: int | None) -> 
         return {key: walked(each, is_media) for key, each in value.items()}
 
     given = parse_fields(record.text)
+    given |= {key: str(given[key]) for key in keys if type(given.get(key)) is int}  # an id
     keys_of_lists = keys | {fields.key_of.get("messages")}
     return {key: walked(structured(each) if key in keys_of_lists else each, key in keys) for key, each in given.items()}
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -38,6 +39,7 @@ class RunSettings(BaseModel):
     reasoning_parser: Literal["qwen3"] | None = None  # if its records had thoughts apart, and its template has none
     metrics: list[str] | None = None  # the built-in ones of eval.metrics
     split: dict[str, int | float] | None = None  # the seed and the cut-off of a validation split
+    omits_options: bool = False  # it began under 0.1.0, where naming a table's question left its options out
     is_lost: bool = False  # an earlier version's export, which has come without its recipe
     media_roots: list[str] = Field(default=[], exclude=True)  # known only where the run's folder is at hand
 
@@ -67,7 +69,8 @@ class RunSettings(BaseModel):
                 own = source if isinstance(source, dict) else {}
                 columns = data.get("columns", {}) if own.get("columns") is None else own["columns"]
                 found.append(SourceSettings(columns=columns, question=own.get("question") or data.get("question")))
-        return cls(boxes=data.get("boxes"), sources=found, max_image_tokens=recipe["media"]["max_image_tokens"])
+        limit, omits = recipe["media"]["max_image_tokens"], "encoding" not in data and names_question(found)
+        return cls(boxes=data.get("boxes"), sources=found, max_image_tokens=limit, omits_options=omits)
 
     def stored(self) -> dict[str, Any]:
         return {KEY: self.model_dump(exclude_defaults=True)}
@@ -86,6 +89,10 @@ class RunSettings(BaseModel):
         if self.system and all(turn.role != "system" for turn in turns):
             return [Turn("system", (self.system,), tools=turns[0].tools), *turns]
         return turns
+
+
+def names_question(found: Sequence[SourceSettings]) -> bool:
+    return any(source.columns.keys() & {"question", "prompt"} for source in found)
 
 
 def with_question(conversation: Conversation, question: str | None) -> list[Turn]:

@@ -122,3 +122,24 @@ def test_open_questions_and_columns_that_are_named_otherwise_stay_as_they_are(tm
     path = written(tmp_path, [{"options": ["red"], "answer": "red"}])
     assert talks(path, columns={"input": "options"}) == [('Sky?\n["red"]', "red")]
     assert talks(path, columns={"unused": "options"}) == [("Sky?", "red")]
+
+
+@pytest.mark.parametrize(
+    ("media", "columns"),
+    [
+        ({"image_1": "a.png", "image_2": None, "image_3": "c.png"}, {"image": ("image_3", "image_2", "image_1")}),
+        ({"x": "a.png", "y": "", "z": "c.png"}, {"image": ("x", "y", "z")}),
+        ({"images": ["a.png", None, "c.png"]}, {}),
+    ],
+)
+def test_mmmu_s_tags_place_their_images(tmp_path, media, columns):
+    row = {"question": "Is <image 3> like", "options": "['<image 1>', '<image 3>']", "answer": "B", **media}
+    (record,) = records_in(written(tmp_path, [row]), columns=columns)
+    parts = [each if isinstance(each, str) else each.data.stem for each in record.demonstration()[0].parts]
+    assert parts == ["Is ", "c", " like\nA. ", "a", "\nB. ", "c", f"\n{HOW}"]
+
+
+@pytest.mark.parametrize("labels", [[0, 2], ["A", "C"], ["red", 3]])
+def test_a_label_beside_options_serves_a_classifier_too(tmp_path, labels):
+    records = records_in(written(tmp_path, [{"choices": COLOURS, "label": label} for label in labels]))
+    assert [(each.demonstration()[-1].text, each.label()) for each in records] == list(zip("AC", labels, strict=True))

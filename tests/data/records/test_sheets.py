@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import closing
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
@@ -15,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.formats.support import lay_out, picture, records_in, shown_in
+from tests.support.runs import recipe_for
 from vltrain import Recipe, UserError
 from vltrain.data.checking.writing import with_named_columns
 from vltrain.data.formats.sources import find_files
@@ -22,6 +24,7 @@ from vltrain.data.records.reading import Reading
 from vltrain.data.records.remembered import source_settings
 from vltrain.inputs.run_settings import RunSettings
 from vltrain.training.recipe.sources import data_files
+from vltrain.training.starting.preparation import open_model, prepare
 
 A, B = picture(0), picture(1)
 SHEET = (
@@ -170,3 +173,39 @@ def test_an_export_finds_the_columns_and_the_media_of_its_run(folder):
     lay_out(folder, {"own/b.png": A})
     with pytest.raises(UserError, match="may be those in own or in data/scans"):
         first("own/labels.csv")
+
+
+def test_a_date_that_the_sheet_shows_otherwise_is_told_once(folder, caplog):
+    book = openpyxl.Workbook()
+    for row in (["filename", *FIELDS, "seen"], *[["a.png", date(2017, 9, 23), date(2017, 9, 23), 1, date.max]] * 2):
+        book.active.append(row)
+    for cell in ("C2", "C3", "E2"):
+        book.active[cell].number_format = "dd/mm/yyyy"
+    book.save(folder / "labels.xlsx")
+    assert (
+        answers(folder / "labels.xlsx", ("company", "date")) == ['{"company": "2017-09-23", "date": "2017-09-23"}'] * 2
+    )
+    assert len(caplog.messages) == 1 and 'the dates under "date" are read in the form 2017-09-23' in caplog.text
+
+
+def test_a_name_needs_no_suffix(folder):
+    lay_out(folder, {"x/113.JPG": A, "x/113.txt": "notes", "x/1.5.png": B, "x/7": B, "x/7.png": A})
+    lay_out(folder, {"a.csv": "filename,answer\n113,a\n1.5,b\n7,c\n", "a.jsonl": '{"id": 113, "answer": "a"}'})
+    assert shown_in("a.csv", media_root="x") == [("a", A), ("b", B), ("c", B)]
+    assert shown_in("a.jsonl", media_root="x", columns={"image": "id"}) == [("a", A)]
+
+
+def test_a_name_that_fits_two_files_is_refused_until_one_is_gone(folder, tiny):
+    lay_out(folder, {"x/1.png": A, "x/1.jpg": B, "a.csv": "id,answer\n1,a\n"})
+
+    def opened(**columns):
+        made = recipe_for(tiny("idefics3"), "a.csv", "o", data={"media_root": "x", "question": "?", "columns": columns})
+        return closing(prepare(made, open_model(made)))
+
+    with pytest.raises(UserError, match="no record has an image or a video"):
+        opened()
+    with pytest.raises(UserError, match=r"It may be 1\.jpg or 1\.png"):
+        opened(image="id")
+    Path("x/1.jpg").unlink()
+    with opened(image="id") as inputs:
+        assert [path for path, _ in inputs.train.stamps(0)] == ["x/1.png"]

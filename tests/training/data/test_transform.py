@@ -80,7 +80,7 @@ def test_a_run_is_the_same_after_a_resume_and_another_with_another_file(recipe, 
     assert column(run(recipe(DRAWS, train=train), ranks), "loss") == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("form", ["sheet", "list", "part", "embedded", "one file for all"])
+@pytest.mark.parametrize("form", ["sheet", "list", "part", "embedded", "one file for all", "id"])
 def test_obvious_code_opens_and_replaces_an_image(recipe, tmp_path, form):
     (root := tmp_path / "scans").mkdir()
     IMAGE.save(root / "a.png")
@@ -90,6 +90,9 @@ def test_obvious_code_opens_and_replaces_an_image(recipe, tmp_path, form):
     if form == "sheet":
         data |= {"train": sheet, "columns": {"answer": ["total", "date"]}, "question": "?", "system": "Read."}
         place = 'record["filename"]'
+    elif form == "id":
+        (root / "a.png").rename(root / "7.png")
+        record, place = {"image": 7, "question": "?", "answer": "a"}, 'record["image"]'
     elif form == "part":
         record, place = chat([{"type": "image", "image": "a.png"}], "a"), 'record["messages"][0]["content"][0]["image"]'
     elif form == "embedded":
@@ -160,3 +163,7 @@ def test_tensor_ranks_that_draw_apart_are_stopped(recipe):
 
 def test_a_function_of_one_argument_is_refused_at_once(recipe):
     assert "must take two arguments" in refusal(recipe("pass\naugment = lambda record: record"))
+
+
+def test_a_function_that_always_fails_is_not_skipped(recipe):
+    assert "fails on all 4 records" in refusal(recipe("record['x']", data={"on_error": "skip"}))

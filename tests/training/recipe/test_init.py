@@ -138,3 +138,10 @@ def test_each_split_gets_its_own_folder_and_a_doubt_is_refused(proposed, capsys)
 def test_the_held_out_share_suits_the_count(proposed, records, split):
     Path("a.jsonl").write_text("\n".join(json.dumps({"question": f"{n}?", "answer": "x"}) for n in range(records)))
     assert proposed("a.jsonl")["data"].get("validation_split") == split
+
+
+@pytest.mark.parametrize(("name", "mark"), [("id", ","), ("Beleg", ";"), ("filename", ",")])
+def test_a_column_of_names_without_suffixes_is_the_image(proposed, name, mark):
+    scans("scans")
+    data = proposed(sheet("labels.csv", mark.join([name, *FIELDS]), mark.join(["s{0}", "A", "B", "{0}"])))["data"]
+    assert (data["columns"], data["media_root"]) == ({"image": name, "answer": FIELDS}, "scans")

@@ -9,7 +9,8 @@ import msgpack
 import numpy as np
 
 from vltrain.data.estimates import Estimates
-from vltrain.data.formats.streams import file_state, stamp
+from vltrain.data.formats.folders import is_media
+from vltrain.data.formats.streams import ABSENT, file_state, stamp
 from vltrain.data.index import KEY_BYTES
 from vltrain.data.items import ItemReader, Parsed, patches_of
 from vltrain.data.records.record import Record
@@ -72,7 +73,11 @@ class Checker:
             parsed = self._reader.parse(record, watch)
             found = self._measure(parsed, may_estimate, record.reading.system)
         except UserError as error:
-            return Finding(list(states.items()), str(error))
+            # An absent file may turn up under a longer name, with its suffix.
+            folders = [
+                str(Path(path).parent) for path, state in states.items() if state == ABSENT and not is_media(path)
+            ]
+            return Finding([*states.items(), *((each, file_state(each)) for each in folders)], str(error))
         outputs = np.flatnonzero(parsed.label).tolist() if len(parsed.label) else ()
         label = [(output, float(parsed.label[output])) for output in outputs]
         unread = self._reader.pipeline.format.template.unread(parsed.conversations[0][0].variables)

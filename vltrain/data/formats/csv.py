@@ -30,13 +30,12 @@ class _Layout(NamedTuple):
 
 
 def top_rows(path: Path, encoding: str | None) -> list[list[str]]:
-    """The first lines' cells, by the delimiter that sets most media paths apart."""
+    """The first lines' cells, by the delimiter that sets most media paths apart, or else most cells."""
     with open_text(path, encoding) as file:
         lines = list(islice(file, LINES_BEFORE_HEADER))
     tables = ([next(csv.reader([line], delimiter=each), []) for line in lines] for each in _DELIMITERS)
-    return max(
-        tables, key=lambda rows: sum(media_kind(cell) is not None and len(row) > 1 for row in rows for cell in row)
-    )
+    parted = [(rows, [cell for row in rows if len(row) > 1 for cell in row]) for rows in tables]
+    return max(parted, key=lambda each: (sum(media_kind(cell) is not None for cell in each[1]), len(each[1])))[0]
 
 
 def _find_layout(path: Path, reading: Reading) -> _Layout:

@@ -19,6 +19,7 @@ from typing import IO, Any, TextIO
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure
 
+ABSENT = "absent"  # a file's state
 ZIP_START = b"PK\x03\x04"
 IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftyp(avif|hei[cx]|mif1)", re.DOTALL
@@ -128,5 +129,5 @@ def file_state(path: Path | str) -> str:
     try:
         status = os.stat(path)  # noqa: PTH116 (quicker, for a million of them)
     except (OSError, ValueError):
-        return "absent"
+        return ABSENT
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

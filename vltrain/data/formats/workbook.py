@@ -7,8 +7,9 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime, time
+from datetime import date, datetime, time
 from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import cache
 from itertools import chain, repeat, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ _ODS_PART = "content.xml"
 # Quoted text, an escaped sign, a currency, a colour or a locale, and padding.
 _LITERAL = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]<>=]*\]|[_*].')
 _DIGITS = re.compile(r"General|@|(?=\.?[0#?])([0#?]*(?:,[0#?]+)*)(?:\.([0#?]*))?(E\+0+)?")
+_ISO_DATE = re.compile(r"yyyy\\?-mm\\?-dd", re.IGNORECASE)
 
 
 class _Note(NamedTuple):
@@ -196,6 +198,16 @@ def _text(value: Any, note: _Note, is_label: bool) -> str:
     return text
 
 
+@cache
+def _tell_of_dates(path: Path, column: str) -> None:
+    """Once. What a date looks like depends on the reader's locale, which the file doesn't hold."""
+    logger.warning(
+        '%s: the dates under "%s" are read in the form 2017-09-23, whatever the sheet shows. To have them as they are '
+        "shown, store them as text, or save the sheet as CSV.",
+        *(path, column),
+    )
+
+
 def workbook_rows(path: Path, sheet: str | None, reading: Reading) -> Iterator[Row]:
     if is_ods := _ODS_PART in _parts(path):
         _refuse_spanned_rows(path)
@@ -212,6 +224,8 @@ def workbook_rows(path: Path, sheet: str | None, reading: Reading) -> Iterator[R
     spanned = {(row, left) for (first, left), (last, _) in merged if first > top for row in range(first + 1, last + 1)}
 
     def cell(name: str, value: Any, note: _Note) -> str | UserError:
+        if isinstance(value, date) and folded(name) in used and not _ISO_DATE.match(note.number_format):
+            _tell_of_dates(path, name)
         try:
             return _text(value, note, folded(name) in labels)
         except UserError as error:

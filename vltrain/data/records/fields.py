@@ -17,7 +17,7 @@ from vltrain.data.records.reading import Column, Reading, folded
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import THOUGHT_KEYS
 from vltrain.inputs.coordinates import find_coordinates
-from vltrain.inputs.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from vltrain.inputs.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_media
 from vltrain.platform.paths import find_path
 
 NAMES = {
@@ -321,6 +321,13 @@ class Fields(dict[str, Any]):
                     f"{ours} under data.columns."
                 )
 
+    def _kind_of_file(self, cell: Any) -> str | None:
+        """In a sheet of labels, which has nothing else to show the model, a name needs no suffix to be a medium's."""
+        is_sheet = "question" not in self.columns and (self.reading.media_root or "answer" in self.joined)
+        if (kind := media_kind(cell, self.folder)) or not is_sheet or type(cell) not in (str, int) or cell == "":
+            return kind
+        return media_kind(find_media(self.folder, str(cell)).name) or "images"
+
     def _find_options(self, spare: dict[str, str]) -> None:
         """In one column that lists them, or in a column each. Those leave the `spare` ones."""
         for name in filter(spare.__contains__, LIST_COLUMNS):
@@ -349,7 +356,7 @@ class Fields(dict[str, Any]):
                 adopt(_LONG_NAMES[name], name)
         for name in SPARE_NAMES["images"] if spare else ():
             is_wanted = name in spare and not self.keys() & {"images", "videos"}
-            if is_wanted and (kind := media_kind(self.given[spare[name]], self.folder)):
+            if is_wanted and (kind := self._kind_of_file(self.given[spare[name]])):
                 columns.discard(kind)
                 adopt(kind, name)
         if spare and "choices" not in self.named:
@@ -359,7 +366,9 @@ class Fields(dict[str, Any]):
             adopt("input", "hint")
             if "label" in self and "label" not in self.named and "answer" not in columns:
                 columns.add("answer")
-                self["answer"], self.key_of["answer"] = self.pop("label"), self.key_of.pop("label")
+                self["answer"], self.key_of["answer"] = self["label"], self.key_of["label"]
+            elif "label" not in columns and folded(self.key_of.get("answer", "")) in NAMES["label"]:
+                self["label"], self.key_of["label"] = self["answer"], self.key_of["answer"]  # for a classifier
         adopt("answer", *SPARE_NAMES["answer"])
         if "rejected_response" in columns and "answer" not in columns:
             adopt("chosen", *SPARE_NAMES["chosen"])

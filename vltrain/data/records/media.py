@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from string import digits
 from typing import Any
 
 from vltrain.data.records.fields import SETTING_NAMES, SPARE_NAMES, Fields, is_filled, snake_case, structured
@@ -24,6 +25,7 @@ _SETTINGS = {*SIZE_SETTINGS, *SETTING_NAMES["video_start"], *SETTING_NAMES["vide
 _SETTINGS |= {"duration", "fps"}
 _SHEETS = {".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}  # whose empty cells are read as null
 _TAG = re.compile(r"<(image|video)[_ ]?[0-9]*>|<(img)>[^<>]+</img>")
+_NAMED_TAG, _NUMBERED_TAG = re.compile(r"<image_\d+>"), re.compile(r"<image \d+>")  # MiniCPM-V's, and MMMU's
 _MARKUP = re.compile(
     r"""([`'"])<(image|video)>\1|<(image|video)> (element|tag)s?\b|</(image|video)>|\b(HTML5?|SVG|XML)\b.{0,80}\w <|"""
     r"\w <(image|video)>.{0,80}\b(HTML5?|SVG|XML)\b"
@@ -38,7 +40,7 @@ def media_value(value: Any) -> Any:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str) and len(value) > 80 and value.startswith(("/9j/", "iVBORw0", "R0lGOD", "UklGR")):
         return f"data:;base64,{value}"
-    return value
+    return str(value) if type(value) is int else value  # an id
 
 
 def media_part(kind: str, value: Any, fields: Fields, path: str) -> MediaPart:
@@ -63,7 +65,9 @@ def with_media(
         if (value := fields.take(name)) is None:
             continue
         if kind == "image" and isinstance(value, dict) and all(tag.startswith("<image_") for tag in value):
-            messages, value = _with_named_images(messages, value)
+            messages, value = _with_named_images(messages, value, _NAMED_TAG)
+        elif kind == "image" and (numbered := _numbered_images(fields, name, messages)):
+            messages, value = _with_named_images(messages, numbered, _NUMBERED_TAG)
         path = f"{fields.key_of[name]}{'[]' * isinstance(value, list)}"
         parts = [media_part(kind, each, fields, path) for each in (value if isinstance(value, list) else [value])]
         # Some records list once more what their parts name.
@@ -187,8 +191,24 @@ def _spread(name: str, key: str, value: Any, parts: list[MediaPart], fields: Fie
     fields.used.add(key)
 
 
-def _with_named_images(messages: list[Message], images: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
-    """MiniCPM-V's tags, such as <image_01>, as plain ones, and the images in the order in which those occur."""
+def _numbered_images(fields: Fields, name: str, messages: list[Message]) -> dict[str, Any]:
+    """By their tags, if the question has such tags as <image 1>. In other records than these, they stay text."""
+    asked = "\n".join(str(each.get("content")) for each in messages if each["role"] == "user")
+    if not (name in fields.joined or "choices" in fields) or "<image>" in asked or not _NUMBERED_TAG.search(asked):
+        return {}
+    if name not in fields.joined:
+        listed = fields[name] if isinstance(fields[name], list) else [fields[name]]
+        return {f"<image {number}>": each for number, each in enumerate(listed, 1) if is_filled(each)}
+    keys = list(fields.joined[name].values())
+    numbers = [key[len(key.rstrip(digits)) :] for key in keys]  # image_2 is the second, wherever it is listed
+    pairs = zip(map(int, numbers), keys, strict=True) if len(set(numbers) - {""}) == len(keys) else enumerate(keys, 1)
+    return {f"<image {number}>": fields.given[key] for number, key in pairs if is_filled(fields.given.get(key))}
+
+
+def _with_named_images(
+    messages: list[Message], images: Mapping[str, Any], tags: re.Pattern[str]
+) -> tuple[list[Message], list[Any]]:
+    """With plain tags in place of those that name an image, and the images in the order in which those occur."""
     shown: list[str] = []
 
     def plain_tag(tag: re.Match[str]) -> str:
@@ -200,7 +220,7 @@ def _with_named_images(messages: list[Message], images: Mapping[str, Any]) -> tu
     def retagged(message: Message) -> Message:
         if message["role"] == "assistant" or not isinstance(message.get("content"), str):
             return message
-        return {**message, "content": re.sub(r"<image_\d+>", plain_tag, message["content"])}
+        return {**message, "content": tags.sub(plain_tag, message["content"])}
 
     messages = list(map(retagged, messages))
     if shown and (unshown := images.keys() - shown):

@@ -11,11 +11,13 @@ from typing import Any
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.streams import stamp
 from vltrain.data.records.fields import UNUSED, Fields, field_name, media_kind, named_columns
+from vltrain.data.records.media import media_value
 from vltrain.data.records.reading import Column, Reading, folded, media_folder
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import sources
+from vltrain.inputs.media.suffixes import find_media
 from vltrain.inputs.run_settings import RunSettings, SourceSettings
-from vltrain.platform.paths import find_path, typed_path
+from vltrain.platform.paths import typed_path
 
 _LOOKED_AT = 20
 _MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url")
@@ -118,7 +120,7 @@ def _root_as_in_run(file: DataFile, ways: Sequence[SourceSettings], run: RunSett
     beside = str(media_folder(file.path, None))
     alike = [os.path.normpath(Path(beside, way.media_root or "")) for way in ways]
     names, roots = relative_media(file), [*alike, beside, *run.media_roots]
-    found = {root: sum(os.path.lexists(find_path(typed_path(root), name)) for name in names) for root in roots}
+    found = {root: sum(os.path.lexists(find_media(typed_path(root), name)) for name in names) for root in roots}
     best = [root for root, count in found.items() if count == max(found.values()) > 0]
     roots = list({os.path.realpath(root): root for root in [each for each in best if each in alike] or best}.values())
     if len(roots) > 1:
@@ -133,6 +135,8 @@ def relative_media(file: DataFile) -> list[str]:
         with suppress(UserError):
             fields = Fields(record.given, record.reading, media_folder(file.path, file.reading.media_root))
             found += (path for key, value in fields.items() for path in _paths(value, key in _MEDIA_KEYS))
+            cells = (media_value(fields.get(key)) for key in ("images", "videos"))  # which may lack their suffixes
+            found += (cell for cell in cells if isinstance(cell, str) and not cell.startswith("data:"))
     return [path for path in dict.fromkeys(found) if "://" not in path and not typed_path(path).is_absolute()]
 
 

@@ -18,6 +18,7 @@ from vltrain.errors import UserError
 from vltrain.inputs.media import pdf
 from vltrain.inputs.media.depth import UnclearDepth, upright_in_eight_bits
 from vltrain.inputs.media.headers import Page, pages_of
+from vltrain.inputs.media.suffixes import cure_for_absent
 from vltrain.platform.lfs import POINTER_START, refuse_lfs_pointer
 
 pillow_heif.register_heif_opener()
@@ -209,7 +210,7 @@ class ImageSource:
         except UnclearDepth as error:
             raise UserError(f"the image {self} {error}") from None
         except FileNotFoundError:
-            raise UserError(f"the image {self} does not exist. Correct its path.") from None
+            raise UserError(f"the image {self} does not exist. {cure_for_absent(Path(str(self)), 'image')}") from None
         except Image.DecompressionBombError as error:
             raise UserError(f"the image {self} is too large ({error}). Scale it down.") from None
         except Exception as error:  # each of Pillow's decoders fails in its own way

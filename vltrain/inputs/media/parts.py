@@ -16,9 +16,9 @@ from vltrain.inputs.media.access import MAX_LISTED_FRAMES, MediaAccess
 from vltrain.inputs.media.embeddings import ImageEmbeddings
 from vltrain.inputs.media.images import MAX_PIXELS, ImageSource
 from vltrain.inputs.media.selection import PAGE_KEYS, SPAN_KEYS, page_numbers, span_of
+from vltrain.inputs.media.suffixes import find_media
 from vltrain.inputs.media.timeline import TimeSpan
 from vltrain.inputs.media.videos import FrameList, VideoFile
-from vltrain.platform.paths import find_path
 
 Source = ImageSource | ImageEmbeddings | VideoFile | FrameList
 Origin = Path | MediaAccess  # the folder that paths are relative to, or what a client of the server may name and send
@@ -147,4 +147,4 @@ def file_of(kind: str, value: Any, origin: Origin) -> Path | bytes:
         return origin.read(text)
     if re.match(r"https?://", text, re.IGNORECASE):
         raise UserError(f"the {kind} {text[:80]} is not fetched. Download it and give its path.")
-    return find_path(origin, unquote(text[7:]) if text.startswith("file://") else text)
+    return find_media(origin, unquote(text[7:]) if text.startswith("file://") else text, kind)

@@ -17,6 +17,7 @@ from PIL import Image
 
 from vltrain.errors import UserError
 from vltrain.inputs.media.images import ImageSource
+from vltrain.inputs.media.suffixes import cure_for_absent
 from vltrain.inputs.media.timeline import WHOLE, Timeline, TimeSpan
 from vltrain.inputs.media.video_index import Packets, VideoIndex, index_of
 from vltrain.platform.file_cache import FileCache
@@ -122,7 +123,8 @@ class VideoFile:
     @contextmanager
     def _file(self, also_damage: type[Exception] = OSError) -> Iterator[BinaryIO]:
         if isinstance(self.data, Path) and not os.path.isfile(self.data):  # noqa: PTH113 (never raises)
-            raise UserError(f"the video {str(self)[:300]} does not exist, or is not a file. Correct its path.")
+            cure = cure_for_absent(self.data, "video")
+            raise UserError(f"the video {str(self)[:300]} does not exist, or is not a file. {cure}")
         try:
             with self.data.open("rb") if isinstance(self.data, Path) else io.BytesIO(self.data) as file:
                 refuse_lfs_pointer(file.read(len(POINTER_START)), str(self))

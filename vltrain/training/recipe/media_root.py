@@ -4,6 +4,7 @@ import filecmp
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from vltrain.data.formats.streams import is_litter
 from vltrain.data.records.reading import media_folder
 from vltrain.data.records.remembered import relative_media
 from vltrain.errors import UserError
-from vltrain.platform.paths import find_path
+from vltrain.inputs.media.suffixes import find_media
 
 _FOLDERS, _DEPTH = 2000, 4  # that are looked at
 
@@ -23,9 +24,7 @@ def find_media_root(file: DataFile) -> str | None:
     if file.path.is_dir() or not (names := relative_media(file)):
         return None
 
-    def count(folder: Path) -> int:
-        return sum(os.path.lexists(find_path(folder, name)) for name in names)
-
+    count = partial(count_media, names)
     own = file.path.parent
     if (beside := count(media_folder(file.path, file.reading.media_root))) == len(names):
         return None
@@ -36,6 +35,10 @@ def find_media_root(file: DataFile) -> str | None:
         if beside:
             break
     return None
+
+
+def count_media(names: Sequence[str], folder: Path) -> int:
+    return sum(os.path.isfile(find_media(folder, name)) for name in names)  # noqa: PTH113 (never raises)
 
 
 def _below(top: Path, depth: int) -> Iterator[Path]:
@@ -58,7 +61,7 @@ def _one_of(folders: Sequence[Path], names: Sequence[str], table: Path) -> Path:
     split = word_of(table.name)
     first, *others = [each for each in folders if split and word_of(str(each))[:3] == split[:3]] or folders
     for other in others:
-        _, differing, _ = filecmp.cmpfiles(first, other, names, shallow=False)
-        if differing:
+        pairs = ((find_media(first, name), find_media(other, name)) for name in names)
+        if any(all(map(os.path.isfile, pair)) and not filecmp.cmp(*pair, shallow=False) for pair in pairs):
             raise UserError(f"the media of {table} may be those in {first} or in {other}. Name one as --media-root.")
     return first

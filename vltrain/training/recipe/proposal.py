@@ -24,11 +24,15 @@ from vltrain.data.records.fields import (
     structured,
 )
 from vltrain.data.records.reading import Reading, folded, media_folder
+from vltrain.data.records.remembered import relative_media
 from vltrain.data.records.unread import FURTHER_MEDIA
 from vltrain.errors import UserError
+from vltrain.inputs.media.suffixes import find_media
+from vltrain.training.recipe.media_root import count_media, find_media_root
 
 _ROWS = 200  # that are looked at
 _ID = re.compile(r"(.+_)?(id|uid|uuid|guid)|index|idx|row|row_(no|number)|no\.?|nr\.?|#|unnamed:_[0-9]+|column_[0-9]+")
+_FILE = re.compile(r"(image|img|photo|scan|video|clip|file)_?(id|name)?|(file_?)?path")
 _ABOUT_THE_ROW = re.compile(
     r"split|subset|fold|source|dataset|licen[sc]e|url|link|notes?|comments?|remarks?|annotator|labell?er|reviewer|"
     r"(annotated|labell?ed|checked|reviewed|created|updated|scanned)_(by|at|on)|(image|img)_(width|height|size)"
@@ -55,7 +59,7 @@ def propose(file: DataFile, wants_text: bool | None, keeps_question: bool) -> Pr
     first = _fields(rows, file, proposal)
     if first is None or not first.is_table:
         return proposal
-    if media := _media_columns(first):
+    if media := _media_columns(first) or _id_column(first, file):
         proposal.columns |= media
         first = _fields(rows, file, proposal) or first
     has_media = bool(first.keys() & {"images", "videos"})
@@ -116,6 +120,22 @@ def _media_columns(first: Fields) -> dict[str, str | tuple[str, ...]]:
                 empty = {key for key in further if not is_filled(first.given[key])}
                 keys = tuple(key for key in first.given if key in {own, *found, *empty})
                 return {kind.removesuffix("s"): keys if len(keys) > 1 else keys[0]}
+    return {}
+
+
+def _id_column(first: Fields, file: DataFile) -> dict[str, str | tuple[str, ...]]:
+    """One whose cells are the names of images or videos nearby, but for their suffixes."""
+    if not (first.columns | first.named).isdisjoint(("images", "videos")):
+        return {}
+    keys = [key for name, key in first.others.items() if _FILE.fullmatch(name)]
+    if "question" not in first.columns:  # a text's id may be an unrelated image's name by chance
+        keys += [key for name, key in first.others.items() if _ID.fullmatch(name) or key == next(iter(first.given))]
+    for key in dict.fromkeys(keys):
+        trial = replace(file, reading=replace(file.reading, columns=(*file.reading.columns, ("image", key))))
+        folder = media_folder(file.path, file.reading.media_root or find_media_root(trial))
+        if count_media(names := relative_media(trial), folder) > len(names) / 2:
+            is_video = any(media_kind(find_media(folder, name).name) == "videos" for name in names)
+            return {"video" if is_video else "image": key}
     return {}
 
 

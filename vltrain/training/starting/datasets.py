@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from vltrain.checkpoint.folder import Files
+from vltrain.checkpoint.folder import SETTINGS_FILE, Files
 from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
@@ -22,7 +22,7 @@ from vltrain.data.sampling import in_mixed_sample_order
 from vltrain.data.split import Sides, hold_out
 from vltrain.data.transform import Transform
 from vltrain.errors import UserError, located
-from vltrain.inputs.run_settings import RunSettings
+from vltrain.inputs.run_settings import KEY, RunSettings, names_question
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files, files_of
@@ -33,6 +33,7 @@ from vltrain.training.user_code import load_named
 logger = logging.getLogger(__name__)
 
 _SPLIT = "data.validation_split"
+_TRIED = 32  # records, before a transform counts as broken
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,15 @@ class RunFiles:
 
     parts: list[list[DataFile]]
     held_out: list[list[DataFile]]
+    omits_options: bool
 
     @classmethod
-    def of(cls, recipe: Recipe) -> Self:
+    def of(cls, recipe: Recipe, earlier_files: Files | None = None) -> Self:
+        """`earlier_files` are the export's, of the run that goes on. It reads its tables as it began to."""
         _check_keys(recipe)
-        return cls(files_of(recipe, "train"), files_of(recipe, "validation"))
+        stored: Any = earlier_files and earlier_files[SETTINGS_FILE]
+        omits = bool(stored) and (KEY not in stored or "omits_options" in stored[KEY])
+        return cls(files_of(recipe, "train", omits), files_of(recipe, "validation", omits), omits)
 
     @property
     def train(self) -> list[DataFile]:
@@ -100,6 +105,12 @@ def open_datasets(
         validation = opened(files.validation) if files.validation else None
         if train.split:
             validation = opened(files.train, train.whole, train.split.held_out)
+        if is_all and not scope.first and not defers_faults:
+            _require_media(recipe, train.whole, validation)
+        if transform and recipe.data.on_error == "skip" and not defers_faults and not on_fault:
+            first = train.plan(min(len(train), _TRIED), recipe.train.seed).records_of(1)
+            with located(recipe.where("data.transform")):
+                transform.require_a_result(train, first)
         on_failure.pop_all()
     return train, validation
 
@@ -114,7 +125,8 @@ def open_validation(
     """That of a run which has begun, and whose result the `reader` is for. Its `folder` is by default the output."""
     opened = partial(_validation, recipe, reader, max_records, on_fault, False)
     if not recipe.data.validation_split:
-        return opened(data_files(recipe, "validation")) if recipe.data.validation else None
+        files = data_files(recipe, "validation", reader.pipeline.run_settings.omits_options)
+        return opened(files) if files else None
     if not (stored := stored_in_run(folder or typed_path(recipe.output))):
         raise UserError(f"the run's {SIDES} is missing, so its held-out records are not known. Give --input.")
     with closing(Dataset(data_files(recipe, "train"), reader, True)) as whole:  # a bad one may be a training record
@@ -122,6 +134,16 @@ def open_validation(
         if not is_held.any():
             raise UserError(f"{whole.files[0].path} no longer has the records that the run held out. Put them back.")
         return opened(whole.files, whole, np.flatnonzero(is_held).tolist())
+
+
+def _require_media(recipe: Recipe, train: Dataset, validation: Dataset | None) -> None:
+    """Without its media's column, a sheet would be learned from its question alone."""
+    has_root = any(file.reading.media_root for file in train.files) and not train.scope.sample
+    if has_root and not any(any(data.patches) or data.skipped for data in (train, validation) if data):
+        raise UserError(
+            f"{recipe.where('data.media_root')}: there is a media root, but no record has an image or a video. Name "
+            "their column, as in data.columns: {image: id}, or remove that key."
+        )
 
 
 def _skips(recipe: Recipe, on_fault: Callable[[str], None] | None) -> bool:
@@ -215,12 +237,13 @@ def _why_no_split(size: float, count: int, held_out: int, earlier: Sides | None)
 
 def run_settings(recipe: Recipe, files: RunFiles, train: Dataset) -> RunSettings:
     """What the export remembers of them."""
-    pipeline = train.pipeline
+    pipeline, sources = train.pipeline, source_settings([*files.parts, *files.held_out])
     return RunSettings(
         reasoning_parser=pipeline.run_settings.reasoning_parser,
         system=recipe.data.system,
         boxes=recipe.data.boxes,
-        sources=source_settings([*files.parts, *files.held_out]),
+        sources=sources,
+        omits_options=files.omits_options and names_question(sources),
         max_image_tokens=recipe.media.max_image_tokens or pipeline.run_settings.max_image_tokens,
         bit_depth=pipeline.processor.settings.bit_depth,
         longest_answer=max(train.targets) if recipe.task_class.generates else 0,

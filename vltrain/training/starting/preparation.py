@@ -115,7 +115,7 @@ def prepare(
     With `on_fault`, no bad record is an error, and it hears of each. `earlier_files` are the export's, of the run that
     is resumed. For such a run it `defers_faults` to `continued_sources`.
     """
-    files = RunFiles.of(recipe)
+    files = RunFiles.of(recipe, earlier_files)
     spec = recipe.task_class.records_for(recipe, files.train, folder.config.decoder.score)
     folder = _with_head(recipe, folder, spec.labels.head) if spec.labels else folder
     check_metrics(recipe, folder)

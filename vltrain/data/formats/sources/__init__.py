@@ -12,7 +12,7 @@ from pathlib import Path
 from vltrain.data.formats.choices import FORMS
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.hub import Repository, as_saved
-from vltrain.data.formats.sources.columns import first_columns, with_answer_form
+from vltrain.data.formats.sources.columns import first_columns, with_answer_form, without_options
 from vltrain.data.formats.sources.dataset import DatasetFolder, of_path, once
 from vltrain.data.formats.sources.tables import ABOUT_THE_DATA, FORMATS, is_table
 from vltrain.data.formats.splits import Wanted
@@ -65,7 +65,10 @@ def find_files(
         replace(file, reading=_as_described(file.path, replace(given, encoding=file.reading.encoding)))
         for file in files
     ]
-    return with_answer_form([as_in_run(file, given, run) for file in files] if run else files)
+    if run:
+        files = [as_in_run(file, given, run) for file in files]
+        files = list(map(without_options, files)) if run.omits_options else files
+    return with_answer_form(files)
 
 
 def _with_lists(columns: Sequence[Column]) -> dict[Column, Column]:

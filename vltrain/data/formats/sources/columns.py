@@ -11,6 +11,7 @@ from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.json import parsed
 from vltrain.data.formats.workbook import sheet_top
 from vltrain.data.records.fields import NAMES, UNUSED, is_filled, media_kind, named_columns, snake_case
+from vltrain.data.records.reading import folded
 from vltrain.data.records.record import Record
 from vltrain.data.records.shapes import chosen_options, options_of
 from vltrain.errors import UserError
@@ -35,13 +36,29 @@ def first_columns(file: DataFile) -> list[str]:
 
 
 def likely_header(file: DataFile) -> tuple[str, ...]:
-    """Of a sheet with no name that we know: the row above the first that names an image or a video."""
+    """Of a sheet with no name that we know: the row above the first that names a medium, or else the widest."""
     if (kind := file.format) not in ("CSV", "workbook"):
         return ()
     rows = top_rows(file.path, file.reading.encoding) if kind == "CSV" else sheet_top(file.path, file.sheet)
     filled = [cells for row in rows if (cells := tuple(filter(None, map(str.strip, row))))]
     above = list(takewhile(lambda cells: not any(map(media_kind, cells)), filled))
-    return above[-1] if 0 < len(above) < len(filled) and len(above[-1]) > 1 else ()
+    header = max(filled, key=len, default=()) if above == filled else above[-1] if above else ()
+    return header if len(header) > 1 else ()
+
+
+def without_options(file: DataFile) -> DataFile:
+    """As release 0.1.0 read a table whose question's column was named."""
+    named = named_columns(file.reading)
+    if file.path.is_dir() or {ours for ours, _ in named} & {"question", "choices"} != {"question"}:
+        return file
+    taken = {folded(theirs) for _, theirs in named}
+    if not (
+        own := [key for key in first_columns(file) if snake_case(key) in OPTION_COLUMNS and folded(key) not in taken]
+    ):
+        return file
+    unused = (*(theirs for ours, theirs in named if ours == UNUSED), *own)
+    columns = (*(each for each in file.reading.columns if each[0] != UNUSED), (UNUSED, unused))
+    return replace(file, reading=replace(file.reading, columns=columns))
 
 
 def with_answer_form(files: list[DataFile]) -> list[DataFile]:
