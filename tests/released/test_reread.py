@@ -13,7 +13,7 @@ from tests.released.write import ARCHIVE, PLACE, empty_place
 from tests.released.write_reread import REREAD
 from tests.support.runs import refusal, run, train_before
 from tests.support.samples import noise
-from vltrain import Recipe
+from vltrain import Recipe, evaluate
 from vltrain.training.batching.source import DatasetSource
 from vltrain.training.preflight.check import Hardware, check
 
@@ -104,3 +104,17 @@ def test_copied_media_are_known_by_their_content_and_one_may_be_lost_later(plann
 def test_it_resumes_on_two_ranks():
     run(Recipe.from_file("stop.yaml"), 2)
     assert listed("stop") == sorted(LOST["stop"] | ALSO_LISTED["stop"])
+
+
+@pytest.mark.full_except("False")
+@pytest.mark.parametrize("breaks_again", [False, True])
+def test_options_that_the_release_left_out_stay_out(planned, breaks_again):
+    recipe = Recipe.from_file("choices.yaml")
+    if breaks_again:
+        check(recipe, Hardware(), False, False)
+        train_before(7, recipe)
+    finished = run(recipe)
+    assert [each.get("loss") for each in finished.metrics] == pytest.approx(planned["losses"], rel=1e-4)
+    if breaks_again:
+        assert run(recipe).metrics == finished.metrics
+        assert evaluate(finished)["loss"] == pytest.approx(finished.metrics[-1]["eval/loss"], rel=1e-4)

@@ -4,6 +4,7 @@ It has runs of release 0.1.0 on files that are now read otherwise. They use the 
 """
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ TRAIN = {"steps": 10, "batch_size": 4, "lr": 0.02, "dtype": "float32", "save_eve
 DATA = {
     "stop": {"train": "parts", "validation": "checked.jsonl"},
     "skip": {"train": [{"path": "mixed.jsonl", "weight": 2}, "sizes.tsv", "prices.parquet"], "on_error": "skip"},
+    "choices": {"train": "quiz.jsonl", "validation": "quiz.jsonl", "columns": {"question": "question"}},
 }
 
 
@@ -35,16 +37,20 @@ def write_inputs():
     newer = {"messages": [{"role": "user", "content": [{"type": "text", "value": "New?"}]}, plain[0]["messages"][1]]}
     write_records(Path("mixed.jsonl"), [plain[0], newer, disliked, "{", *plain[1:]])
     Path("sizes.tsv").write_text('question\tanswer\nA?\ta\nSign?\t"\nB?\tb\nSize?\t5"\nC?\tc\n')
+    quiz = [
+        {"question": f"{n}?", "choices": ["red", "blue"], "answer": ["red", "blue", "neither"][n]} for n in range(3)
+    ]
+    write_records(Path("quiz.jsonl"), quiz)
     prices = pa.array([9.4, 0.1], pa.float32())
     pq.write_table(pa.table({"question": ["Price?", "Tax?"], "answer": prices}), "prices.parquet")
 
 
 def write_results():
     import yaml
+    from vltrain.training.preparation import open_model, prepare  # the release's
 
     from tests.support.runs import train_before
-    from vltrain import Recipe
-    from vltrain.training.starting.preparation import open_model, prepare
+    from vltrain import Recipe, train
 
     steps = {}
     for name, data in DATA.items():
@@ -55,6 +61,8 @@ def write_results():
         dataset = prepare(recipe, open_model(recipe)).train
         plan = dataset.plan(recipe.train.batch_size, recipe.train.seed)
         steps[name] = {step: [dataset.record(each).where for each in plan.records_of(step)] for step in range(3, 11)}
+    steps["losses"] = [each.get("loss") for each in train(Recipe.from_file("choices.yaml", ["output=whole"])).metrics]
+    shutil.rmtree("whole")
     Path("steps.json").write_text(json.dumps(steps))
 
 
