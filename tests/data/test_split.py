@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from vltrain import UserError
 from vltrain.data.sampling import in_mixed_sample_order
-from vltrain.data.split import Keys, Sides, groups_of, hold_out
+from vltrain.data.split import Keys, SplitHistory, groups_of, hold_out
 
 RECORDS = st.lists(st.sets(st.integers(-12, 12), min_size=1, max_size=2), min_size=1, max_size=16)
 SEEDS = st.integers(0, 2**40)
@@ -30,13 +30,13 @@ def plain_groups(records):
 
 def held(records, wanted, seed=0, earlier=None, parts=None):
     parts = np.array(parts or [0] * len(records))
-    return set(np.flatnonzero(hold_out(keys_of(records), parts, wanted, earlier or Sides.first(seed))).tolist())
+    return set(np.flatnonzero(hold_out(keys_of(records), parts, wanted, earlier or SplitHistory.first(seed))).tolist())
 
 
 def after(earlier, records, held_out):
     """As the next run reads it."""
-    sides = ([own for index, own in enumerate(records) if (index in held_out) == side] for side in (False, True))
-    return Sides.of(earlier.after(*(keys_of(own).values for own in sides)).stored())
+    splits = ([own for index, own in enumerate(records) if (index in held_out) == is_held] for is_held in (False, True))
+    return SplitHistory.of(earlier.after(*(keys_of(own).values for own in splits)).stored())
 
 
 @given(RECORDS, st.integers(1, 16), SEEDS)
@@ -61,29 +61,29 @@ def test_the_order_of_the_records_has_no_say(records, wanted, seed, random):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(RECORDS, st.integers(0, 6), SEEDS), min_size=2, max_size=3), st.booleans())
 def test_no_later_run_holds_out_what_was_trained_on(days, keeps_rows):
-    sides, records, trained, kept = Sides.first(days[0][2]), [], set(), set()
+    history, records, trained, kept = SplitHistory.first(days[0][2]), [], set(), set()
     for new, wanted, seed in days:
         records = [*new, *records] if keeps_rows else new
-        found = held(records, wanted, seed, sides)
+        found = held(records, wanted, seed, history)
         for group in plain_groups(records):
             own = set().union(*(records[index] for index in group))
             assert not group & found if own & trained else group <= found or not own & kept
         trained = trained.union(*(own for index, own in enumerate(records) if index not in found))
         kept = kept.union(*(records[index] for index in found)) - trained
-        sides = after(sides, records, found)
-        assert held(records, wanted, seed + 1, sides) == found == held(records, 0, 0, sides)  # resuming, and `eval`
+        history = after(history, records, found)
+        assert held(records, wanted, seed + 1, history) == found == held(records, 0, 0, history)  # resuming, and `eval`
 
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(RECORDS, st.integers(0, 6), st.booleans()), min_size=3, max_size=4), SEEDS)
 def test_nor_does_one_that_knows_only_the_cut_off(days, seed):
-    sides, trained = Sides.first(seed), set()
+    history, trained = SplitHistory.first(seed), set()
     for records, wanted, has_left_its_run in days:
-        found = held(records, wanted, earlier=sides)
+        found = held(records, wanted, earlier=history)
         assert not any(records[index] & trained for index in found)
         trained = trained.union(*(own for index, own in enumerate(records) if index not in found))
-        sides = after(sides, records, found)
-        sides = Sides.of(sides.handed_on()) if has_left_its_run else sides
+        history = after(history, records, found)
+        history = SplitHistory.of(history.handed_on()) if has_left_its_run else history
 
 
 @given(RECORDS, st.integers(1, 16), st.data())
@@ -108,15 +108,15 @@ def test_a_long_chain_is_one_group():
 @pytest.mark.full
 def test_the_trained_keys_outlast_a_larger_filter():
     first, second = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 1_100_000))
-    sides = Sides.first(0).after(first[:100], first[100:110]).after(second, first[:0])
-    assert len(sides.trained) == 1 << 23 and sides.were_trained(np.append(first[:100], second)).all()
-    assert sides.were_held_out(first[100:110]).all() and sides.were_trained(first[110:]).mean() < 0.23
+    history = SplitHistory.first(0).after(first[:100], first[100:110]).after(second, first[:0])
+    assert len(history.trained) == 1 << 23 and history.were_trained(np.append(first[:100], second)).all()
+    assert history.were_held_out(first[100:110]).all() and history.were_trained(first[110:]).mean() < 0.23
 
 
 @pytest.mark.parametrize("stored", [{"seed": "x"}, {"held_out": "AA=="}, {"trained": "eJw="}, {"cut_off": None}])
-def test_damaged_sides_are_refused(stored):
+def test_a_damaged_history_is_refused(stored):
     with pytest.raises(UserError, match="damaged"):
-        Sides.of(after(Sides.first(0), [{1}], ()).stored() | stored)
+        SplitHistory.of(after(SplitHistory.first(0), [{1}], ()).stored() | stored)
 
 
 def test_a_mixture_s_sample_follows_its_weights_and_makes_up_for_a_small_part():

@@ -11,7 +11,7 @@ import pytest
 
 from tests.released.write import ARCHIVE, PLACE, empty_place
 from tests.released.write_reread import REREAD
-from tests.support.runs import refusal, run, train_before
+from tests.support.runs import column, refusal, run, train_before
 from tests.support.samples import noise
 from vltrain import Recipe, evaluate
 from vltrain.training.batching.source import DatasetSource
@@ -114,7 +114,7 @@ def test_options_that_the_release_left_out_stay_out(planned, breaks_again):
         check(recipe, Hardware(), False, False)
         train_before(7, recipe)
     finished = run(recipe)
-    assert [each.get("loss") for each in finished.metrics] == pytest.approx(planned["losses"], rel=1e-4)
+    assert column(finished, "loss") == pytest.approx(list(filter(None, planned["losses"])), rel=1e-4)
     if breaks_again:
         assert run(recipe).metrics == finished.metrics
-        assert evaluate(finished)["loss"] == pytest.approx(finished.metrics[-1]["eval/loss"], rel=1e-4)
+        assert evaluate(finished)["eval/loss"] == pytest.approx(finished.metrics[-1]["eval/loss"], rel=1e-4)

@@ -24,7 +24,7 @@ from vltrain.data.index import KEY_BYTES, ROW, STAMP_BYTES, BadRecord, Facts, Pl
 from vltrain.data.items import Item, ItemReader
 from vltrain.data.plan import Plan, Portion
 from vltrain.data.records.record import Record
-from vltrain.data.split import Keys, Sides
+from vltrain.data.split import Keys, SplitHistory
 from vltrain.errors import UserError, located
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def text_digest(text: bytes) -> str:
 
 
 class Split(NamedTuple):
-    """Of the good records in the training files, by their indices. `data.max_records` may leave some on no side."""
+    """Of the good records in the training files, by their indices. `data.max_records` may leave some in neither."""
 
     whole: "Dataset"
     trained: Sequence[int]
@@ -71,7 +71,7 @@ class Dataset:
 
     # These are for a run's training records.
     split: Split | None = None
-    earlier_sides = Sides.first(0)  # of the runs that it goes on from
+    split_history = SplitHistory.first(0)  # of the runs that it goes on from
     transform: "Transform | None" = None
 
     def __init__(
@@ -188,20 +188,20 @@ class Dataset:
         """With the records that are held out."""
         return self.split.whole if self.split else self
 
-    def training_side(self, trained: Sequence[int], held_out: Sequence[int]) -> "Dataset":
+    def training_split(self, trained: Sequence[int], held_out: Sequence[int]) -> "Dataset":
         """It takes this one over: they share the bad records and the cache's files, and are closed together."""
-        side = copy.copy(self)
-        side.split, side.facts = Split(self, trained, held_out), self.facts.model_copy()
-        side._take(self._all_rows()[trained])
-        side.facts.estimated = int(np.count_nonzero(side.column("handling") & 2))
+        train = copy.copy(self)
+        train.split, train.facts = Split(self, trained, held_out), self.facts.model_copy()
+        train._take(self._all_rows()[trained])
+        train.facts.estimated = int(np.count_nonzero(train.column("handling") & 2))
         if self.reader.spec.labels:  # a label is not in the index, so the smaller number of records is read
             others = np.delete(np.arange(len(self)), trained).tolist()
             is_smaller = len(trained) < len(others)
             total = np.zeros(len(self.facts.label_sum))
             for index in trained if is_smaller else others:
                 total += self.reader.spec.label(self.record(index))
-            side.facts.label_sum = (total if is_smaller else np.asarray(self.facts.label_sum) - total).tolist()
-        return side
+            train.facts.label_sum = (total if is_smaller else np.asarray(self.facts.label_sum) - total).tolist()
+        return train
 
     def plan(self, batch_size: int, seed: int) -> Plan:
         portions = self.portions()

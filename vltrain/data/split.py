@@ -28,7 +28,7 @@ class Keys(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sides:
+class SplitHistory:
     """What the runs so far have held out, and what they have trained on.
 
     A run folder has lists of both. That of the trained keys is a Bloom filter with one hash, which may take a new key
@@ -56,7 +56,7 @@ class Sides:
             bits = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(stored["trained"])), np.uint8))
             if len(bits).bit_count() == 1:
                 return cls(seed, cut_off, float(stored["listed_below"]), held_out, bits.view(bool))
-        raise UserError("what the earlier run stored of its validation split is damaged. Restore its sides.json.")
+        raise UserError("what the earlier run stored of its validation split is damaged. Restore its split.json.")
 
     def handed_on(self) -> dict[str, Any]:
         return {"seed": self.seed, "cut_off": self.cut_off}
@@ -71,8 +71,8 @@ class Sides:
     def has_held_out(self) -> bool:
         return self.held_out is None or bool(len(self.held_out))
 
-    def after(self, trained: np.ndarray, held_out: np.ndarray) -> "Sides":
-        """Once a further run has these keys on its two sides."""
+    def after(self, trained: np.ndarray, held_out: np.ndarray) -> "SplitHistory":
+        """Once a further run has trained on and held out these keys."""
         size = max(len(self.trained), _LEAST_BITS, 1 << (_BITS_PER_KEY * len(trained)).bit_length())
         bits = np.tile(self.trained, size // len(self.trained))
         bits[trained % size] = True
@@ -80,7 +80,9 @@ class Sides:
         held_out = np.setdiff1d(held_out, trained[among(trained, held_out)])
         least, draws = float(self.draws(trained).min(initial=1)), self.draws(held_out)
         cut_off = _round_number_between(float(draws[draws < least].max(initial=0)), least)
-        return Sides(self.seed, self.cut_off if self.cut_off <= least else cut_off, self.listed_below, held_out, bits)
+        return SplitHistory(
+            self.seed, self.cut_off if self.cut_off <= least else cut_off, self.listed_below, held_out, bits
+        )
 
     def draws(self, keys: np.ndarray) -> np.ndarray:
         """From 0 to 1, by SplitMix64's mixing. Cut-offs are stored, so it must not change."""
@@ -122,7 +124,7 @@ def groups_of(keys: Keys, records: int) -> np.ndarray:
     return np.unique(root, return_inverse=True)[1]
 
 
-def hold_out(keys: Keys, parts: np.ndarray, wanted: int, earlier: Sides) -> np.ndarray:
+def hold_out(keys: Keys, parts: np.ndarray, wanted: int, earlier: SplitHistory) -> np.ndarray:
     """Whether each record is held out. `parts` has each one's part of a mixture, all of which keep some to train on.
 
     Groups that were held out stay so, unless a new record ties them to a trained one. New groups then bring the

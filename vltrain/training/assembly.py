@@ -41,7 +41,7 @@ from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.log import RunLog
 from vltrain.training.run.record_list import is_list_of, list_lines
 from vltrain.training.run.saver import Saver
-from vltrain.training.run.sides import sides_after
+from vltrain.training.run.split_history import history_after
 from vltrain.training.starting.point import StartingPoint
 from vltrain.training.starting.preparation import RunInputs
 from vltrain.training.tasks import make_task
@@ -181,7 +181,7 @@ class Assembly:
         train, sources = self.inputs.train, self.origin.sources
         kept = progress.step if self.resumed else 0
         self.folder.start(self.origin.recipe, self._facts(model), kept, not progress.awaits_evaluation)
-        self.folder.write_sides(sides_after(train).stored())
+        self.folder.write_split(history_after(train).stored())
         if any(train.patches) and not is_list_of(self.folder.path / RECORD_LIST, sources):
             self.folder.write_record_list(list_lines(train, sources))
         self.checkpoints.tidy()

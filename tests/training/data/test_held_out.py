@@ -36,7 +36,7 @@ def lines_of(data):
     return [record.line for record in records_of(data)]
 
 
-def sides_of(recipe, of=lines_of):
+def splits_of(recipe, of=lines_of):
     with opened(recipe) as inputs:
         return [of(data) for data in inputs.datasets]
 
@@ -56,10 +56,10 @@ def recipe(tiny, tmp_path):
 
 
 def test_a_share_or_a_count_is_held_out_by_the_seed(recipe):
-    trained, held_out = sides_of(recipe(["", *TEXTS], validation_split=0.2))
+    trained, held_out = splits_of(recipe(["", *TEXTS], validation_split=0.2))
     assert len(held_out) == 12 and sorted(trained + held_out) == list(range(2, 62))
-    assert sides_of(recipe(None, validation_split=12)) == [trained, held_out]
-    assert sides_of(recipe(None, validation_split=12, sections={"train": {"seed": 1}}))[1] != held_out
+    assert splits_of(recipe(None, validation_split=12)) == [trained, held_out]
+    assert splits_of(recipe(None, validation_split=12, sections={"train": {"seed": 1}}))[1] != held_out
     with opened(recipe(None, validation_split=12, max_records=5, sections={"eval": {"max_records": 4}})) as inputs:
         assert len(inputs.train) == 5 and set(lines_of(inputs.train)) < set(trained)
         assert len(inputs.validation) == 4 and set(lines_of(inputs.validation)) < set(held_out)
@@ -99,11 +99,11 @@ def test_records_that_share_content_stay_together(recipe, tmp_path, link):
     task = {"task": "dpo"} if link == "rejected" else {}
     made = recipe(records := [*group(0), *group(1)], "qwen2_5_vl", sections=task, validation_split=1)
     if link == "changed image":  # the index is amended rather than written again
-        assert len(sides_of(made)[1]) == 1
+        assert len(splits_of(made)[1]) == 1
         for number in (0, 2):
             shutil.copy(tmp_path / f"train-{number}.png", tmp_path / f"train-{number + 1}.png")
     half = len(records) // 2
-    assert sorted(sides_of(made)) == [list(range(1, half + 1)), list(range(half + 1, 2 * half + 1))]
+    assert sorted(splits_of(made)) == [list(range(1, half + 1)), list(range(half + 1, 2 * half + 1))]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_records_that_share_content_stay_together(recipe, tmp_path, link):
 )
 def test_a_split_that_can_t_be_made_is_refused(recipe, records, data, message):
     with pytest.raises(UserError, match=message):
-        sides_of(recipe(records, **data))
+        splits_of(recipe(records, **data))
 
 
 def test_two_sources_of_one_file_are_told_apart(recipe, tmp_path):
@@ -128,12 +128,12 @@ def test_two_sources_of_one_file_are_told_apart(recipe, tmp_path):
     path = write_records(tmp_path / "both.jsonl", [{"a": f"a{n}?", "b": f"b{n}?", "answer": "x"} for n in range(20)])
     sources = [{"path": path, "columns": {"question": own, "unused": other}} for own, other in ("ab", "ba")]
     asked = lambda data: [data.item(index).conversations[0][0].text for index in range(len(data))]  # noqa: E731
-    trained, held_out = sides_of(recipe(None, train=sources, validation_split=10), asked)
+    trained, held_out = splits_of(recipe(None, train=sources, validation_split=10), asked)
     assert (len(trained), len(held_out), len({*trained, *held_out})) == (30, 10, 40)
 
 
 @pytest.mark.parametrize("most", [None, 5])
-def test_class_weights_count_the_training_side(recipe, most):
+def test_class_weights_count_the_training_split(recipe, most):
     records = [{"text": f"{number}?", "label": "abbc"[number % 4]} for number in range(24)]
     with opened(recipe(records, sections={"task": "classify"}, validation_split=7, max_records=most)) as inputs:
         labels = [record.given["label"] for record in records_of(inputs.train)]
@@ -150,9 +150,9 @@ def test_a_mixture_s_sample_follows_its_weights(recipe, tmp_path, split):
 
 def test_only_the_sample_is_checked(recipe):
     with patch.object(Checker, "check", autospec=True, side_effect=Checker.check) as check:
-        (lines,) = sides_of(recipe(TEXTS, max_records=6))
+        (lines,) = splits_of(recipe(TEXTS, max_records=6))
     assert check.call_count == len(set(lines)) == 6 and max(lines) > 20
-    assert sides_of(recipe(None, max_records=99)) == [list(range(1, 61))]
+    assert splits_of(recipe(None, max_records=99)) == [list(range(1, 61))]
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,7 @@ def first_day(tiny, tmp_path_factory):
     data = {"validation_split": 0.25, "system": "Be brief."}
     sections = {"data": data, "export": {"check": False}, "eval": {"max_new_tokens": 1, "at_start": False}}
     recipe = recipe_for(tiny("llama"), write_records(folder / "a.jsonl", TEXTS[:20]), folder / "run", **sections)
-    return recipe, run(recipe), *sides_of(recipe, questions_of)
+    return recipe, run(recipe), *splits_of(recipe, questions_of)
 
 
 def test_a_run_evaluates_its_held_out_lines_and_eval_finds_them_again(first_day):
@@ -176,7 +176,7 @@ def test_a_run_evaluates_its_held_out_lines_and_eval_finds_them_again(first_day)
 
 @pytest.mark.full_except("export", "adapter", "resume_from")
 @pytest.mark.parametrize("start", ["export", "adapter", "checkpoints/step-2", ".", "resume_from"])
-def test_the_second_day_keeps_the_sides(first_day, recipe, tmp_path, start):
+def test_the_second_day_keeps_the_split(first_day, recipe, tmp_path, start):
     _, finished, trained, held_out = first_day
     second = recipe(TEXTS[::-1], sections={"train": {"seed": 5, "steps": 3}}, validation_split=0.25)
 
@@ -185,7 +185,7 @@ def test_the_second_day_keeps_the_sides(first_day, recipe, tmp_path, start):
             second.train.resume_from = str(path)
         else:
             setattr(second, "model" if start == "export" else "adapter", str(path))
-        return sides_of(second, questions_of)[1]
+        return splits_of(second, questions_of)[1]
 
     now = held_out_from(path := finished.folder / start.replace("resume_from", "checkpoints/step-2"))
     assert len(now) == 15 and held_out < now and not trained & now
@@ -202,11 +202,11 @@ def test_a_run_without_a_split_keeps_its_digests_to_its_folder(recipe, tmp_path,
     finished = run(recipe(TEXTS[:50], output="first"))
     assert "split" not in json.loads((finished.export / "vltrain.json").read_text())["run"]
     (second := recipe(TEXTS, validation_split=8)).model = str(finished.export)
-    assert min(sides_of(second)[1]) > 50 and "is not at hand" not in caplog.text
+    assert min(splits_of(second)[1]) > 50 and "is not at hand" not in caplog.text
     write_records(tmp_path / "train.jsonl", TEXTS[:50])
     assert "the earlier run has trained on" in refusal(second)
     second.model = str(shutil.copytree(finished.export, tmp_path / "copy"))
-    assert len(sides_of(second)[1]) == 8 and "is not at hand" in caplog.text
+    assert len(splits_of(second)[1]) == 8 and "is not at hand" in caplog.text
 
 
 def trained_in(action):
@@ -231,15 +231,15 @@ def trained_in(action):
     ],
     ids=lambda case: "-".join(map(str, case)),
 )
-def test_no_record_changes_sides_on_a_resume(recipe, tmp_path, case):
-    change, kind, side = case
+def test_no_record_changes_its_split_on_a_resume(recipe, tmp_path, case):
+    change, kind, split = case
     records = [chat([noise(20, 20, number), "Which?"], f"{number + 1}") for number in range(14)]
     data = {"validation_split": None if kind == "sample" else 4, "max_records": None if kind == "split" else 6}
     data["on_error"] = "skip" if change in ("skip", "mend") else "stop"
     train = {"steps": 7, "batch_size": 2, "save_every": 2}
     sections = {"train": train, "eval": {"max_new_tokens": 1, "at_start": False}}
     made = recipe(records, "idefics3", sections=sections, **data)
-    line, path = sides_of(made)[side][0], tmp_path / "train.jsonl"
+    line, path = splits_of(made)[split][0], tmp_path / "train.jsonl"
     image = tmp_path / f"train-{line - 1}.png"
     if change == "mend":
         image.unlink()
@@ -272,7 +272,7 @@ def test_two_ranks_divide_alike_and_resume_after_a_loss(recipe, tmp_path):
     records = [chat([noise(20, 20, number), "Which?"], f"{number}") for number in range(12)]
     sections = {"train": {"steps": 4, "batch_size": 2, "save_every": 2}}
     made = [recipe(records, "idefics3", name, sections, validation_split=3, on_error="skip") for name in "ab"]
-    line = sides_of(made[0])[1][0]
+    line = splits_of(made[0])[1][0]
     for each in made:
         train_before(3, each)
     (tmp_path / f"train-{line - 1}.png").unlink()
@@ -327,8 +327,8 @@ def test_each_task_runs_as_from_two_files(recipe, tmp_path, task):
         sections["classify"] = {"class_weights": "balanced", "labels": ["a", "b"]}
     whole = recipe(records, sections=sections, validation_split=3)
     train, validation = (
-        write_records(tmp_path / f"{side}.jsonl", [records[line - 1] for line in lines])
-        for side, lines in enumerate(sides_of(whole))
+        write_records(tmp_path / f"{split}.jsonl", [records[line - 1] for line in lines])
+        for split, lines in enumerate(splits_of(whole))
     )
     found, expected = run(whole), run(recipe(None, "llama", "apart", sections, train=train, validation=validation))
     for key in ("loss", "eval/loss"):

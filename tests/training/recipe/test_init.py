@@ -9,7 +9,7 @@ import yaml
 
 from tests.data.formats.support import lay_out
 from tests.support.runs import column, run
-from tests.support.samples import noise
+from tests.support.samples import noise, read_rows
 from vltrain import Recipe
 from vltrain.cli.generate import generate
 from vltrain.cli.init import init
@@ -68,6 +68,11 @@ def test_a_sheet_and_its_scans_train_and_go_on_with_no_flag(proposed, capsys, ti
         assert second["data"] == first["data"] | {"train": more} and second["eval"]["metrics"] == ["cer"]
     further = run(Recipe.from_file("recipe.yaml", [*quick, f"data.train={first['data']['train']}"]))
     assert column(further, "eval/loss")[0] == pytest.approx(column(finished, "eval/loss")[-1], rel=1e-4)
+
+    (held_out,) = (row["line"] for row in read_rows(finished.folder / "generations/step-1.jsonl"))
+    lines = Path("data/labels.csv").read_text("utf-8").splitlines()
+    Path("data/seen.csv").write_text("\n".join(lines[: held_out - 1] + lines[held_out:]), "utf-8")
+    assert "validation_split" not in proposed("data/seen.csv", "runs/mine")["data"]
 
 
 @pytest.mark.parametrize(

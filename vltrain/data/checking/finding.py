@@ -32,7 +32,7 @@ class Finding(NamedTuple):
     has_thought: bool = False  # that is trained, and was given apart from the text
     stamps: Sequence[tuple[str, bytes]] = ()  # by path
     question: bytes = b""
-    keys: bytes = b""  # records that share one stay on one side of a validation split
+    keys: bytes = b""  # records that share one are held out together
     shape: str = ""
     unused: Sequence[str] = ()
     label: Sequence[tuple[int, float]] = ()  # the outputs that are not 0

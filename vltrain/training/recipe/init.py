@@ -23,6 +23,7 @@ from vltrain.data.records.fields import UNUSED
 from vltrain.data.records.reading import Reading
 from vltrain.data.records.record import Record
 from vltrain.data.records.spec import RecordSpec
+from vltrain.data.split import SplitHistory
 from vltrain.engine.offline.records import run_settings_of
 from vltrain.errors import UserError
 from vltrain.inputs.conversation import Conversation, media_contents, sources
@@ -36,6 +37,7 @@ from vltrain.training.evaluation.metrics.choices import options_in
 from vltrain.training.recipe.media_root import find_media_root
 from vltrain.training.recipe.proposal import Proposal, propose
 from vltrain.training.recipe.sections.tune import Tune
+from vltrain.training.run.split_history import stored_in_run
 from vltrain.training.tasks import TASKS, task_for_head, task_for_records, task_named
 
 _LOOKED_AT, _IMAGE_TOKENS, _WORDS_OF_A_SHORT_ANSWER = 500, 256, 12
@@ -64,11 +66,11 @@ def starter_recipe(
     is_same_task = earlier.get("task") == task_name
     validation = validation or _held_out(data, files) or (_earlier_validation(opened, files) if is_same_task else None)
     held_out = validation and _validation_source(validation, proposal.added_to(given), run, reading.media_root)
-    split = None if validation else _split(files, talks)
     task_settings = task.settings_to_continue(head) if head and task.trains(head) else {}
     image_tokens = run.max_image_tokens if folder.settings else _IMAGE_TOKENS if folder.config.tower else None
     pipeline = Pipeline(folder, MediaSettings(image_tokens)) if folder.has_tokenizer else None
-    length = _room(pipeline, files, task.records) if pipeline else 2048
+    length, is_all_trained = _measured(pipeline, files, task.records, opened) if pipeline else (2048, False)
+    split = None if validation or is_all_trained else _split(files, talks)
     video = pipeline.processor.sampling if pipeline and folder.settings else FrameSampling()
     media = [
         image_tokens and f"  max_image_tokens: {image_tokens}  # more reads finer print, and costs time",
@@ -106,6 +108,8 @@ def starter_recipe(
         (validation or split) and task.answer_metrics and f"  metrics: [{', '.join(metrics)}]",
     ]
     notes = _notes(proposal, talks[0], None if given.media_root else reading.media_root, split)
+    if is_all_trained and not validation:
+        notes.append("None is held out, since the earlier run has trained on all. Give new ones as data.validation.")
     notes += _unread_columns(records[0], proposal)
     return Starter("".join(f"{line}\n" for line in lines if line), notes)
 
@@ -226,7 +230,7 @@ def _validation_source(name: str, given: Reading, run: RunSettings, root: str | 
 
 
 def _split(files: Sequence[DataFile], talks: Sequence[Conversation]) -> float | None:
-    """Records with one image, or without media one question, stay on one side, so it takes a few different ones."""
+    """Records with one image, or without media one question, stay together, so it takes a few different ones."""
     asked = ([each.text for each in turns if each.role != "assistant"] or [turns[0].text] for turns in talks)
     groups = {tuple(media_contents(sources(turns)) or texts) for turns, texts in zip(talks, asked, strict=True)}
     if len(groups) < _LEAST_TO_SPLIT:
@@ -255,11 +259,13 @@ def _conversations(records: Sequence[Record], file: DataFile) -> list[Conversati
     return talks
 
 
-def _room(pipeline: Pipeline, files: Sequence[DataFile], spec: RecordSpec) -> int:
-    """For a record, with some to spare for those that weren't looked at."""
+def _measured(pipeline: Pipeline, files: Sequence[DataFile], spec: RecordSpec, opened: OpenedModel) -> tuple[int, bool]:
+    """Room for a record, with some to spare, and whether the earlier run has left none that could be held out."""
     positions = pipeline.folder.config.decoder.max_length
     with closing(Dataset(files, ItemReader(spec, pipeline, positions, False), True, Scope(first=_LOOKED_AT))) as data:
-        return min(max(1 << (max(data.lengths) * 3 // 2).bit_length(), 2048), positions)
+        stored = opened.run and len(data) < _LOOKED_AT and stored_in_run(opened.run.folder)
+        is_all_trained = bool(stored and SplitHistory.of(stored).were_trained(data.keys().values).all())
+        return min(max(1 << (max(data.lengths) * 3 // 2).bit_length(), 2048), positions), is_all_trained
 
 
 def _metrics(talks: Sequence[Conversation]) -> list[str]:

@@ -25,11 +25,11 @@ from vltrain.platform.paths import cause_and_cure, sync, typed_path, write_whole
 logger = logging.getLogger(__name__)
 
 METRICS, REFERENCES, RECORD_LIST = "metrics.jsonl", "references.jsonl", "record-list.jsonl"
-GIVEN_DATA, SIDES = "given-data", "sides.json"
+GIVEN_DATA, SPLIT_HISTORY = "given-data", "split.json"
 _FAULTS = "reported-faults.jsonl"
 _MODELS = ("export", "adapter")
 _RESULTS = (
-    *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, SIDES, _FAULTS),
+    *("run.json", "recipe.yaml", METRICS, REFERENCES, RECORD_LIST, SPLIT_HISTORY, _FAULTS),
     *("skipped.txt", "report.html", "generations", *_MODELS),
 )
 _OWN = (*_RESULTS, GIVEN_DATA, "checkpoints", "profile", "tensorboard", "wandb", "references.safetensors")
@@ -178,9 +178,9 @@ class RunFolder:
         with self._writing():
             write_whole(self.path / "run.json", json.dumps(self._facts, indent=2) + "\n")
 
-    def write_sides(self, stored: Mapping[str, Any]) -> None:
+    def write_split(self, stored: Mapping[str, Any]) -> None:
         with self._writing():
-            write_whole(self.path / SIDES, json.dumps(stored))
+            write_whole(self.path / SPLIT_HISTORY, json.dumps(stored))
 
     def write_record_list(self, lines: Iterable[str]) -> None:
         with self._writing():

@@ -18,7 +18,7 @@ from vltrain.training.run.earlier import BEGAN, NO_PLACE, Alignment, EarlierRun,
 from vltrain.training.run.folder import RECORD_LIST, RunFolder
 from vltrain.training.run.identity import Sources, data_sources
 from vltrain.training.run.rereading import Rereading
-from vltrain.training.run.sides import update_sides
+from vltrain.training.run.split_history import update_split
 from vltrain.training.starting.preparation import RunInputs
 
 _KEYS = ("data.train", "the media of")
@@ -105,7 +105,7 @@ def continued_sources(
     inputs.train.excuse(excused)
     if alignment:
         world.together(lambda: alignment.apply(inputs.train, inputs.validation))
-        update_sides(inputs.export_files, inputs.train)
+        update_split(inputs.export_files, inputs.train)
         sources |= {key: begun[key] for key in _KEYS}
     if not (data := inputs.validation):
         return sources

@@ -12,22 +12,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from vltrain.checkpoint.folder import SETTINGS_FILE, Files
+from vltrain.checkpoint.folder import SETTINGS_FILE, Files, read_json
 from vltrain.data.dataset import Dataset
 from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 from vltrain.data.records.remembered import source_settings
 from vltrain.data.sampling import in_mixed_sample_order
-from vltrain.data.split import Sides, hold_out
+from vltrain.data.split import SplitHistory, hold_out
 from vltrain.data.transform import Transform
 from vltrain.errors import UserError, located
 from vltrain.inputs.run_settings import KEY, RunSettings, names_question
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.recipe.sources import data_files, files_of
-from vltrain.training.run.folder import SIDES
-from vltrain.training.run.sides import earlier_sides, sides_to_export, stored_in_run
+from vltrain.training.run.folder import SPLIT_HISTORY, Run
+from vltrain.training.run.split_history import earlier_history, split_to_export, stored_in_run
 from vltrain.training.user_code import load_named
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class RunFiles:
     def of(cls, recipe: Recipe, earlier_files: Files | None = None) -> Self:
         """`earlier_files` are the export's, of the run that goes on. It reads its tables as it began to."""
         _check_keys(recipe)
-        stored: Any = earlier_files and earlier_files[SETTINGS_FILE]
+        finished = Run(typed_path(recipe.output)).export / SETTINGS_FILE
+        stored: Any = earlier_files[SETTINGS_FILE] if earlier_files else read_json(finished)
         omits = bool(stored) and (KEY not in stored or "omits_options" in stored[KEY])
         return cls(files_of(recipe, "train", omits), files_of(recipe, "validation", omits), omits)
 
@@ -88,7 +89,7 @@ def open_datasets(
     earlier_files: Files | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """For training and for validation. The arguments are those of `prepare`."""
-    transform, earlier = _transform(recipe), earlier_sides(recipe, reader.pipeline, earlier_files, defers_faults)
+    transform, earlier = _transform(recipe), earlier_history(recipe, reader.pipeline, earlier_files, defers_faults)
     given = [source.weight for source in recipe.data.sources("train")]
     is_all = scope.only is None
     splits, is_mixture = is_all and recipe.data.validation_split, is_all and any(given)
@@ -100,7 +101,7 @@ def open_datasets(
         on_failure.callback(train.close)
         if splits:
             on_failure.callback((train := _divided(recipe, train, earlier)).close)
-        train.earlier_sides, train.transform = earlier, transform
+        train.split_history, train.transform = earlier, transform
         opened = partial(_validation, recipe, reader, recipe.eval.max_records, on_fault, defers_faults)
         validation = opened(files.validation) if files.validation else None
         if train.split:
@@ -128,9 +129,9 @@ def open_validation(
         files = data_files(recipe, "validation", reader.pipeline.run_settings.omits_options)
         return opened(files) if files else None
     if not (stored := stored_in_run(folder or typed_path(recipe.output))):
-        raise UserError(f"the run's {SIDES} is missing, so its held-out records are not known. Give --input.")
+        raise UserError(f"the run's {SPLIT_HISTORY} is missing, so its held-out records are not known. Give --input.")
     with closing(Dataset(data_files(recipe, "train"), reader, True)) as whole:  # a bad one may be a training record
-        is_held = hold_out(whole.keys(), np.zeros(len(whole), int), 0, Sides.of(stored))
+        is_held = hold_out(whole.keys(), np.zeros(len(whole), int), 0, SplitHistory.of(stored))
         if not is_held.any():
             raise UserError(f"{whole.files[0].path} no longer has the records that the run held out. Put them back.")
         return opened(whole.files, whole, np.flatnonzero(is_held).tolist())
@@ -181,8 +182,8 @@ def _validation(
     return data
 
 
-def _divided(recipe: Recipe, whole: Dataset, earlier: Sides) -> Dataset:
-    """Its training side."""
+def _divided(recipe: Recipe, whole: Dataset, earlier: SplitHistory) -> Dataset:
+    """Its training split."""
     size, count, portions, keys = recipe.data.validation_split, len(whole), whole.portions(), whole.keys()
     assert size
     wanted = max(1, round(size * count)) if size < 1 else int(size)
@@ -195,7 +196,7 @@ def _divided(recipe: Recipe, whole: Dataset, earlier: Sides) -> Dataset:
         skipped = f" {len(whole.skipped):,} bad record(s) are skipped, such as {next(iter(whole.skipped), '')}"
         raise UserError(f"{recipe.where(_SPLIT)}: {cause}{skipped * bool(whole.skipped)}")
 
-    reason = "the earlier run's sides are kept" if has_trained else "those that share media or a question stay together"
+    reason = "the earlier run's split is kept" if has_trained else "those that share media or a question stay together"
     note = "" if len(held_out) == wanted else f" rather than {wanted:,}, since {reason}"
     logger.info("Holding out %s of %s records for validation%s.", f"{len(held_out):,}", f"{count:,}", note)
     if earlier.held_out is not None and len(
@@ -210,10 +211,10 @@ def _divided(recipe: Recipe, whole: Dataset, earlier: Sides) -> Dataset:
         own = [np.flatnonzero(~is_held & (parts == number)).tolist() for number in range(len(portions))]
         reads = [(each.copy, portion.weight) for each, portion in zip(own, portions, strict=True)]
         trained = list(islice(in_mixed_sample_order(reads, most), most))
-    return whole.training_side(trained, held_out)
+    return whole.training_split(trained, held_out)
 
 
-def _why_no_split(size: float, count: int, held_out: int, earlier: Sides | None) -> str | None:
+def _why_no_split(size: float, count: int, held_out: int, earlier: SplitHistory | None) -> str | None:
     """`earlier` is given if some of the records may have been trained on."""
     cure = f"Add records, or give data.validation in place of {_SPLIT}."
     if size >= count or count == 1:
@@ -248,5 +249,5 @@ def run_settings(recipe: Recipe, files: RunFiles, train: Dataset) -> RunSettings
         bit_depth=pipeline.processor.settings.bit_depth,
         longest_answer=max(train.targets) if recipe.task_class.generates else 0,
         metrics=None if recipe.eval.metrics is None else [name for name in recipe.eval.metrics if ":" not in name],
-        split=sides_to_export(train),
+        split=split_to_export(train),
     )

@@ -11,18 +11,18 @@ from vltrain.checkpoint.adapters.reading import find_adapter
 from vltrain.checkpoint.folder import SETTINGS_FILE, Files, read_json
 from vltrain.checkpoint.runs.stored import find_run, run_around
 from vltrain.data.dataset import Dataset
-from vltrain.data.split import Sides
+from vltrain.data.split import SplitHistory
 from vltrain.errors import UserError
 from vltrain.inputs.pipeline import Pipeline
 from vltrain.inputs.run_settings import KEY
 from vltrain.platform.paths import typed_path
 from vltrain.training.recipe.schema import Recipe
-from vltrain.training.run.folder import SIDES
+from vltrain.training.run.folder import SPLIT_HISTORY
 
 logger = logging.getLogger(__name__)
 
 
-def earlier_sides(recipe: Recipe, pipeline: Pipeline, earlier_files: Files | None, is_begun: bool) -> Sides:
+def earlier_history(recipe: Recipe, pipeline: Pipeline, earlier_files: Files | None, is_begun: bool) -> SplitHistory:
     """`earlier_files` are the export's, of the run that is resumed or branched from."""
     stored, is_known = is_begun and stored_in_run(typed_path(recipe.output)), True
     for name in filter(None, (recipe.train.resume_from, recipe.adapter)):
@@ -38,7 +38,7 @@ def earlier_sides(recipe: Recipe, pipeline: Pipeline, earlier_files: Files | Non
             "held-out ones may be among them, and their scores too good. Then give new records as data.validation.",
             recipe.where("data.validation_split"),
         )
-    return Sides.of(stored) if stored else Sides.first(recipe.train.seed)
+    return SplitHistory.of(stored) if stored else SplitHistory.first(recipe.train.seed)
 
 
 def _stored_for(name: str) -> Any:
@@ -53,7 +53,7 @@ def _stored_for(name: str) -> Any:
 
 def stored_in_run(folder: Path) -> dict[str, Any]:
     """Empty if it has none."""
-    return read_json(folder / SIDES)
+    return read_json(folder / SPLIT_HISTORY)
 
 
 def _handed_on(settings: Any) -> Any:
@@ -63,20 +63,20 @@ def _handed_on(settings: Any) -> Any:
     return None
 
 
-def sides_after(train: Dataset) -> Sides:
+def history_after(train: Dataset) -> SplitHistory:
     held_out = np.zeros(0, np.int64)
     if train.split:
         keys = train.whole.keys()
         held_out = keys.values[np.isin(keys.records, train.split.held_out)]
-    return train.earlier_sides.after(train.keys().values, held_out)
+    return train.split_history.after(train.keys().values, held_out)
 
 
-def sides_to_export(train: Dataset) -> dict[str, Any] | None:
-    return sides_after(train).handed_on() if train.split or train.earlier_sides.has_held_out else None
+def split_to_export(train: Dataset) -> dict[str, Any] | None:
+    return history_after(train).handed_on() if train.split or train.split_history.has_held_out else None
 
 
-def update_sides(export_files: Files, train: Dataset) -> None:
-    """Once a resumed run's records are back on the sides that they began on."""
-    if stored := sides_to_export(train):
+def update_split(export_files: Files, train: Dataset) -> None:
+    """Once a resumed run's records are split as they were at its start."""
+    if stored := split_to_export(train):
         settings: Any = export_files[SETTINGS_FILE]
         settings[KEY]["split"] = stored
