@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -43,7 +42,9 @@ def export(
     push: Annotated[
         str | None, typer.Option(metavar="REPO", help="Upload it to this repository on the hub, such as me/model.")
     ] = None,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public. Default: private.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public, or push to one that is. Default: private.")
+    ] = False,
 ) -> None:
     """Make a Hugging Face folder, with LoRA merged, from any checkpoint or adapter, and push it to the hub if asked."""
     with command_line():
@@ -52,39 +53,35 @@ def export(
                 "--public needs --push REPO." if public else "name a FOLDER for the export, or give --push."
             )
         if push is None and folder:
-            print(_planned(checkpoint, folder, adapter, dtype, quantize, model, check)(), _how_to_serve(folder))
+            print(_write(checkpoint, folder, adapter, dtype, quantize, model, check), _how_to_serve(folder))
             return
 
-        from vltrain.training.export.model_card import CARD_FILE, with_repository
-        from vltrain.training.export.pushing import Repository, files_to_push
+        from vltrain.training.export.pushing import Repository
 
         assert push is not None
         is_plain = not (folder or adapter or quantize or model) and dtype == "auto"
         if is_plain and (ready := _exported_already(checkpoint)):
-            files_to_push(ready)  # it refuses before a repository is made
             print(Repository(push, public).push(ready))
             return
         if folder and (folder / "config.json").is_file():
             raise UserError(
-                f"{folder} already exists. Name a new folder, or push that one with: {_command(folder, push)}"
+                f"{folder} already exists. Name a new folder, or push that one with: {_command(folder, push, public)}"
             )
+        repository = Repository(push, public)
         # Beside the checkpoint, since the system's temporary folder is often too small for a model.
         homes = (each for each in (checkpoint.absolute().parent, Path.cwd()) if os.access(each, os.W_OK))
         home = next((each for each in homes if each.name != "checkpoints"), None)
         target = folder or Path(tempfile.mkdtemp(prefix="export-", dir=home))
         is_kept = bool(folder)
         try:
-            write = _planned(checkpoint, target, adapter, dtype, quantize, model, check)
-            repository = Repository(push, public)
-            print(write(), *([_how_to_serve(target)] if folder else []))
-            if (card := target / CARD_FILE).exists():
-                card.write_bytes(with_repository(card.read_bytes(), repository.name))
+            said = _write(checkpoint, target, adapter, dtype, quantize, model, check)
+            print(said, *([_how_to_serve(target)] if folder else []))
             try:
                 print(repository.push(target))
             except UserError as error:
                 is_kept = True
                 raise UserError(
-                    f"{error} The export is kept, so this pushes it as it is: {_command(target, push)}"
+                    f"{error} The export is kept, so this pushes it as it is: {_command(target, push, public)}"
                 ) from None
         finally:
             if not is_kept:
@@ -95,8 +92,8 @@ def _how_to_serve(folder: Path) -> str:
     return f"Serve it with: python {folder / 'server.py'}"
 
 
-def _command(folder: Path, repository: str) -> str:
-    return shlex.join(["vltrain", "export", str(folder), "--push", repository])
+def _command(folder: Path, repository: str, public: bool) -> str:
+    return shlex.join(["vltrain", "export", str(folder), "--push", repository, *["--public"] * public])
 
 
 def _exported_already(path: Path) -> Path | None:
@@ -109,7 +106,7 @@ def _exported_already(path: Path) -> Path | None:
         return folder if any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG_FILE)) else None
 
 
-def _planned(
+def _write(
     checkpoint: Path,
     folder: Path,
     adapter: Path | None,
@@ -117,8 +114,8 @@ def _planned(
     quantize: str | None,
     model: str | None,
     check: bool,
-) -> Callable[[], str]:
-    """Refuses what it can at once. The function does the long work, and says what it has written."""
+) -> str:
+    """Says what it has written."""
     from vltrain.checkpoint.adapters.opening import OpenedModel
     from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE
     from vltrain.checkpoint.hub import reading
@@ -152,16 +149,12 @@ def _planned(
             raise UserError(f"{checkpoint} is an adapter already. Drop --adapter.")
         if not opened.adapter_path and (adapter or model):
             raise UserError(f"{checkpoint} is no checkpoint of a run. Drop --adapter and --model.")
-
-        def convert() -> str:
-            if quantize and not opened.adapter_path:
-                quantise_model(opened.base, targets[0], quantize, dtype)
-                return f"Quantised to {quantize}."
-            merge_adapter(opened, targets[0], dtype, quantize)
-            write_merged_card(targets[0], opened.base)
-            return f"Merged into {opened.base.name}."
-
-        return convert
+        if quantize and not opened.adapter_path:
+            quantise_model(opened.base, targets[0], quantize, dtype)
+            return f"Quantised to {quantize}."
+        merge_adapter(opened, targets[0], dtype, quantize)
+        write_merged_card(targets[0], opened.base)
+        return f"Merged into {opened.base.name}."
 
     with reading(checkpoint):
         found = find_checkpoint(checkpoint)
@@ -170,15 +163,11 @@ def _planned(
     exporter = Exporter(found, model)
     if adapter and not exporter.has_adapter:
         raise UserError(f"{found.path} was not trained by LoRA, so it has no adapter. Drop --adapter.")
-
-    def write() -> str:
-        exporter.write_export(targets[0], claim_device(), dtype, check, quantize, replace=False)
-        if adapter:
-            exporter.write_adapter(targets[1], replace=False)
-        best = f", the best by {found.manifest.best_by}" if found.manifest.best_by else ""
-        return f"Exported step {found.manifest.progress.step}{best}."
-
-    return write
+    exporter.write_export(targets[0], claim_device(), dtype, check, quantize, replace=False)
+    if adapter:
+        exporter.write_adapter(targets[1], replace=False)
+    best = f", the best by {found.manifest.best_by}" if found.manifest.best_by else ""
+    return f"Exported step {found.manifest.progress.step}{best}."
 
 
 def _refuse_input(target: Path, *inputs: Path) -> None:

@@ -51,6 +51,8 @@ class Uploads(BaseHTTPRequestHandler):
             upload = {"upload": {"href": f"{hub.url}/blobs/new"}}
             return 200, {"objects": [each | {"actions": upload} for each in json.loads(body)["objects"]]}
         name = "/".join(path.split("/")[3:5])
+        if name not in hub.files and path.startswith("/api/models/"):
+            return 404, {"error": "no such repository"}
         if "/preupload/" in path:
             paths = [each["path"] for each in json.loads(body)["files"]]
             modes = {each: "lfs" if each.endswith(".safetensors") else "regular" for each in paths}

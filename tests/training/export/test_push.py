@@ -15,8 +15,10 @@ from tests.support.models.tiny import edited_copy
 from tests.support.runs import recipe_for, run, snapshot
 from tests.support.samples import chat, write_records
 from tests.training.export.hub import READER, mock_hub
+from vltrain import UserError
 from vltrain.cli.export import export
-from vltrain.training.export.model_card import is_unedited_card
+from vltrain.training.export.exporter import Exporter
+from vltrain.training.export.model_card import is_unedited_card, with_repository
 
 NAME = "me/model"
 
@@ -36,6 +38,12 @@ def hub():
 
 def held(folder, **others):
     return {".gitattributes": b"", **{path.name: path.read_bytes() for path in folder.iterdir()}, **others}
+
+
+def assert_holds(hub, folder):
+    files = held(folder)
+    files["README.md"] = with_repository(files["README.md"], NAME)
+    assert {".gitattributes": b"", **hub.files[NAME]} == files
 
 
 def refusal_of(*paths, **options):
@@ -59,12 +67,17 @@ def test_a_finished_run_s_export_goes_up_alone_and_private(finished, hub, tmp_pa
 def test_a_push_replaces_the_earlier_model_and_keeps_other_files(finished, hub, tmp_path):
     with patch("vltrain.checkpoint.export.SHARD_BYTES", 50_000):
         export(finished.folder, tmp_path / "shards", push=NAME, public=True)
-    assert hub.files[NAME] == held(tmp_path / "shards") and "model.safetensors.index.json" in hub.files[NAME]
+    assert_holds(hub, tmp_path / "shards")
+    assert "model.safetensors.index.json" in hub.files[NAME]
     hub.files[NAME]["NOTES.md"], before = b"Mine", set(finished.folder.parent.rglob("*"))
-    export(finished.folder, push=NAME, dtype="float16")
+    for more in ({}, {"folder": tmp_path / "unwritten"}):
+        assert "Add --public" in refusal_of(finished.folder, push=NAME, **more)
+    assert "Add --public" in refusal_of(finished.folder, push="model")
+    assert "model.safetensors.index.json" in hub.files[NAME] and not (tmp_path / "unwritten").exists()
+    export(finished.folder, push=NAME, dtype="float16", public=True)
     assert hub.files[NAME].keys() == {*held(finished.export), "NOTES.md"} and not hub.private[NAME]
     assert b'"float16"' in hub.files[NAME]["config.json"] and set(finished.folder.parent.rglob("*")) == before
-    export(finished.adapter, push=NAME)
+    export(finished.adapter, push=NAME, public=True)
     assert hub.files[NAME].keys() == {*held(finished.adapter), "NOTES.md"}
 
 
@@ -72,12 +85,13 @@ def test_a_push_replaces_the_earlier_model_and_keeps_other_files(finished, hub, 
 def test_a_failed_upload_changes_nothing_and_says_how_to_go_on(finished, hub, tmp_path, broken):
     checkpoint = shutil.copytree(finished.folder / "checkpoints/step-1", tmp_path / "step-1")
     hub.files[NAME], hub.broken = dict(old := {"model-00001-of-00002.safetensors": b"old"}), broken
-    said = refusal_of(checkpoint, push=NAME)
+    said = refusal_of(checkpoint, push=NAME, public=True)
     assert "it broke" in said and hub.files[NAME] == old
-    *_, kept, flag, name = shlex.split(said.rpartition(": ")[2])
+    *_, kept, flag, name, public = shlex.split(said.rpartition(": ")[2])
     hub.broken = ""
-    export(Path(kept), push=name)
-    assert flag == "--push" and {".gitattributes": b"", **hub.files[NAME]} == held(Path(kept))
+    export(Path(kept), push=name, public=True)
+    assert (flag, public) == ("--push", "--public")
+    assert_holds(hub, Path(kept))
 
 
 @pytest.mark.parametrize(
@@ -107,6 +121,8 @@ def test_a_slip_makes_no_repository(finished, hub, tmp_path):
     assert "holds no checkpoint" in refusal_of(tmp_path / "nowhere", push=NAME)
     assert f"vltrain export {cut} --push {NAME}" in refusal_of(finished.folder, cut, push=NAME)
     assert "name a FOLDER" in refusal_of(finished.folder)
+    with patch.object(Exporter, "write_export", side_effect=UserError("the disk is full.")):
+        assert "disk is full" in refusal_of(finished.folder, push=NAME, dtype="float16")
     assert not hub.files and set(tmp_path.iterdir()) == {cut, old}
 
 

@@ -42,10 +42,11 @@ Upload = dict[str, Path | bytes]
 
 
 class Repository:
-    """Making one proves that the token may write there, so that a long export isn't made in vain."""
+    """What can be refused is refused at once, so that no long export is made in vain. Only a push creates it."""
 
     def __init__(self, name: str, is_public: bool) -> None:
         self._api, self.name = HfApi(), name.removeprefix(f"{constants.ENDPOINT}/").rstrip("/")
+        self._is_public = is_public
         try:
             validate_repo_id(self.name)
         except errors.HFValidationError:
@@ -54,16 +55,23 @@ class Repository:
             ) from None
         if not get_token():
             raise UserError(f"--push needs a token for the hub. {_LOG_IN}.")
+        if "/" in self.name:  # without its owner, the name may be read as another's
+            self._check_access()
+
+    def _check_access(self) -> bool | None:
+        """Gives whether it is private, if it exists and the hub tells."""
+        is_private = None
         with self._faults():
-            url = self._api.create_repo(self.name, private=not is_public, exist_ok=True)
-            self.name = self.name if "/" in self.name else url.repo_id
-            with _unless_missing():  # an existing repository passed above if the token may only read it
+            with _unless_missing():
                 self._api.auth_check(self.name, write=True)
             with _unless_missing():
                 is_private = self._api.model_info(self.name).private
-                if is_private is not None and is_private == is_public:
-                    state = "private" if is_private else "public"
-                    logger.warning("%s is a %s repository already, and stays so.", self.name, state)
+        if is_private is False and not self._is_public:
+            raise UserError(
+                f"{self.name} is a public repository, so everyone could download the model. Add --public if you mean "
+                "that, or name another."
+            )
+        return is_private
 
     @property
     def url(self) -> str:
@@ -72,6 +80,11 @@ class Repository:
     def push(self, folder: Path) -> str:
         """An earlier model's files go in the same commit, so that no mix of the two is ever there. Others stay."""
         files, present = files_to_push(folder), []
+        with self._faults():
+            url = self._api.create_repo(self.name, private=not self._is_public, exist_ok=True)
+        self.name = self.name if "/" in self.name else url.repo_id
+        if self._check_access() and self._is_public:
+            logger.warning("%s is a private repository already, and stays so.", self.name)
         if read_json(folder / ADAPTER_CONFIG_FILE).get(_BASE) == self.name:
             raise UserError(f"{self.name} is this adapter's base model, which it would replace. Name another.")
         for name in files.keys() & {CARD_FILE, SECOND_CARD}:
@@ -110,11 +123,12 @@ class Repository:
 
 @contextmanager
 def _unless_missing() -> Iterator[None]:
-    """A company's own hub may lack a route, or have no branch in a new repository."""
+    """The repository may not be there yet. A company's own hub may lack a route, or a new repository's branch."""
     try:
         yield
     except errors.HfHubHTTPError as error:
-        if error.response.status_code not in (404, 405, 501):
+        reply = error.response
+        if reply.status_code not in (404, 405, 501) and reply.headers.get("X-Error-Code") != "RepoNotFound":
             raise
 
 
