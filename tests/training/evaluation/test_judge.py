@@ -12,6 +12,7 @@ from vltrain import Recipe, UserError
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.inputs.conversation import Turn
+from vltrain.platform.device import choose_dtype
 from vltrain.training.distributed.world import ONE_PROCESS
 from vltrain.training.evaluation.judge import Judge, judge_of, open_judge
 from vltrain.training.evaluation.readable import Readable
@@ -46,12 +47,26 @@ def test_the_judge_reads_its_weights_once_if_the_host_has_room(folder, has_room)
 
 
 @pytest.mark.full
-def test_a_finished_run_stands_for_its_export(tiny, tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "tune", [{}, {"language": "full"}, {"quantize": "nf4", "lora": {"targets": ["q_proj"]}}], ids=str
+)
+def test_a_run_and_its_checkpoint_judge_as_their_export(tiny, tmp_path, tune, dtype, monkeypatch):
+    # As on a GPU. Many CPUs would take float32, and with it the checkpoint's unrounded weights.
+    monkeypatch.setattr("vltrain.training.evaluation.judge.choose_dtype", lambda _, *rest: choose_dtype(dtype, *rest))
     data = write_records(tmp_path / "x.jsonl", pairs_of([chat(["Hi"], "Hello")]))
-    finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", task="reward", train={"steps": 1}))
+    sections = {"tune": tune, "train": {"steps": 3, "dtype": dtype}, "export": {"check": False}}
+    finished = run(recipe_for(tiny("llama"), data, tmp_path / "run", task="reward", **sections))
     assert open_judge(str(finished.folder)).path == finished.export
-    with pytest.raises(UserError, match="vltrain export"):
-        open_judge(str(finished.folder / "checkpoints/step-1"))
+    answered = {0: ("here", [Turn("user", ("Hi",))], Turn("assistant", ("Hello",)))}
+    ours, theirs = (
+        Judge(str(model), ONE_PROCESS, 64)(answered, Readable([0], ONE_PROCESS))
+        for model in (finished.folder / "checkpoints/step-3", finished.export)
+    )
+    assert ours == theirs
+    shutil.rmtree(finished.export)
+    with pytest.raises(UserError, match="Name one of its checkpoints"):
+        open_judge(str(finished.folder))
 
 
 def test_the_memory_plan_counts_the_judge(tiny, folder):

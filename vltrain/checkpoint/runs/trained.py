@@ -11,6 +11,7 @@ from vltrain.checkpoint.export import merged_tensors
 from vltrain.checkpoint.folder import ModelFolder
 from vltrain.checkpoint.loading import Weights
 from vltrain.checkpoint.names import EMBEDDING, TIED_HEAD
+from vltrain.checkpoint.narrowing import narrowed
 from vltrain.checkpoint.runs.skeleton import as_trained, lora_of, skeleton_of
 from vltrain.checkpoint.runs.state import SavedState
 from vltrain.checkpoint.runs.stored import SavedStep
@@ -69,9 +70,15 @@ class _TrainedWeights(Weights):
     def __init__(self, folder: TrainedFolder, mesh: Mesh, quantisation: str | None) -> None:
         self._trained, self._changed = folder.trained, {}
         trained, skeleton = folder.trained, folder.trained.skeleton
-        super().__init__(trained.folder, mesh, quantisation or trained.quantize)
+        merged = {f"{path}.weight" for path, linear in skeleton.linears() if linear.lora}
+        merged |= {f"{path}.weight" for path, _ in skeleton.token_rows()}
+        # Quantising a merged weight again would lose the update.
+        is_dequantised = not merged.isdisjoint(trained.weights.quantised)
+        super().__init__(trained.folder, mesh, quantisation or (None if is_dequantised else trained.quantize))
+        if is_dequantised and not quantisation:
+            merged, self.quantised = merged | trained.weights.quantised, set()
         self._saved = {name for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
-        changed = self._saved | {f"{path}.weight" for path, linear in skeleton.linears() if linear.lora}
+        changed = self._saved | merged
         tensors = merged_tensors(skeleton, trained.weights, trained.read)
         self._changed = {name: tensors[name] for name, own in self.stored.items() if own.pieces[0].parameter in changed}
 
@@ -84,6 +91,12 @@ class _TrainedWeights(Weights):
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         return self._changed[name].make()[index] if name in self._changed else super().read(name, index)
+
+    def read_as(self, dtype: torch.dtype, name: str, index: tuple[slice, ...]) -> Tensor:
+        """A merged update survives 16 bits as it does in the export."""
+        if name in self._changed:
+            return narrowed(self.read(name), dtype, name, True)[index]
+        return super().read_as(dtype, name, index)
 
 
 def weights_of(folder: ModelFolder, mesh: Mesh = SINGLE, quantisation: str | None = None) -> Weights:

@@ -10,8 +10,9 @@ from functools import cached_property
 import torch
 
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.loading import Weights
+from vltrain.checkpoint.hub import is_folder
 from vltrain.checkpoint.runs.stored import find_run
+from vltrain.checkpoint.runs.trained import TrainedFolder, TrainedModel, weights_of
 from vltrain.data.packing import Segment
 from vltrain.engine.core.grammar import GrammarCompiler
 from vltrain.engine.core.messages import Overflow
@@ -42,14 +43,18 @@ _ANSWERS_AT_ONCE = 16  # each holds its pixels
 
 
 def open_judge(model: str) -> ModelFolder:
-    """An export, or a run that has finished."""
-    if found := find_run(path := typed_path(model)):
-        if not (found[0].facts.get("finished") and found[0].folder.samefile(path)):
-            raise UserError(f"{model} is no finished run. Make a model of it with vltrain export, and name that.")
-        model = str(path / "export")
-    folder = ModelFolder(model)
+    """An export, a checkpoint, or a run that has finished."""
+    run, path = find_run(named := typed_path(model)) or (None, named)
+    if run and run.folder.samefile(named) and run.facts.get("finished") and is_folder(run.folder / "export"):
+        folder = ModelFolder(run.folder / "export")
+    elif run and run.step and path.samefile(named):
+        folder = TrainedFolder(TrainedModel(run.step, run.base()))
+    elif run:  # ranks that open it a moment apart could get different steps
+        raise UserError(f"{model} is no finished run with an export. Name one of its checkpoints.")
+    else:
+        folder = ModelFolder(model)
     if not (head := folder.config.decoder.score) or not head.is_reward:
-        raise UserError(f"{model} is not a reward model. Name the export of a run with task: reward.")
+        raise UserError(f"{model} is not a reward model. Name a run with task: reward.")
     return folder
 
 
@@ -69,7 +74,7 @@ class Judge:
 
     def __init__(self, model: str, world: World, max_tokens: int) -> None:
         folder, self._device, self._max_tokens = open_judge(model), world.device, max_tokens
-        self._weights, self._pipeline = Weights(folder, judge_mesh(folder, world.mesh.tensor)), Pipeline(folder)
+        self._weights, self._pipeline = weights_of(folder, judge_mesh(folder, world.mesh.tensor)), Pipeline(folder)
         self._dtype = DTYPES[choose_dtype("auto", DTYPES.get(folder.stored_dtype, torch.float32), world.device).name]
         self.bytes = self._dtype.itemsize * sum(each.numel() for each in self._weights.skeleton.parameters())
         self.max_length = folder.config.decoder.max_length
