@@ -31,7 +31,7 @@ def evaluate(
         str | None,
         typer.Option(metavar="<int|auto>", help="The longest answer. Default: the run's, or auto, by the references."),
     ] = None,
-    reward_model: Annotated[str | None, typer.Option(help="A reward model's export, to score the answers.")] = None,
+    reward_model: Annotated[str | None, typer.Option(help="A reward model, to score the answers.")] = None,
     split: Annotated[str | None, typer.Option(help="A dataset's split, or a sheet. Default: validation.")] = None,
     columns: data_options.Columns = None,
     question: data_options.Question = None,
@@ -58,10 +58,6 @@ def evaluate(
     """
     flags = dict(locals())
     with command_line():
-        from vltrain.training.evaluation.standalone.measuring import Request, evaluate_model
+        from vltrain.training.evaluation import standalone
 
-        keys = ("split_by", "max_records", "max_new_tokens", "json_schema", "reward_model")
-        names = metrics and [name.strip() for each in metrics for name in each.split(",") if name.strip()]
-        settings = {"metrics": names, **{key: flags[key] for key in keys}}
-        request = Request(records, split, data_options.reading_of(flags), settings, task, output, report)
-        print(json.dumps(evaluate_model(model, request, options.engine_options(flags)), indent=1))
+        print(json.dumps(standalone.evaluate(data=flags.pop("records"), **flags), indent=1))

@@ -161,17 +161,22 @@ def test_a_dpo_run_is_measured_on_conversations_too(trained):
     assert "eval/exact_match" in given and "eval/margin" not in given
 
 
-def test_only_a_run_that_was_trained_here_has_its_code_run(trained, tmp_path, caplog):
+def test_only_the_user_s_own_code_is_run(trained, tmp_path, caplog, monkeypatch):
     finished = trained("sft", "lora")
     copy = shutil.copytree(finished.folder, tmp_path / "runs/a")
-    assert "eval/length" in vltrain.evaluate(copy, max_records=1)
+    with monkeypatch.context() as patched:
+        patched.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # as in another container
+        assert "eval/length" in vltrain.evaluate(copy, max_records=1)
 
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nlength = lambda answer, reference: 1\n")
     facts = json.loads((copy / "run.json").read_text())
     (copy / "run.json").write_text(json.dumps(facts | {"directory": str(tmp_path)}))  # as if unpacked from an archive
     given = vltrain.evaluate(copy, [{"question": "a", "answer": "b"}])
     assert "eval/cer" in given and "eval/length" not in given and not (tmp_path / "ran").exists()
-    assert "give --metrics cer,own.py:length" in caplog.text
+    assert f"give --metrics cer,{tmp_path}/own.py:length" in caplog.text
+
+    shutil.copy(data_of(finished).with_name("own.py"), tmp_path)  # the whole project has come from another disk
+    assert "eval/length" in vltrain.evaluate(copy, [{"question": "a", "answer": "b"}])
 
 
 def test_generate_and_the_engine_ask_as_training_did(trained, tmp_path):

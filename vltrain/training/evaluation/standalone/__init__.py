@@ -53,13 +53,15 @@ def evaluate(
     keywords are the flags of `vltrain eval`, and `json_schema` may also be a mapping or a pydantic class.
     """
     options = EngineOptions.of({name: value for name, value in locals().items() if name in EngineOptions.model_fields})
-    named = columns if isinstance(columns, Mapping) else dict(each.partition("=")[::2] for each in columns or ())
-    for ours in named.keys() - set(COLUMNS):
-        raise UserError(f"columns: '{ours}' is no field of a record. {suggestion(ours, COLUMNS)}")
+    named = columns.items() if isinstance(columns, Mapping) else [each.partition("=")[::2] for each in columns or ()]
+    for ours, theirs in named:
+        if ours not in COLUMNS or not theirs:
+            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
+            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
     if boxes not in (None, *(units := get_args(BoxUnit))):
         raise UserError(f"boxes is '{boxes}'. {suggestion(str(boxes), units)}")
     reading = Reading(
-        tuple(starmap(checked_column, named.items())),
+        tuple(starmap(checked_column, named)),
         question=question,
         boxes=boxes,
         system=system,
@@ -73,7 +75,7 @@ def evaluate(
             content = schema_of(json_schema) if is_pydantic(json_schema) else json_schema
             (json_schema := Path(scratch, "json_schema")).write_text(json.dumps(content))
         settings = {
-            "metrics": list(filter(None, map(str.strip, metrics.split(",")))) if isinstance(metrics, str) else metrics,
+            "metrics": None if metrics is None else _names([metrics] if isinstance(metrics, str) else metrics),
             "split_by": split_by,
             "max_records": max_records,
             "max_new_tokens": max_new_tokens,
@@ -82,7 +84,13 @@ def evaluate(
         }
         output, report = (typed_path(path) if path else None for path in (output, report))
         request = Request(_text(data), split, reading, settings, task, output, report)
-        return evaluate_model(str(model.folder if isinstance(model, Run) else model), request, options)
+        return evaluate_model(os.fspath(model), request, options)
+
+
+def _names(lists: Sequence[str]) -> list[str]:
+    if not all(isinstance(each, str) for each in lists):
+        raise UserError("metrics takes names. Put a function of your own in a file, and name it as file.py:function.")
+    return [name.strip() for each in lists for name in each.split(",") if name.strip()]
 
 
 def _text(path: str | os.PathLike[str] | None) -> str | None:

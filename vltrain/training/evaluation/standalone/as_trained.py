@@ -1,7 +1,7 @@
 """The recipe that a model is measured by: that of its run, as far as the caller says nothing."""
 
-import copy
 import logging
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -17,6 +17,7 @@ from vltrain.platform.paths import typed_path
 from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC
 from vltrain.training.recipe.file import Origins
 from vltrain.training.recipe.schema import Recipe
+from vltrain.training.user_code import has_been_loaded
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def _data_of(run: StoredRun) -> dict[str, Any]:
 
 
 def _task_settings(run: StoredRun, task: str) -> dict[str, Any]:
-    own: dict[str, Any] = copy.copy(run.recipe[task])
+    own: dict[str, Any] = dict(run.recipe[task])
     if own.get("class_weights") == "balanced" and not run.facts.get("label_sum"):
         logger.warning("%s doesn't say how many records each class had, so the loss has no class weights.", run.folder)
         del own["class_weights"]
@@ -70,28 +71,37 @@ def _eval_of(run: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     own |= {key: run.place(own[key]) for key in ("json_schema", "reward_model") if own.get(key)}
     if given["metrics"] is not None:
         return own if JUDGE_METRIC in given["metrics"] else own | {"reward_model": None}
-    if custom := [name for name in own.get("metrics") or () if ":" in name]:
-        if run.was_trained_here:
-            own["metrics"] = [_placed_function(run, name) if name in custom else name for name in own["metrics"]]
-        else:
-            logger.warning(
-                "Leaving out %s: code that a run names is run only for the user who trained it in that folder. If you "
-                "trust it, give --metrics %s.",
-                *(", ".join(custom), ",".join(own["metrics"])),
-            )
-            own["metrics"] = [name for name in own["metrics"] if name not in custom]
-    if given["reward_model"] == "" and own.get("metrics"):
-        own["metrics"] = [name for name in own["metrics"] if name != JUDGE_METRIC]
+    if own.get("metrics"):
+        wanted = [name for name in own["metrics"] if name != JUDGE_METRIC or given["reward_model"] != ""]
+        own["metrics"] = _trusted(run, wanted)
     return own
 
 
+def _trusted(run: StoredRun, metrics: list[str]) -> list[str]:
+    """A custom metric is code, and a downloaded run could name any."""
+    placed = {name: _placed_function(run, name) if ":" in name else name for name in metrics}
+    if run.was_trained_here:
+        return list(placed.values())
+    known = {
+        name: next((each for each in (path, name) if ":" not in each or has_been_loaded(each, "metric")), None)
+        for name, path in placed.items()
+    }
+    if unknown := [name for name in metrics if not known[name]]:
+        logger.warning(
+            "Leaving out %s: the run was not trained in this folder, and you have not used that code before. If you "
+            "trust it, give --metrics %s once.",
+            *(", ".join(unknown), shlex.quote(",".join(known[name] or placed[name] for name in metrics))),
+        )
+    return list(filter(None, known.values()))
+
+
 def _placed_function(run: StoredRun, spelling: str) -> str:
-    """Never a file of the same name in today's working directory."""
+    """Never a file of the same name in today's working directory, if the run's own is known."""
     home, _, name = spelling.rpartition(":")
     file = home if home.endswith(".py") else f"{home.replace('.', '/')}.py"
     if (placed := run.place(file)) != file:
         return f"{placed}:{name}"
-    return f"{run.facts['directory'] / typed_path(file)}:{name}" if file == home else spelling
+    return f"{run.facts.get('directory', '') / typed_path(file)}:{name}" if file == home else spelling
 
 
 def were_read_as(key: str, files: Sequence[DataFile], run: StoredRun | None) -> bool:
