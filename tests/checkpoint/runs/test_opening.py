@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.test_hub import COMMIT, NAME, hub, server  # noqa: F401 (fixtures)
 from tests.support.models.oracle import Oracle
-from tests.support.runs import FULL, LORA, recipe_for, run, snapshot
+from tests.support.runs import FULL, LORA, recipe_for, run, scoring, snapshot, train_before
 from tests.support.samples import chat, conversations, noise, write_records
 from tests.support.server import running
 from vltrain import Engine, UserError
@@ -118,9 +118,8 @@ def test_a_run_stands_for_the_step_that_it_would_export(copied, caplog):
     with pytest.raises(UserError, match="doesn't match its checksum"):
         OpenedModel(steps / "step-3")
 
-    (recipe := copied / "recipe.yaml").write_text(recipe.read_text().replace("best: null", "best: loss"))
-    (steps / "best").symlink_to("step-1")
-    assert OpenedModel(copied).source == steps / "step-1"
+    aside = shutil.copytree(steps / "step-1", copied / "aside/step-1")
+    assert OpenedModel(aside.parent).source == aside
 
     shutil.rmtree(steps)
     assert OpenedModel(copied).source == copied / "adapter"
@@ -129,6 +128,28 @@ def test_a_run_stands_for_the_step_that_it_would_export(copied, caplog):
     shutil.rmtree(copied / "export")
     with pytest.raises(UserError, match="no checkpoint yet"):
         OpenedModel(copied)
+
+
+def test_serving_and_exporting_choose_the_same_best_step(tiny, tmp_path):
+    data = write_records(tmp_path / "data.jsonl", conversations(False))
+    sections = {"eval": {"every": 1, "best": "loss", "metrics": []}, "train": {"steps": 4, "save_every": 1}}
+    with scoring(3, 1, 2):
+        train_before(4, recipe_for(tiny("llama"), data, tmp_path / "run", data={"validation": data}, **sections))
+    steps = tmp_path / "run/checkpoints"
+
+    def chosen(folder):
+        path = OpenedModel(folder).source
+        assert path == find_checkpoint(folder).path
+        return path.name
+
+    assert chosen(steps.parent) == chosen(steps) == (steps / "best").resolve().name == "step-2"
+    assert chosen(shutil.copytree(steps.parent, tmp_path / "followed")) == "step-2"
+    (steps / "best").unlink()  # as many archives do
+    assert chosen(steps.parent) == "step-2"
+    steps.symlink_to(steps.rename(tmp_path / "on-another-disk"))
+    assert chosen(steps.parent) == "step-2" and OpenedModel(steps / "step-2").run.folder == steps.parent
+    (steps / "step-2/state-00000.safetensors").write_bytes(b"")
+    assert chosen(steps.parent) == "step-3"
 
 
 def test_a_base_that_has_changed_is_not_used(trained, tmp_path, monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """What a command is given as its model: a whole one, an adapter, a checkpoint or a run folder."""
 
 import logging
+import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -57,7 +58,7 @@ class OpenedModel:
 
     def __init__(self, model: str | Path, base: str | None = None, revision: str | None = None) -> None:
         """`base` replaces the one that an adapter names."""
-        self.name, local = str(model), typed_path(model)
+        self.name, local = os.fspath(model), typed_path(model)
         self.adapter_path: Path | None = None
         self.run: StoredRun | None = None
         self.is_run = False  # as against a result of one

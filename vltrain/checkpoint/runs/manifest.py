@@ -11,6 +11,7 @@ from typing import Any
 from vltrain.checkpoint.hub import reading
 from vltrain.errors import UserError
 from vltrain.platform.paths import cache_folder, write_whole
+from vltrain.platform.terminal import activity
 
 CHECKPOINT_FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -49,9 +50,16 @@ def steps_in(folder: Path) -> list[Path]:
 
 def changed_files(folder: Path, digests: dict[str, str]) -> list[str]:
     """Those that are gone, or no longer have their SHA-256."""
-    with ThreadPoolExecutor(8) as pool:
+    with activity(f"Checking the files of {folder}"), ThreadPoolExecutor(8) as pool:
         found = list(pool.map(_digest, (folder / name for name in digests)))
     return [name for name, own in zip(digests, found, strict=True) if own != digests[name]]
+
+
+def damage(checkpoint: Path, digests: dict[str, str]) -> str | None:
+    """What is wrong with these of its files."""
+    for path in (checkpoint / name for name in changed_files(checkpoint, digests)):
+        return f"{path} doesn't match its checksum" if path.exists() else f"{path} is missing"
+    return None
 
 
 def _digest(path: Path) -> str | None:

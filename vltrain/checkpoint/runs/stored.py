@@ -15,7 +15,8 @@ import yaml
 from vltrain.checkpoint.folder import ADAPTER_CONFIG_FILE, ModelFolder, read_bytes, read_json
 from vltrain.checkpoint.hub import is_folder, reading
 from vltrain.checkpoint.loading import some_of
-from vltrain.checkpoint.runs.manifest import MANIFEST, DamagedError, changed_files, read_manifest, steps_in
+from vltrain.checkpoint.runs.manifest import MANIFEST, DamagedError, changed_files, damage, read_manifest, steps_in
+from vltrain.checkpoint.runs.ranking import export_order
 from vltrain.errors import UserError
 from vltrain.platform.paths import typed_path
 
@@ -23,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
 _SECTIONS = ("model", "task", "output", "data", "tune", "train", "eval", "export")
-_CHECKED_BYTES = 1 << 31  # a larger checkpoint is trusted as an export is: reading it twice would take minutes
 
 
 class NoBase(UserError):
@@ -36,18 +36,7 @@ class SavedStep:
 
     path: Path
     manifest: dict[str, Any]
-
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        path = Path(os.path.realpath(path))  # a run that is training moves the link to its best
-        manifest = read_manifest(path)
-        step = cls(path, manifest)
-        if missing := [file for file in step.files if not os.path.isfile(file)]:  # noqa: PTH113 (never raises)
-            raise DamagedError(f"{missing[0]} is missing")
-        is_small = sum(file.stat().st_size for file in step.files) <= _CHECKED_BYTES
-        if is_small and (changed := changed_files(path, manifest["files"])):
-            raise DamagedError(f"{path / changed[0]} doesn't match its checksum")
-        return step
+    best_by: str | None = None  # the metric, if it stands for its run as the best
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -67,14 +56,14 @@ class StoredRun:
     step: SavedStep | None = None
 
     @classmethod
-    def of_step(cls, step: SavedStep) -> Self:
-        """A checkpoint may have been copied out of its run."""
-        folder, facts = step.path, {}
-        if step.path.parent.name == "checkpoints":
-            folder = step.path.parents[1]
-            with suppress(UserError):
-                facts = read_json(folder / "run.json")
-        return cls(folder, step.origin["recipe"], facts | step.origin, step)
+    def of_step(cls, step: SavedStep, named: Path) -> Self:
+        """It may have been copied out of its run, or be reached by a link in it. `named` is the path before links."""
+        for path in (step.path, named.absolute()):
+            if path.parent.name == "checkpoints" and (path.parents[1] / "run.json").is_file():
+                with suppress(UserError):
+                    facts = read_json(path.parents[1] / "run.json")
+                    return cls(path.parents[1].resolve(), step.origin["recipe"], facts | step.origin, step)
+        return cls(step.path, step.origin["recipe"], step.origin, step)
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
@@ -164,20 +153,38 @@ def _leads_somewhere(start: Path, path: Path) -> bool:
     return False
 
 
-def find_run(path: Path) -> tuple[StoredRun, Path] | None:
+def find_run(path: Path, checks_files: bool = True) -> tuple[StoredRun, Path] | None:
     """For a checkpoint or a run folder: the run, and the checkpoint, the adapter or the export that stands for it."""
-    if not is_folder(path):
-        return None
-    with reading(path):
-        if any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE)):
-            return None
-        if (path / MANIFEST).exists() or any(path.glob("state-*.safetensors")):
-            return _first_whole([path])
-        if steps_in(path):
-            return _exported(Path(os.path.realpath(path)).parent, path)
-        if (path / "run.json").is_file() or steps_in(path / "checkpoints"):
-            return _exported(path, path / "checkpoints")
-    return None
+    if not (checkpoints := _checkpoints_of(path)):
+        step = first_whole([path], checks_files=checks_files) if _is_checkpoint(path) else None
+        return (StoredRun.of_step(step, path), step.path) if step else None
+    run = _run_of(checkpoints)
+    result = checkpoints.with_name("adapter" if run.has_adapter else "export")
+    if run.facts.get("finished") and is_folder(result):
+        # It holds the very weights of its step, unless it was exported in another dtype.
+        config = read_json(result / "config.json")
+        if run.has_adapter or run.dtype in (config.get("dtype"), config.get("torch_dtype")):
+            return run, result
+    if not any(map(is_folder, _candidates(run, checkpoints)[0])):
+        for left in filter(is_folder, (result, result.with_name("export"))):
+            return run, left
+    step = find_step(path, checks_files)
+    logger.info("Using %s.", step.path)
+    return StoredRun.of_step(step, checkpoints / step.path.name), step.path
+
+
+def find_step(path: Path, checks_files: bool = True) -> SavedStep:
+    """The checkpoint at a path, or the one that a run folder stands for."""
+    if checkpoints := _checkpoints_of(path):
+        steps, metric = _candidates(_run_of(checkpoints), checkpoints)
+        if not steps:
+            raise UserError(f"the run {path} has no checkpoint yet. Wait for its first, which train.save_every sets.")
+        if not is_folder(steps[0]):
+            raise UserError(f"{steps[0]}, which the run exported, is gone. Name a checkpoint, or use the export.")
+        return first_whole(steps, metric, checks_files)
+    if not _is_checkpoint(path):
+        raise UserError(f"{path} holds no checkpoint. Name a folder such as runs/mine/checkpoints/step-100.")
+    return first_whole([path], checks_files=checks_files)
 
 
 def run_around(result: Path) -> StoredRun | None:
@@ -188,54 +195,52 @@ def run_around(result: Path) -> StoredRun | None:
     return None
 
 
-def _exported(folder: Path, checkpoints: Path) -> tuple[StoredRun, Path]:
-    """A finished run's result holds the very weights of its step, unless it was exported in another dtype."""
+def _is_checkpoint(path: Path) -> bool:
+    with reading(path):
+        return is_folder(path) and ((path / MANIFEST).exists() or any(path.glob("state-*.safetensors")))
+
+
+def _checkpoints_of(path: Path) -> Path | None:
+    """Of a run folder, or of that folder itself."""
+    with reading(path):
+        if not is_folder(path) or any((path / name).exists() for name in ("config.json", ADAPTER_CONFIG_FILE)):
+            return None
+        if steps_in(path):
+            return path.absolute()
+        return path / "checkpoints" if (path / "run.json").is_file() or steps_in(path / "checkpoints") else None
+
+
+def _run_of(checkpoints: Path) -> StoredRun:
+    """The folder's recipe comes first, since the choice of step may have changed after the last checkpoint."""
     steps = steps_in(checkpoints)
     try:
-        run = StoredRun.of_folder(folder)
+        if checkpoints.name == "checkpoints":  # and not some that were put aside
+            return StoredRun.of_folder(checkpoints.parent)
     except DamagedError:
         if not steps:
             raise
-        run = _first_whole(steps)[0]
-    result = folder / "adapter" if run.has_adapter else folder / "export"
-    if run.facts.get("finished"):
-        config = read_json(result / "config.json")
-        is_exact = run.has_adapter or run.dtype in (config.get("dtype"), config.get("torch_dtype"))
-        if is_folder(result) and is_exact:
-            return run, result
-        steps = [checkpoints / f"step-{run.facts['exported_step']}"] if "exported_step" in run.facts else steps
-    if not any(map(is_folder, steps)):
-        if left := [path for path in (result, folder / "export") if is_folder(path)]:
-            return run, left[0]
-        raise UserError(f"the run {folder} has no checkpoint yet. Wait for its first, which train.save_every sets.")
-    metric = run.recipe["eval"].get("best")
-    if metric and run.recipe["export"].get("checkpoint") != "last" and len(steps) > 1:
-        if is_folder(checkpoints / "best"):
-            steps = [checkpoints / "best"]
-        elif any(map(_is_evaluated, steps)):
-            raise UserError(
-                f"{checkpoints} has lost its link to the best checkpoint by {metric}. Name one, such as {steps[0]}."
-            )
-    found = _first_whole(steps)
-    logger.info("Using %s.", found[1])
-    return found
+    return StoredRun.of_step(first_whole(steps, checks_files=False), steps[0])
 
 
-def _is_evaluated(path: Path) -> bool:
-    with suppress(DamagedError):
-        return bool(read_manifest(path)["progress"]["evaluation"])
-    return False
+def _candidates(run: StoredRun, checkpoints: Path) -> tuple[list[Path], str | None]:
+    """No other step stands in for the one that a finished run exported."""
+    order, metric = export_order(checkpoints, run.recipe)
+    if run.facts.get("finished") and "exported_step" in run.facts:
+        return [checkpoints / f"step-{run.facts['exported_step']}"], metric
+    return order, metric
 
 
-def _first_whole(paths: list[Path]) -> tuple[StoredRun, Path]:
+def first_whole(paths: list[Path], best_by: str | None = None, checks_files: bool = True) -> SavedStep:
     faults: list[str] = []
-    for path in paths:
+    for path in (Path(os.path.realpath(each)) for each in paths):  # a run that is training moves the link to its best
         try:
-            step = SavedStep.open(path)
-        except DamagedError as fault:
-            faults.append(str(fault))
+            manifest = read_manifest(path)
+            if checks_files and (fault := damage(path, manifest["files"])):
+                raise DamagedError(fault)
+        except DamagedError as error:
+            faults.append(str(error))
             continue
         for each in faults:
             logger.warning("A checkpoint is damaged: %s. Going back to %s.", each, path.name)
-        return StoredRun.of_step(step), step.path
+        return SavedStep(path, manifest, best_by)
     raise UserError(f"the checkpoint is damaged: {'; '.join(faults)}. Name another, or restore it from a copy.")

@@ -3,7 +3,6 @@
 import errno
 import json
 import logging
-import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from vltrain.checkpoint.runs.manifest import (
     CHECKPOINT_FORMAT,
     MANIFEST,
     DamagedError,
+    damage,
     manifest_digest,
     read_manifest,
     steps_in,
@@ -28,7 +28,7 @@ from vltrain.platform.paths import cause_and_cure, sync, write_whole
 from vltrain.training.distributed.world import ONE_PROCESS, World
 from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
 from vltrain.training.export.probes import Probe
-from vltrain.training.run.identity import Sources, file_digest
+from vltrain.training.run.identity import Sources
 
 logger = logging.getLogger(__name__)
 
@@ -73,12 +73,6 @@ class Progress(BaseModel):
     is_provisional: bool = False  # saved only in case the evaluation fails, and removed once there is a newer one
     probes: list[Probe] = []
 
-    def score(self, metric: str) -> float | None:
-        """In this step's evaluation, with the sign that makes higher better."""
-        value = self.evaluation.get(metric, math.nan)
-        is_lower = not {metric, metric.partition("/")[0]}.isdisjoint(self.lower_is_better)
-        return None if math.isnan(value) else -value if is_lower else value
-
     @property
     def is_saved(self) -> bool:
         """Whether this step gets a checkpoint."""
@@ -119,10 +113,9 @@ class Checkpoint:
 
         def fault_of(name: str) -> str | None:
             try:
-                is_whole = file_digest(self.path / name) == self.manifest.files[name]
+                return damage(self.path, {name: self.manifest.files[name]})
             except UserError as error:
                 return str(error).removesuffix(".")
-            return None if is_whole else f"{self.path / name} doesn't match its checksum"
 
         return next(filter(None, world.in_shares(list(self.manifest.files), fault_of)), None)
 
@@ -140,10 +133,6 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """The newest first."""
         return steps_in(self.folder)
-
-    def opened(self) -> list[Checkpoint]:
-        """Those whose manifest is whole, the newest first."""
-        return [each for each in map(_open_or_fault, self.paths()) if isinstance(each, Checkpoint)]
 
     def newest_whole(self) -> Checkpoint | None:
         faults: list[str] = []

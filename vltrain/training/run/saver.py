@@ -20,7 +20,7 @@ from vltrain.training.model import TrainingModel
 from vltrain.training.objective import Totals
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run import retention
-from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Manifest, Origin, Progress
+from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin, Progress
 from vltrain.training.run.folder import RunFolder
 
 
@@ -69,10 +69,8 @@ class Saver:
         self.world.on_first(lambda: retention.prune(self.checkpoints, self.recipe))
 
     def _is_best_so_far(self, newest: Checkpoint, progress: Progress) -> bool:
-        if not (metric := self.recipe.eval.best):
-            return False
-        scored = Checkpoint(newest.path, Manifest(origin=self.origin, progress=progress, files={}))
-        return retention.ranked([*self.checkpoints.opened(), scored], metric, scored)[:1] == [scored]
+        metric = self.recipe.eval.best
+        return bool(metric and retention.is_best_so_far(newest.path, self.origin, progress, metric))
 
     @torch.no_grad()
     def _probes(self) -> list[Probe]:
