@@ -51,6 +51,7 @@ def evaluate(
     json_schema: options.JsonSchema = None,
     report: Annotated[Path | None, typer.Option(help="A new HTML file, for the report on each record.")] = None,
     revision: options.Revision = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Measure any model as the trainer does. Prints one JSON object.
 

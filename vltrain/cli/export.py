@@ -35,7 +35,9 @@ def export(
         Literal["int8", "int4", "fp8"] | None,
         typer.Option(help="Quantise the decoder's weights, and store them in the compressed-tensors format."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Where the base model is, if it has moved.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "--base-model", help="Where the base model is, if it has moved.")
+    ] = None,
     check: Annotated[
         bool, typer.Option(help="Run the self-check: compare the export's outputs on a few records with the trainer's.")
     ] = True,

@@ -47,6 +47,7 @@ def generate(
     chat_template: options.ChatTemplate = None,
     json_schema: options.JsonSchema = None,
     revision: options.Revision = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Answer one prompt, or every record of a dataset."""
     flags = dict(locals())
@@ -68,7 +69,7 @@ def generate(
         from vltrain.inputs.conversation import parse_conversation
 
         engine, schema = options.engine_options(flags), read_schema(json_schema) if json_schema else None
-        opened = OpenedModel(model, revision=revision)
+        opened = OpenedModel(model, base_model, revision)
         settings = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         if records and output:
             read = read_records(opened, records, data_options.reading_of(flags))

@@ -25,6 +25,9 @@ Model = Annotated[
     ),
 ]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a MODEL on the hub.")]
+BaseModel = Annotated[
+    str | None, typer.Option(help="Where the base of an adapter or a checkpoint is, if it has moved or is not named.")
+]
 JsonSchema = Annotated[
     str | None, typer.Option(metavar="FILE", help="A JSON schema that every answer is held to as it is generated.")
 ]

@@ -30,6 +30,7 @@ def score(
     system: data_options.System = None,
     chat_template: options.ChatTemplate = None,
     revision: options.Revision = None,
+    base_model: options.BaseModel = None,
 ) -> None:
     """Give every record of a dataset its reward or its class scores."""
     flags = dict(locals())
@@ -41,6 +42,7 @@ def score(
         from vltrain.engine.offline.score_file import score_file
         from vltrain.engine.service import Service
 
-        read = read_records(opened := OpenedModel(model, revision=revision), records, data_options.reading_of(flags))
+        opened = OpenedModel(model, base_model, revision)
+        read = read_records(opened, records, data_options.reading_of(flags))
         with closing(Service(opened, options.engine_options(flags))) as service:
             score_file(service, read, output)

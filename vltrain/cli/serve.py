@@ -42,6 +42,7 @@ def serve(
         list[str] | None, Option(help="The model's name in requests; may be repeated. Default: MODEL.")
     ] = None,
     revision: options.Revision = None,
+    base_model: options.BaseModel = None,
     lora_modules: Annotated[
         list[str] | None,
         Option(help="NAME=PATH for each LoRA adapter, checkpoint or run. A request's model field chooses one."),

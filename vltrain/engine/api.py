@@ -1,6 +1,7 @@
 """The public engine."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -37,8 +38,8 @@ class Engine:
     such as `dtype` and `tensor_parallel_size`.
     """
 
-    def __init__(self, model: str | Path, **options: Any) -> None:
-        self._service = Service(model, EngineOptions.of(options))
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._service = Service(os.fspath(model), EngineOptions.of(options))
 
     def chat(self, conversations: Iterable[Messages | Row], model: str | None = None, **sampling: Any) -> list[Answer]:
         """An answer to each list of messages or training record, in order. A record's own answer is left out.

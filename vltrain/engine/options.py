@@ -51,6 +51,7 @@ class Options(BaseModel):
 
 class EngineOptions(Options):
     revision: str | None = None
+    base_model: str | Path | None = None
     dtype: str = "auto"
     quantization: str | None = None
     speculative: Literal["ngram"] | None = None

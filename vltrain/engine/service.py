@@ -52,7 +52,7 @@ class AnswerStream:
 
 class Service:
     def __init__(self, model: str | Path | OpenedModel, options: EngineOptions) -> None:
-        opened = model if isinstance(model, OpenedModel) else OpenedModel(model, revision=options.revision)
+        opened = model if isinstance(model, OpenedModel) else OpenedModel(model, options.base_model, options.revision)
         folder, own = opened.base, [str(opened.adapter_path)] if opened.adapter_path else []
         pipeline = open_pipeline(folder, options)
         beside = [open_adapter(path, folder, options) for path in options.lora_modules.values()]

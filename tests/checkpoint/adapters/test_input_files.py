@@ -256,7 +256,7 @@ def test_what_can_t_be_put_together_is_refused_with_the_cure(made, tiny, tmp_pat
     moved = edited_copy(
         made("grown")[0], tmp_path / "moved", "adapter_config.json", base_model_name_or_path="/gone/a/b"
     )
-    with pytest.raises(UserError, match=r"base model can't be opened: there is no folder '/gone/a/b'.*export --model"):
+    with pytest.raises(UserError, match=r"base model can't be opened: there is no folder '/gone/a/b'.*--base-model"):
         Engine(moved)
     command("export", moved, tmp_path / "merged", "--model", tiny("llama"))
     assert json.loads((tmp_path / "merged/config.json").read_text())["vocab_size"] == 400

@@ -170,6 +170,26 @@ def test_a_base_that_has_changed_is_not_used(trained, tmp_path, monkeypatch, cap
         weights.write_bytes(stored)
 
 
+@pytest.mark.full_except("lora-1")
+@pytest.mark.parametrize(("tuning", "ranks"), [("lora", 1), pytest.param("full", 2, marks=pytest.mark.gpus(2))])
+def test_a_base_that_has_moved_can_be_named(trained, tmp_path, tuning, ranks):
+    folder = trained(tuning)
+    models = {folder / "checkpoints/step-1": folder.with_name("first")}
+    if tuning == "lora":
+        models[shutil.copytree(folder / "adapter", tmp_path / "adapter")] = folder / "export"
+    moved = folder.with_name("model").rename(tmp_path / "moved")
+    try:
+        for model, export in models.items():
+            with pytest.raises(UserError, match="--base-model"):
+                Engine(model)
+            with Engine(model, base_model=moved, max_model_len=128, tensor_parallel_size=ranks) as engine:
+                assert_as_in_transformers(answer(engine), export)
+        with pytest.raises(UserError, match="needs no base"):
+            Engine(folder.with_name("first"), base_model=moved)
+    finally:
+        moved.rename(folder.with_name("model"))
+
+
 def test_a_revision_is_asked_of_the_hub(hub, trained):  # noqa: F811
     hub.faults = {"/v1": (404, "RevisionNotFound")}
     with pytest.raises(UserError, match="no revision 'v1'"):

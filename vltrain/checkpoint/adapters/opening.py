@@ -1,7 +1,6 @@
 """What a command is given as its model: a whole one, an adapter, a checkpoint or a run folder."""
 
 import logging
-import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +36,7 @@ class OpenedAdapter:
             raise UserError(f"{name} {cause}. Use its export as the model.")
         self.path = self.source
         if run and run.step:
-            self._write(TrainedModel(run.step, run.base(*filter(None, [base]))))
+            self._write(TrainedModel(run.step, run.base(spare=base)))
 
     @classmethod
     def of_checkpoint(cls, trained: TrainedModel) -> Self:
@@ -56,27 +55,31 @@ class OpenedAdapter:
 class OpenedModel:
     """Open it once: a run that is training stands for another step from time to time. It writes nothing to a run."""
 
-    def __init__(self, model: str | Path, base: str | None = None, revision: str | None = None) -> None:
-        """`base` replaces the one that an adapter names."""
-        self.name, local = os.fspath(model), typed_path(model)
+    def __init__(self, model: str | Path, base: str | Path | None = None, revision: str | None = None) -> None:
+        """`base` replaces the one that an adapter or a run names."""
+        self.name, local = str(model), typed_path(model)
+        self.named_base = ModelFolder(base) if base else None
         self.adapter_path: Path | None = None
         self.run: StoredRun | None = None
         self.is_run = False  # as against a result of one
         if revision or not (found := find_run(local)):
             self.run = run_around(local)
-            return self._open_folder(model, base, revision)
+            self._open_folder(model, revision)
+            if base and not (self.adapter_path or self.run):
+                raise UserError(f"{self.name} is a whole model, which needs no base. Name none.")
+            return
         (self.run, path), self.is_run = found, True
         try:
-            self._open_checkpoint(self.run, base) if self.run.step else self._open_folder(path, base)
+            self._open_checkpoint(self.run) if self.run.step else self._open_folder(path)
         except NoBase as fault:
             export = self.run.folder / "export"
             if not (self.run.facts.get("finished") and is_folder(export) and self.run.folder.samefile(local)):
                 raise
             logger.warning("Using %s, since %s.", export, str(fault).partition(". ")[0])
             self.adapter_path = None
-            self._open_folder(export, None)
+            self._open_folder(export)
 
-    def _open_folder(self, model: str | Path, base: str | None, revision: str | None = None) -> None:
+    def _open_folder(self, model: str | Path, revision: str | None = None) -> None:
         try:
             self.base = ModelFolder(model, revision=revision)
             if revision:  # other ranks open it by its name alone
@@ -87,11 +90,11 @@ class OpenedModel:
             if revision:
                 model = download(str(model), ["*.json", "*.jinja", "*.txt", "*.model", TENSORS_FILE], revision)
             self.source = self.adapter_path = find_adapter(str(model))
-            self.base = ModelFolder(base) if base else _base_of(self.name, self.adapter_path, self.run)
+            self.base = self.named_base or _base_of(self.name, self.adapter_path, self.run)
 
-    def _open_checkpoint(self, run: StoredRun, base: str | None) -> None:
+    def _open_checkpoint(self, run: StoredRun) -> None:
         assert run.step
-        trained, self.source = TrainedModel(run.step, run.base(*[ModelFolder(base)] if base else ())), run.step.path
+        trained, self.source = TrainedModel(run.step, run.base(self.named_base)), run.step.path
         if run.has_adapter:
             self._adapter = OpenedAdapter.of_checkpoint(trained)
             self.base, self.adapter_path = ModelFolder(trained.base.path), self._adapter.path
@@ -135,7 +138,7 @@ class OpenedModel:
 def _base_of(name: str, adapter: Path, run: StoredRun | None) -> ModelFolder:
     """The one that it names, or else that of the run around it."""
     config = read_json(adapter / ADAPTER_CONFIG_FILE)
-    cure = "Name the base yourself: serve that with --lora-modules, or merge the two with vltrain export --model."
+    cure = "Name the base yourself, as --base-model."
     fault = f"{name} is an adapter that does not name its base model."
     for folder in run.bases() if run else ():
         with suppress(UserError):

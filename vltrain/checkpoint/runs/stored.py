@@ -120,18 +120,18 @@ class StoredRun:
             starts.append(self.folder.parents[len(output) - 1])
         return starts
 
-    def base(self, *others: ModelFolder) -> ModelFolder:
-        """With the very files that the run began with. The `others` are tried after its own places."""
+    def base(self, named: ModelFolder | None = None, spare: ModelFolder | None = None) -> ModelFolder:
+        """With the very files that the run began with. `named` replaces its own places, and `spare` follows them."""
         faults = []
-        for base in chain(self.bases(), others):
+        for base in [named] if named else chain(self.bases(), filter(None, [spare])):
             base.weight_files()  # fetches them
             if not (changed := changed_files(base.path, self.facts["sources"]["model"])):
                 return base
             faults.append(f"{base.name} has changed since ({some_of(changed)})")
         raise NoBase(
             f"{self.step.path if self.step else self.folder} was trained from {self.recipe['model']}, but "
-            f"{faults[0] if faults else 'that is not there now'}. Put it back, or name its new place to vltrain "
-            "export --model."
+            f"{faults[0] if faults else 'that is not there now'}. Put it back, or name its new place as "
+            "--base-model."
         )
 
     def bases(self) -> Iterator[ModelFolder]:

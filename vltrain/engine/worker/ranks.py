@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
-from vltrain.checkpoint.runs.trained import weights_of
+from vltrain.checkpoint.runs.stored import find_run
+from vltrain.checkpoint.runs.trained import TrainedFolder, TrainedModel, weights_of
 from vltrain.engine.options import EngineOptions
 from vltrain.engine.worker.input_message import InputMessage
 from vltrain.engine.worker.rank import Rank, RankConfig
@@ -147,6 +147,15 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
+def _folder_of(config: RankConfig) -> ModelFolder:
+    """Rank 0 names a whole model, or a checkpoint of full tuning, whose files it has checked."""
+    run, _ = find_run(Path(config.model), checks_files=False) or (None, None)
+    base = config.options.base_model
+    if run and run.step:
+        return TrainedFolder(TrainedModel(run.step, run.base(ModelFolder(base) if base else None)))
+    return ModelFolder(config.model)
+
+
 def _follow(connection: Connection) -> None:
     # A service manager may signal every process at once, and rank 0 still needs the others while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -154,7 +163,7 @@ def _follow(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):  # rank 0 has gone
         config, number = _receive(connection)
         try:
-            rank = Rank(OpenedModel(config.model).base, config, number)
+            rank = Rank(_folder_of(config), config, number)
         except UserError as error:
             return connection.send_bytes(encode(str(error)))
         while True:

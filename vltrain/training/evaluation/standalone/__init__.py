@@ -41,6 +41,7 @@ def evaluate(
     media_root: str | Path | None = None,
     encoding: str | None = None,
     revision: str | None = None,
+    base_model: str | Path | None = None,
     dtype: str = "auto",
     quantization: str | None = None,
     kernels: str = "auto",

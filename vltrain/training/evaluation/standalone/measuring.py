@@ -71,7 +71,7 @@ def evaluate_model(model: str, request: Request, options: EngineOptions) -> dict
             raise UserError(f"{path} already exists. Name another {flag}.")
     if request.output and request.report and request.output.resolve() == request.report.resolve():
         raise UserError("--output and --report are one file. Give each its own.")
-    opened, device = OpenedModel(model, revision=options.revision), claim_device()
+    opened, device = OpenedModel(model, options.base_model, options.revision), claim_device()
     options.check_quantisation(opened.folder, device)
     files = _files(opened, request)
     recipe = recipe_for(opened, _task(opened, request.task, files), request.settings)

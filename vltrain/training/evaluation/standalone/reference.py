@@ -48,7 +48,7 @@ class Reference:
         """As training builds it before the first step."""
         run, device = self.opened.run, self.evaluator.world.device
         assert run
-        base, name = run.base(), run.recipe.get("adapter")
+        base, name = run.base(self.opened.named_base), run.recipe.get("adapter")
         added, quantize = listed_tokens(self.opened.folder.settings), run.recipe["tune"].get("quantize")
         if not name:
             return Weights(with_new_tokens(base, added), quantisation=quantize).load(self.dtype, device)
