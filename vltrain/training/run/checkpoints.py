@@ -21,6 +21,7 @@ from vltrain.checkpoint.runs.manifest import (
     read_manifest,
     steps_in,
 )
+from vltrain.checkpoint.runs.ranking import score
 from vltrain.checkpoint.runs.state import SavedState
 from vltrain.errors import UserError
 from vltrain.models.heads import ScoreConfig
@@ -72,6 +73,9 @@ class Progress(BaseModel):
     awaits_evaluation: bool = False
     is_provisional: bool = False  # saved only in case the evaluation fails, and removed once there is a newer one
     probes: list[Probe] = []
+
+    def score(self, metric: str) -> float | None:
+        return score(vars(self), metric)
 
     @property
     def is_saved(self) -> bool:
@@ -133,6 +137,10 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """The newest first."""
         return steps_in(self.folder)
+
+    def opened(self) -> list[Checkpoint]:
+        """Those whose manifest is whole, the newest first."""
+        return [each for each in map(_open_or_fault, self.paths()) if isinstance(each, Checkpoint)]
 
     def newest_whole(self) -> Checkpoint | None:
         faults: list[str] = []

@@ -4,7 +4,7 @@ import logging
 import math
 from pathlib import Path
 
-from vltrain.checkpoint.runs.ranking import export_order, manifests_in, ranked, score
+from vltrain.checkpoint.runs.ranking import export_order, manifests_in, ranked
 from vltrain.checkpoint.runs.stored import SavedStep, find_step, first_whole
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Manifest, Origin, Plateau, Progress, remove
@@ -21,7 +21,7 @@ def is_best_so_far(path: Path, origin: Origin, progress: Progress, metric: str) 
 def plateau_after(progress: Progress, metric: str) -> Plateau:
     """With the evaluation that `progress` has just had. The count starts again if that was measured in another way."""
     before, fingerprint = progress.plateau, progress.fingerprints.get(metric, "")
-    now = Plateau(metric=metric, fingerprint=fingerprint, score=score(vars(progress), metric))
+    now = Plateau(metric=metric, fingerprint=fingerprint, score=progress.score(metric))
     if not before or before.metric != metric or (now.fingerprint and before.fingerprint != now.fingerprint):
         return now
     if now.score is not None and (before.score is None or now.score > before.score):
