@@ -1,10 +1,13 @@
 """The letter of an answer to a multiple-choice question."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS
+from vltrain.training.evaluation.metrics import choices
 from vltrain.training.evaluation.metrics.choices import chosen, options_in
 
 QUESTION = "<image>Which?\nA. York\nB. Paris\nC. A cat\nD. B cells\nE. New York\nF. 1.5\nAnswer with the letter."
@@ -16,6 +19,7 @@ WRITTEN = {
         *("\\boxed{B}", "$\\boxed{\\text{B}}$", "<answer>B</answer>", '{"answer": "B"}', "答案是B", "B, I think"),
         *("A seems likely, but the answer is B.", "The answer is A. No, the final answer is B.", "So B is correct."),
         *("Paris.", "The answer is Paris", "I think it's Paris, not York.", "It must be (B).", "It is not (A) but (B)"),
+        *("It is B", "I think it's B.", "York is too small, so B.", "York is small.\n\nB", "B. The grade is A"),
         "A. York is small.\nB. Paris is big.\nAnswer: B",
     ],
     "C": ["A cat", "The answer is a cat.", "A cat sits there."],
@@ -26,6 +30,7 @@ WRITTEN = {
     "": [
         *("", "A dog", "a dog", "I don't know", "G", "Both", "The answer is not B", "York or Paris", "11.55"),
         *("The answer is a dog.", "A. York\nB. Paris", "A.M.", "B-52", "e.g. a dog"),
+        *("It is A or B", "Take vitamin C."),
     ],
 }
 
@@ -42,6 +47,19 @@ def test_answers_as_models_write_them(letters):
 )
 def test_options_as_questions_list_them(question):
     assert options_in(question) == {"A": "tin", "B": "glass"}
+
+
+def test_without_options_a_sentence_chooses_nothing():
+    assert not chosen("X marks the spot", {}) and chosen("X is correct", {}) == {"X"}
+
+
+@pytest.mark.parametrize("phrase", ["the answer is ", "it is Paris "])
+def test_an_answer_that_loops_is_not_read_again_for_each_repeat(phrase):
+    with patch.object(choices, "_plain", wraps=choices._plain) as plain, patch.object(choices, "_DENIED") as denied:
+        chosen(text := phrase * 1000, options_in(QUESTION))
+    read = [len(call.args[0]) for call in plain.call_args_list]
+    read += [call.args[2] - call.args[1] for call in denied.search.call_args_list]
+    assert sum(read) < 20 * len(text)
 
 
 PIECES = st.sampled_from([*'AaBI019 ,.()[]{}":\n-', "answer is ", "100 200 ", '"x": 1, ', '"w": ', "<box>", "```"])

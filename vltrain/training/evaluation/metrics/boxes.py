@@ -14,6 +14,11 @@ _CORNER = rf"[(\[]\s*{NUMBER}\s*,\s*{NUMBER}\s*[)\]]"
 _UNTAGGED = re.compile(
     rf"{_CORNER}\s*,\s*{_CORNER}|{NUMBER}(?:\s*,\s*{NUMBER}){{3}}|(?P<spaced>{NUMBER}(?:(?: {NUMBER}){{3}})+)"
 )
+_NAMED = re.compile(
+    rf"""\b([xy]_?(?:[0-4]|min|max)?|left|right|top|bottom|w(?:idth)?|h(?:eight)?)["']?\s*(?:=|:\s*["']?)\s*({NUMBER})"""
+    r"|[{}]"
+)
+_AXES = dict(zip("xlrytbwh", "xxxyyywh", strict=True))  # by a name's first letter
 _EMPTY_LIST = re.compile(r"\[\s*\]")
 
 
@@ -42,24 +47,30 @@ def _area(box: Box) -> float:
 
 def boxes_in(text: str) -> list[Box]:
     """In any family's notation. Points and outlines are passed over."""
-    boxes: list[Box] = []
+    boxes = list(_named_boxes(text))
     for found in reversed(list(find_coordinates(text))):
         is_corners = found.form != "points" or "box" in text[max(found.start - 12, 0) : found.start]
-        if len(found.order) == 4 and is_corners:
-            boxes.append(_from_names(found.text, found.values) if found.form == "named" else found.values)
+        if len(found.order) == 4 and is_corners and found.form != "named":
+            boxes.append(found.values)
         text = f"{text[: found.start]}|{text[found.start + len(found.text) :]}"
     for each in _UNTAGGED.finditer(text):
         boxes += _run_together(each[0].split()) if each["spaced"] else [numbers_in(each[0])]
     return boxes
 
 
-def _from_names(text: str, values: list[float]) -> Box:
-    """The names may come in any order, and two of them may be a size."""
-    across, down = values[::2], values[1::2]
-    if not (size := re.search(rf"\bw(?:idth)?\W+?({NUMBER})", text, re.IGNORECASE)):
-        return [min(across), min(down), max(across), max(down)]
-    (left, width), (top, height) = (pair[:: 1 if across[1] == float(size[1]) else -1] for pair in (across, down))
-    return [left, top, left + width, top + height]
+def _named_boxes(text: str) -> Iterator[Box]:
+    """Two corners, or one and a size, in any order and among other fields. A brace or a repeated name ends a box."""
+    values: dict[str, float] = {}
+    for name, number in _NAMED.findall(f"{text.lower()}}}"):
+        if not name or name in values:
+            x, y, w, h = ([value for key, value in values.items() if _AXES[key[0]] == axis] for axis in "xywh")
+            if len(x) == len(y) == 2:
+                yield [min(x), min(y), max(x), max(y)]
+            elif len(x) == len(y) == len(w) == len(h) == 1:
+                yield [x[0], y[0], x[0] + w[0], y[0] + h[0]]
+            values = {}
+        if name:
+            values[name] = float(number)
 
 
 def _run_together(words: list[str]) -> Iterator[Box]:

@@ -24,6 +24,9 @@ _LETTERS = re.compile(rf"{_LETTER}(?:{_JOINED}{_LETTER}(?! (?!(?:are|is|and|or)\
 _NEXT_WORD = re.compile(r" +(?!(?:is|because|since|as|which|seems)\b)\w")
 _BRACKETED = re.compile(r"\(([A-Za-z])\)|\b(?i:option|choice) ([A-Z])\b")
 _DENIED = re.compile(r"(?:\bnot|n't|\bthan)(?: be)?(?: an?| the)? $", re.IGNORECASE)
+_CLOSING = re.compile(r"(?:\b(?i:is|be|so|think|answer|clearly) |'s |\w\w[.,:] |[\n#-] ?)([A-Z])[.!]?$")
+# A model that is stuck repeats itself up to the length limit, and the other ranks wait while that is read.
+_STATEMENTS, _LONGEST_CHOICE, _LONGEST_DENIAL = 20, 2000, 16
 
 
 def multiple_choice(answer: str, reference: str, question: str = "") -> float | None:
@@ -54,12 +57,13 @@ def options_in(question: str) -> Options:
 def chosen(answer: str, options: Options) -> frozenset[str]:
     """The letters, which are several if it names several, and none if it can't be told."""
     text = _MARKUP.sub("", answer).strip()
-    for statement in reversed(list(_STATEMENT.finditer(text))):
-        if letters := _at_start(text[statement.end() :], options):
+    for statement in reversed(list(_STATEMENT.finditer(text))[-_STATEMENTS:]):
+        if letters := _at_start(text[statement.end() :][:_LONGEST_CHOICE], options):
             return letters
     if len(options_in(text)) > 1 and text.count("\n"):  # it repeats the list
         return frozenset()
-    return _at_start(text, options) or _mentioned(text, options)
+    closing = frozenset(_CLOSING.findall(text)) & set(options or ascii_uppercase)  # as in "I think it is B."
+    return _at_start(text, options) or closing or _mentioned(text, options)
 
 
 def _plain(text: str) -> str:
@@ -82,20 +86,26 @@ def _at_start(text: str, options: Options) -> frozenset[str]:
     if found and found[0][-1].isalpha() and len(letters) == 1 and _NEXT_WORD.match(rest):
         # "A cat" and "I think" are words, and so is "B cells" where that is an option.
         begins_option = any(len(each) > 1 and _plain(line).startswith(each) for each in options.values())
-        if (found[0] in "AI" or found[0].islower() or begins_option) and _plain(rest) != options.get(found[0].upper()):
+        is_word = found[0] in "AI" or found[0].islower() or begins_option or not options
+        if is_word and _plain(rest) != options.get(found[0].upper()):
             return frozenset()
     return letters
 
 
+def _affirmed(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """The matches that follow no "not"."""
+    found = pattern.finditer(text)
+    return [each for each in found if not _DENIED.search(text, max(each.start() - _LONGEST_DENIAL, 0), each.start())]
+
+
 def _mentioned(text: str, options: Options) -> frozenset[str]:
     """The one option that it names anywhere, by its letter or else by its text."""
-    labels = (each for each in _BRACKETED.finditer(text) if not _DENIED.search(text[: each.start()]))
-    letters = {(each[1] or each[2]).upper() for each in labels} & set(options or ascii_uppercase)
+    letters = {(each[1] or each[2]).upper() for each in _affirmed(_BRACKETED, text)} & set(options or ascii_uppercase)
     if not letters:
         left = _plain(text)
         for letter, option in sorted(options.items(), key=lambda each: -len(each[1])):  # "New York" before "York"
             pattern = re.compile(rf"(?<![a-z0-9])(?<![0-9][.,]){re.escape(option)}(?![a-z0-9]|[.,][0-9])")
             if len(option) > 1 or option.isdigit():
-                letters |= {letter for each in pattern.finditer(left) if not _DENIED.search(left[: each.start()])}
+                letters |= {letter} if _affirmed(pattern, left) else set()
                 left = pattern.sub("|", left)
     return frozenset(letters if len(letters) == 1 else ())

@@ -56,13 +56,16 @@ def accuracy_by_field(answer: str, reference: str) -> dict[str, float]:
 
 def valid_json(answer: str, reference: str, has_schema: bool = False) -> float | None:
     """None if nothing asks for JSON. A bare number or string counts only under a schema, which may ask for one."""
-    if not has_schema and json_values(reference) is None:
-        return None
+    if has_schema or reference.startswith("{") or _is_json(reference):
+        return float(_is_json(answer, has_schema))
+    return None
 
+
+def _is_json(text: str, may_be_bare: bool = False) -> bool:
     def refuse(constant: str) -> None:
         raise ValueError(f"JSON has no {constant}")
 
     with suppress(ValueError, RecursionError):
-        value = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer, parse_constant=refuse)
-        return float(has_schema or isinstance(value, dict | list))
-    return float(bool(read_answer(answer, ResponseFormat()).calls))
+        value = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text, parse_constant=refuse)
+        return may_be_bare or isinstance(value, dict | list)
+    return bool(read_answer(text, ResponseFormat()).calls)
