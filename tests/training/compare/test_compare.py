@@ -136,11 +136,45 @@ def test_records_pair_by_what_they_are(compared, with_digests):
     )
     result = compared(first, second)
     assert (result["records"], result["a"]["only_here"], result["b"]["only_here"]) == (2, 1, 2)
-    text = summary(result, 10)
+    text = summary([result], 10)
+    assert "the reference has changed: 1 record(s), at /day2.csv:3 in B" in text
     assert text.index("/day2.csv:5 (day1.csv:2 in A)") < text.index("Broken") < text.index("/day2.csv:4 (day1.csv:3 in")
     assert "1 only in A and 2 only in B" in text
-    with pytest.raises(UserError, match=r"none of the 1 records(.|\n)*vltrain eval MODEL_B --input FILE --output b"):
+    with pytest.raises(
+        UserError,
+        match=r"none of the 1 records.* 1 differ in the reference(.|\n)*vltrain eval MODEL_B --input FILE --output b",
+    ):
         compared(first[2:], second)
+
+
+def test_a_run_s_one_question_may_be_reworded_but_not_replaced(compared):
+    def rows(question, references):
+        return [answered(n, text, "y", question, [f"{n}.png"], anls=0.0) for n, text in enumerate(references)]
+
+    result = compared(rows("Red?", "ynyn"), rows("Is it red?", "ynyn"))
+    assert result["records"] == 4 and "A and B word their question differently." in result["notes"]
+    with pytest.raises(UserError, match="none of the 4 records"):
+        compared(rows("Red?", "ynyn"), rows("Big?", "yynn"))
+
+
+def test_the_loss_has_an_interval_and_lists_no_record_beside_other_scores(compared):
+    def rows(losses, tokens):
+        return [row | {"loss": x, "tokens": n} for row, x, n in zip(marked([0] * 30), losses, tokens, strict=True)]
+
+    rng = np.random.default_rng(0)
+    (first, second), tokens = rng.random((2, 30)), rng.integers(1, 50, 30)
+    files = rows(first.tolist(), tokens.tolist()), rows(second.tolist(), tokens.tolist())
+    result = compared(*files)
+    expected = scipy_interval([(second - first) * tokens, tokens], lambda x, n, axis: x.sum(axis) / n.sum(axis))
+    assert result["metrics"]["loss"]["interval"] == pytest.approx(expected, abs=0.01)
+    assert not result["better"] and len(compared(*files, ["loss"])["better"]) == (second < first).sum()
+    assert "loss" not in compared(files[0], rows(second.tolist(), [1] * 30))["metrics"]
+
+
+def test_several_are_set_in_one_table_if_they_have_the_same_records(compared):
+    results = [compared(marked([0] * 10), marked([1] * count + [0] * (10 - count))) for count in (2, 9)]
+    assert summary(results, 0).splitlines()[-1].split() == ["exact_match", "0.0000", "0.2000", "(better)", "0.9000"]
+    assert "can't be set in one table" in summary([*results, compared(marked([0] * 10), marked([1] * 5))], 0)
 
 
 def test_a_record_s_own_system_prompt_is_a_part_of_it(compared):
@@ -161,7 +195,9 @@ def test_generated_answers_are_scored_and_one_metric_may_decide(compared):
     first[2]["references"] = ["other"]
     result = compared(first, second)
     assert [result["metrics"]["exact_match"][key] for key in "ab"] == pytest.approx([1 / 3, 2 / 3])
-    assert result["metrics"]["json_field_accuracy/b"]["b"] == pytest.approx(2 / 3) and "\x1b" not in summary(result, 10)
+    assert result["metrics"]["json_field_accuracy/b"]["b"] == pytest.approx(2 / 3) and "\x1b" not in summary(
+        [result], 10
+    )
     assert [len(each["fixed"]) for each in (result, compared(first, second, ["json_field_accuracy"]))] == [1, 2]
     with pytest.raises(UserError, match="Did you mean 'exact_match'"):
         compared(first, second, ["exact_match", "exactmatch"])
@@ -186,7 +222,7 @@ def test_released_runs_checkpoints_and_answers(released, tmp_path):
     assert steps(run, run / "adapter") == (2, 2)
     assert compare(str(run), str(released / "finished"))["metrics"]["loss"]["interval"] is None
     for name in ("dpo", "classify", "model"):
-        with pytest.raises(UserError, match=f"vltrain eval {released / name} --input FILE"):
+        with pytest.raises(UserError, match=f"vltrain eval {released / name} (--input FILE )?--output {name}.jsonl"):
             steps(released / name, run)
 
 
@@ -204,7 +240,7 @@ def test_a_damaged_file_is_refused_or_read(tmp_path):
         holder = rng.choice([rows[1], rows[1]["metrics"], rows[1]["prompt"][0]])
         holder[rng.choice([*holder, "chosen", "logits", "probs", "reward"])] = rng.choice([None, 1, "x", [], [1], {}])
         try:
-            summary(compare(str(whole), str(write_records(other, rows))), 3)
+            summary([compare(str(whole), str(write_records(other, rows)))], 3)
         except UserError as error:
             assert str(error).startswith(f"{other}:2 ")
 
@@ -215,4 +251,5 @@ def test_the_command_and_the_version_need_no_torch(released):
         return subprocess.run([sys.executable, "-c", code, *arguments], stdout=-1, text=True, check=True).stdout
 
     assert printed("--version") == f"vltrain {__version__}\n"
-    assert json.loads(printed("compare", released / "lora", released / "finished", "--json"))["b"]["step"] == 6
+    results = json.loads(printed("compare", released / "lora", released / "finished", released / "lora", "--json"))
+    assert [each["b"]["step"] for each in results] == [6, 4]

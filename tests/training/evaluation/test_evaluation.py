@@ -50,6 +50,10 @@ def test_evaluation_sees_the_live_weights_and_changes_nothing(tiny, data, tmp_pa
     with torch.no_grad():
         assert losses[-1] == pytest.approx(oracle.loss(RECORDS).item(), rel=1e-5)
     rows = read_rows(evaluated.folder / "generations/step-3.jsonl")
+    with torch.no_grad():
+        assert [row["loss"] for row in rows] == pytest.approx(
+            [oracle.loss([each]).item() for each in RECORDS], rel=1e-5
+        )
     assert [row["reference"] for row in rows] == [messages[-1]["content"][0]["text"] for messages in RECORDS]
     answers = [
         oracle.tokenizer.decode(oracle.greedy(messages[:-1], 5), skip_special_tokens=True) for messages in RECORDS

@@ -44,6 +44,8 @@ from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better
         ("valid_json", '{"a": NaN}', '{"a": 1}', 0),
         ("valid_json", "9.40", '{"a": 1}', 0),
         ("valid_json", "Yes", "Yes", None),
+        ("valid_json", "As in Smith [1].", "As in Smith [1].", None),
+        ("valid_json", "{'a': 1}", "{'a': 1}", 0),
         ("cer", "Kitten", "sitting", 3 / 7),
         ("wer", "a b\nc d e", "a  c", 3 / 2),
         ("box_iou", "[0, 0, 10, 10]", "[5, 0, 15, 10]", 1 / 3),
@@ -53,6 +55,10 @@ from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better
         ("box_iou", "(0, 0, 10, 10)", '{"bbox": [[5, 0], [15, 10]]}', 1 / 3),
         ("box_iou", '{"x1": 0, "x2": 10, "y1": 0, "y2": 10}', '{"width": 10, "height": 10, "x": 5, "y": 0}', 1 / 3),
         ("box_iou", '[{"bbox_2d": [0, 0, 0.1, 0.1], "label": "a"}]', "0.05, 0, 0.15, 0.1", 1 / 3),
+        ("box_iou", '{"x": 5, "w": 10, "h": 10, "y": 0}', "x1: 0, y1: 0, x2: 10, y2: 10", 1 / 3),
+        ("box_iou", '{"xmin": "5", "a": 1, "ymin": "0", "xmax": "15", "ymax": "10", "width": 64}', "0 0 10 10", 1 / 3),
+        ("box_iou", "x1=0, y1=0, x2=9, y2=9; x1=20, y1=20, x2=30, y2=30", "[20, 20, 30, 30]", 1 / 2),
+        ("box_iou", "[0, 0, 9, 9]", '[{"x": 0, "y": 0}, {"x": 9, "y": 9}]', None),
         ("box_iou", "[0, 0, 9, 9] [0, 0, 9, 9]", "[0, 0, 9, 9]", 1 / 2),
         ("box_iou", "[0, 0, 9, 9]", "(0,0),(9,9)(20,20),(30,30)", 1 / 2),
         # Taking the best pair first would leave 9/11 and 4/16.
@@ -169,7 +175,9 @@ def test_a_run_and_the_command_agree(tiny, data, tmp_path, capsys, task, ranks):
         )
     capsys.readouterr()
     evaluate(str(finished.export), str(data), metrics, "field", tmp_path / "rows.jsonl", max_new_tokens=5)
-    printed = json.loads(capsys.readouterr().out)
+    printed, warned = capsys.readouterr()
+    printed = json.loads(printed)
+    assert ("json_field_accuracy applies to none" in warned) == (task == "sft") and "anls applies" not in warned
     assert printed.pop("eval/loss") == pytest.approx(last.pop("eval/loss"), rel=1e-4)
     assert {**printed, "step": 2} == {**last, "records": 3} and last["eval/records"] == 3
     ours, theirs = read_rows(tmp_path / "rows.jsonl"), read_rows(finished.folder / "generations/step-2.jsonl")

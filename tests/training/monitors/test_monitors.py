@@ -4,7 +4,8 @@ import json
 import struct
 import threading
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import DEFAULT, patch
 
 import pytest
 from PIL import Image
@@ -13,6 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.data import said
 from tests.support.runs import column, recipe_for, run, train_before
 from tests.support.samples import noise, read_rows, write_records
+from vltrain import Recipe
+from vltrain.training.monitors.base import Watched
+from vltrain.training.monitors.loggers import WeightsAndBiases
 
 MARKUP = '</div><img src=x onerror="document.title=1"><b>$x^$</b> &amp; {{ 7 * 7 }}'
 
@@ -74,7 +78,10 @@ def test_weights_and_biases(recipe):
     tables = [json.loads(path.read_text()) for path in own.glob("files/media/table/*.json")]
     (last,) = (table for table in tables if table["data"][0][0] == 3)
     written = read_rows(finished.folder / "generations/step-3.jsonl")
-    assert [row[3:] for row in last["data"]] == [[row["reference"], row["answer"]] for row in written]
+    assert last["columns"][3:] == ["reference", "answer", "record", "right", "eval/exact_match", "eval/loss"]
+    assert [row[3:] for row in last["data"]] == [
+        [row["reference"], row["answer"], f"x.jsonl:{row['line']}", False, 0, row["loss"]] for row in written
+    ]
     kept = [
         path
         for path in (finished.folder.parent / "home").rglob("*")
@@ -85,15 +92,29 @@ def test_weights_and_biases(recipe):
     }
 
 
+def test_a_branch_is_a_run_of_its_own_under_the_same_name(tmp_path):
+    def run_id(place, **train):
+        (folder := tmp_path / place / "out").mkdir(parents=True, exist_ok=True)
+        recipe = Recipe(model="m", output=folder, data={"train": "x"}, train=train, log={"wandb": True})
+        with patch("wandb.init") as init:
+            WeightsAndBiases(Watched(recipe, SimpleNamespace(started="noon", recipe={}), None, folder, 0))
+        return init.call_args.kwargs["id"]
+
+    first, second = (run_id(place, resume_from="a/out") for place in "bc")
+    assert run_id("a") == run_id("moved") != first == run_id("b", resume_from="a/out") != second
+
+
 def test_no_failure_or_hang_stops_training(recipe, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/tensorboard").touch()
     over = threading.Event()
     with (
-        patch("wandb.init", side_effect=lambda **_: over.wait()) as init,
+        patch("wandb.init", side_effect=lambda **_: over.wait() and DEFAULT) as init,
         patch("vltrain.training.monitors.report.write_whole", side_effect=OSError("disk full")),
         patch("vltrain.training.monitors.SECONDS_TO_FINISH", 1),
     ):
         finished = run(recipe(wandb=True, tensorboard=True, report=True))
         over.set()
+        for thread in (each for each in threading.enumerate() if each.name.startswith("vltrain-wandb")):
+            thread.join()
     assert init.called and len(column(finished, "loss")) == 3 and finished.export.is_dir()

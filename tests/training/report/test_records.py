@@ -19,6 +19,7 @@ from vltrain.training.monitors.base import Watched
 from vltrain.training.monitors.report import Report
 from vltrain.training.report.differences import text_difference
 from vltrain.training.report.marking import Marking
+from vltrain.training.report.thumbnails import Thumbnails
 
 
 def report_of(folder, evaluations, ending=None, steps=(), best=None):
@@ -50,6 +51,7 @@ def no_charts():
         ({"anls": [1.0, 0.9, None]}, [], [True, False, None]),
         ({"exact_match": [1.0, 0.0], "valid_json": [1.0, 1.0]}, [], [True, False]),
         ({"cer": [0.0, 1.0, 2.5]}, ["cer"], [True, False, False]),
+        ({"cer": [0.0, 2.5]}, [], [None, None]),
         ({"box_iou": [0.5, 0.49]}, [], [True, False]),
         ({"own/a": [0.0, 3.0], "own/b": [0.0, 0.0]}, ["own"], [True, False]),
         ({"length": [7.0, 1.0, 0.0]}, [], [None] * 3),
@@ -102,6 +104,34 @@ def test_the_controls(tmp_path, browser, no_charts):
     page.get_by_label("Search").fill("RED J")
     assert cards(page) == ["x.jsonl:3"] and page.inner_text("output") == "1 of 3 shown"
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+    plain = browser.new_context(offline=True, java_script_enabled=False).new_page()
+    plain.goto(page.url)
+    assert [where[-1] for where in cards(plain)] == list("321") and not plain.locator("#controls").is_visible()
+    assert plain.locator("del:visible").all_text_contents() == ["red", "5", "1"]
+
+
+@pytest.mark.parametrize(("costs", "minutes"), [([9, 0.1, 9, 0.1], [0, 2, 4, 6]), ([9, 9, 9], [0, 2, 18])])
+def test_only_writes_that_stay_slow_are_made_less_often(costs, minutes):
+    clock, written = SimpleNamespace(wall=0, core=0), []
+
+    def write(_):
+        clock.core += costs[len(written)]
+        written.append(clock.wall // 60)
+
+    report = Report(Watched(None, None, None, None, resumed_at=1))
+    timer = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.core)
+    with patch("vltrain.training.monitors.report.time", timer), patch.object(report, "_write", write):
+        for clock.wall in range(0, 60 * minutes[-1] + 1, 120):
+            report.metrics({})
+    assert written == minutes
+
+
+def test_the_worst_records_images_stay_readable_among_many():
+    rows = [answered(line, "a", "b", media=["x.png"] * 2) for line in range(30)]
+    with patch.object(Thumbnails, "images", return_value=[]) as images:
+        Thumbnails(None).urls(rows)
+    assert [call.args[2] for call in images.call_args_list] == [1024] * 25 + [384] * 5
 
 
 @pytest.mark.parametrize(("wrong", "shown"), [(30, 30), pytest.param(230, 200, marks=pytest.mark.full)])

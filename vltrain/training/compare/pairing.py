@@ -11,6 +11,8 @@ from vltrain.training.report.rows import SYSTEM_ROLES, Row, system_of
 
 Media = Callable[[Row], list[str]]
 
+_RELABELLED_SHARE = 0.1  # with more, two questions ask for different things, and their answers agree by chance
+
 
 class Pair(NamedTuple):
     a: Row
@@ -48,13 +50,16 @@ def _question(row: Row) -> str:
     )
 
 
-def _expected(row: Row) -> Any:
-    """What the record gives beside its question."""
+def _scored_answers(row: Row) -> Any:
+    """Those that the record gives for the model to score."""
     if "chosen" in row:
         return row["chosen"]["answer"], row["rejected"]["answer"]
-    reference = row.get("reference")
-    reference = reference.strip() if isinstance(reference, str) else reference
-    return (row.get("answer"), reference) if "logits" in row else reference  # a scored answer is the record's own
+    return row.get("answer") if "logits" in row else None
+
+
+def _reference(row: Row) -> Any:
+    reference = None if "chosen" in row else row.get("reference")
+    return reference.strip() if isinstance(reference, str) else reference
 
 
 def _usual_system(rows: Sequence[Row]) -> str | None:
@@ -63,27 +68,42 @@ def _usual_system(rows: Sequence[Row]) -> str | None:
     return system if 2 * records > len(rows) else None
 
 
-def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> list[Pair]:
-    """In an order that depends on their content alone, so that sorting a file changes no result."""
+def _asks_one_question(rows: Sequence[Row]) -> bool:
+    """Of each record's media, as `data.question` does. It is then a setting of the run, too."""
+    return len(rows) > 1 and all(row["media"] for row in rows) and len(set(map(_question, rows))) == 1
+
+
+def pair_rows(first: Sequence[Row], second: Sequence[Row]) -> tuple[list[Pair], list[Pair]]:
+    """The same records, and those that differ in their reference alone.
+
+    Their order depends on their content alone, so that sorting a file changes no result.
+    """
     media = _by_content if has_digests([*first, *second]) else _by_name(first, second)
+    systems = _usual_system(first), _usual_system(second)
+    is_reworded = all(map(_asks_one_question, (first, second))) and _question(first[0]) != _question(second[0])
 
-    def key(row: Row, ignored: str | None) -> str:
+    def key(row: Row, ignored: str | None, with_reference: bool) -> str:
         system = system_of(row)
-        return json.dumps([_question(row), media(row), _expected(row), None if system == ignored else system])
+        given = [is_reworded or _question(row), media(row), _scored_answers(row), None if system == ignored else system]
+        return json.dumps([*given, with_reference and _reference(row)])
 
-    pairs = []
-    # The run's system prompt may be the very thing that was changed, so the second round passes over it.
-    for ignored in ((None, None), (_usual_system(first), _usual_system(second))):
+    found: dict[bool, list[tuple[str, Pair]]] = {True: [], False: []}
+    # The run's system prompt may be the very thing that was changed, so the later rounds pass over it.
+    for ignored, with_reference in (((None, None), True), (systems, True), (systems, False)):
         waiting, unpaired = defaultdict[str, deque[Row]](deque), []
         for row in second:
-            waiting[key(row, ignored[1])].append(row)
+            waiting[key(row, ignored[1], with_reference)].append(row)
         for row in first:
-            if alike := waiting[own := key(row, ignored[0])]:
-                pairs.append((own, Pair(row, alike.popleft(), media(row), system_of(row) + _question(row))))
+            if alike := waiting[own := key(row, ignored[0], with_reference)]:
+                pair = Pair(row, alike.popleft(), media(row), system_of(row) + _question(row))
+                found[with_reference].append((own, pair))
             else:
                 unpaired.append(row)
         first, second = unpaired, [row for rows in waiting.values() for row in rows]
-    return [pair for _, pair in sorted(pairs, key=lambda each: each[0])]
+    same, relabelled = ([pair for _, pair in sorted(own, key=lambda each: each[0])] for own in found.values())
+    if is_reworded and len(relabelled) > _RELABELLED_SHARE * (len(same) + len(relabelled)):
+        return [], []
+    return same, relabelled
 
 
 def clusters(pairs: Sequence[Pair]) -> list[int]:

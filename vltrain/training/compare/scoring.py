@@ -1,4 +1,4 @@
-"""The same metrics on both sides. Answers that lack one, as those of `vltrain generate` do, are scored here."""
+"""The same metrics for A and B. Answers that lack one, as those of `vltrain generate` do, are scored here."""
 
 from collections.abc import Sequence
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from vltrain.training.compare.intervals import Statistic
 from vltrain.training.compare.pairing import Pair
-from vltrain.training.evaluation.metrics.rows import aggregate, fraction
-from vltrain.training.report.marking import regression_targets, scores_of
+from vltrain.training.evaluation.metrics.rows import fraction
+from vltrain.training.report.marking import regression_targets, reported_names, scores_of
 from vltrain.training.report.rows import Row
 
 Terms = Callable[[Row], Sequence[float] | None]
@@ -17,7 +17,6 @@ def statistics_of(pairs: Sequence[Pair]) -> dict[str, Statistic]:
     """Each metric that both sides have, over the records where both have it."""
     rows = [row for pair in pairs for row in pair[:2]]
     scores = {id(row): scores_of(row) for row in rows}
-    reported = aggregate(rows)  # which has only the most common fields
 
     def mean_terms(name: str) -> Terms:
         def terms(row: Row) -> Sequence[float] | None:
@@ -28,8 +27,7 @@ def statistics_of(pairs: Sequence[Pair]) -> dict[str, Statistic]:
 
         return terms
 
-    names = dict.fromkeys(name for row in rows for name in scores[id(row)] if name in reported or "/" not in name)
-    found = {name: _statistic(pairs, mean_terms(name), _ratio) for name in names}
+    found = {name: _statistic(pairs, mean_terms(name), _ratio) for name in reported_names(rows)}
     found["macro_f1"] = found.get("macro_f1") or _statistic(pairs, _class_terms(rows), _macro_f1)
     found["correlation"] = found.get("correlation") or _statistic(pairs, _moments, _correlation)
     return {name: each for name, each in found.items() if each}

@@ -14,14 +14,16 @@ _HEADINGS = {
 }
 
 
-def summary(result: Mapping[str, Any], shown: int) -> str:
-    """With up to `shown` records in each list."""
-    lines = [*_sides(result), "", *_metrics(result), *result["notes"], *_records(result, shown)]
+def summary(results: Sequence[Mapping[str, Any]], shown: int) -> str:
+    """With up to `shown` records in each list. Several comparisons, of one A, end in a table of them all."""
+    parts = [[*_compared(each), "", *_metrics(each), *each["notes"], *_records(each, shown)] for each in results]
+    parts += [list(_overview(results))] if len(results) > 1 else []
+    lines = [line for part in parts for line in ("", "-" * _WIDTH, *part)][2:]
     # An answer may hold a terminal's control codes.
     return "\n".join("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line) for line in lines)
 
 
-def _sides(result: Mapping[str, Any]) -> Iterator[str]:
+def _compared(result: Mapping[str, Any]) -> Iterator[str]:
     for key in "ab":
         side = result[key]
         step = [] if side["step"] is None else [f"step {side['step']}{f' ({why})' if (why := side['why']) else ''}"]
@@ -46,6 +48,24 @@ def _metrics(result: Mapping[str, Any]) -> Iterator[str]:
         remarks = [verdict[own["verdict"]], f"on {own['records']} records" * (own["records"] < result["records"])]
         label = name + " (lower is better)" * own["lower_is_better"]
         table.append([label, *values, interval, ", ".join(filter(None, remarks))])
+    yield from _aligned(table)
+
+
+def _overview(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if any(each["a"]["only_here"] for each in results):
+        yield "Not all have A's records, so their figures above can't be set in one table."
+        return
+    names = [name for name in results[0]["metrics"] if all(name in each["metrics"] for each in results)]
+    verdicts = {"better": "(better) ", "worse": "(worse) "}
+    table = [["metric", *(each["name"] for each in (results[0]["a"], *(result["b"] for result in results))), ""]]
+    for name in names:
+        own = [each["metrics"][name] for each in results]
+        values = [verdicts.get(each["verdict"], "") + _number(each["b"]) for each in own]
+        table.append([name, _number(own[0]["a"]), *values, "lower is better" * own[0]["lower_is_better"]])
+    yield from _aligned(table)
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells, remark in table:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), remark]).rstrip()

@@ -104,7 +104,7 @@ class AnswerScores:
             record, answer = self._dataset.record(index), self._answer(index, row)
             given, functions = (row["reference"], *record.references()), self._functions[index]
             references = sorted({self._bare(read_reference(text, self._response, functions)) for text in given})
-            if len(references) > 1:
+            if len(references) > 1 or self._special.search(row["reference"]):  # a reader has no tokenizer to drop them
                 row["references"] = references
             context = Context(question_in(row), record.given, row.get("reasoning", answer.reasoning), self._has_schema)
             row |= score_answer(self._metrics, self._bare(answer), references, context, record.where)
@@ -122,6 +122,11 @@ class AnswerScores:
         if self.judge:
             means[JUDGE_METRIC] = finite(fmean(row[JUDGE_METRIC] for row in rows)) if rows else None
         return means
+
+    def unused(self, rows: Sequence[Row]) -> list[str]:
+        """The metrics that apply to none of these records."""
+        scored = {whole_of(name) for row in rows for name, score in row.get("metrics", {}).items() if score is not None}
+        return [metric.name for metric in self._metrics if rows and metric.name not in scored]
 
     def blank_failed_scores(self, row: Row) -> None:
         if self.judge:

@@ -65,6 +65,8 @@ class Evaluator:
         found = Findings.joined(self.world.gather_shares(own))
         for failure in found.failures.values():
             logger.warning("%s", failure)
+        for name in self._answers.unused(list(found.rows.values())) if self._answers and not self._measured else ():
+            logger.warning("The metric %s applies to none of these records, and so has no value.", name)
         self._measured = digest(sorted(found.digests.values()))
 
         metrics: dict[str, Any] = {"loss": found.loss / found.weight if found.weight else None}

@@ -59,7 +59,7 @@ def measure_loss(
     pass_tokens: int,
     answered: Mapping[int, Row] | None = None,
 ) -> Findings:
-    """The findings have a row for each record: its `answered` one if there is any, with its scores or else its loss."""
+    """The findings have a row for each record: its scores or its loss, beside its `answered` one if there is any."""
 
     def load(index: int) -> Example:
         example = load_example(dataset, index)
@@ -67,7 +67,7 @@ def measure_loss(
             encoder.cache.preload(example.media)
         return example
 
-    if answered is None and isinstance(task, Supervised):
+    if isinstance(task, Supervised):
         task = RecordLosses()
     objective, totals, findings = Objective(encoder), Totals(), Findings()
     items: dict[int, Item] = {}
@@ -82,7 +82,7 @@ def measure_loss(
     for index, item in items.items():
         row = _row(dataset, index, item, findings.results[index], task) if index in findings.results else {}
         if answered is not None:
-            row = answered[index] | {side: row[side] for side in ("chosen", "rejected") if side in row}
+            row = answered[index] | {key: row[key] for key in ("chosen", "rejected", "loss", "tokens") if key in row}
         findings.rows[index] = row
     return findings
 

@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from vltrain.training.callbacks import Ending, numbers
 from vltrain.training.monitors.base import Watched
 from vltrain.training.report.cards import without_thought
-from vltrain.training.report.rows import Row, answer_of, place_of, reference_of, transcript
+from vltrain.training.report.marking import Marking, reported_names, scores_of
+from vltrain.training.report.rows import Row, answer_of, place_of, reference_of, transcript, where_of
 from vltrain.training.report.thumbnails import SHOWN_RECORDS, Thumbnails
 
 
@@ -40,13 +42,18 @@ class WeightsAndBiases:
         assert watched.recipe.log.wandb
         self._wandb: Any = wandb
         thumbnails = Thumbnails(watched.validation)
-        self._images = cache(lambda place, count: list(map(wandb.Image, thumbnails.images(place, count))))
+        self._images = lru_cache(2 * SHOWN_RECORDS)(
+            lambda place, count: list(map(wandb.Image, thumbnails.images(place, count)))
+        )
         folder, given = watched.folder.resolve(), watched.recipe.log.wandb.model_dump(exclude_none=True)
         (folder / "wandb").mkdir(0o700, exist_ok=True)
         self._sends_answers = given.pop("answers")
+        # The same on resume. A branch has the start time of the run that it comes from, and may have its name too.
+        is_branch = bool(watched.recipe.train.resume_from)
+        identity = (str(folder) if is_branch else folder.name, watched.origin.started)
         self._run = wandb.init(
             **{"name": folder.name, **given},
-            id=hashlib.sha256(ascii((folder.name, watched.origin.started)).encode()).hexdigest()[:16],  # as on resume
+            id=hashlib.sha256(ascii(identity).encode()).hexdigest()[:16],
             resume="allow",
             reinit="create_new",
             dir=folder,
@@ -60,16 +67,23 @@ class WeightsAndBiases:
         self._run.log(numbers(metrics))
 
     def answers(self, step: int, rows: Sequence[Row]) -> None:
-        if not self._sends_answers or not (rows := [row for row in rows if "loss" not in row]):  # those have no answer
+        if not self._sends_answers or all("loss" in row and "answer" not in row for row in rows):  # only their losses
             return
+        marking = Marking(rows)
+        names = reported_names(rows)
+        worst = set(map(id, sorted(rows, key=marking.merit)[:SHOWN_RECORDS]))
         shown = [
             [
                 *(step, self._images(place_of(row), len(row["media"])), transcript(row["prompt"])),
                 *(without_thought(reference_of(row)), without_thought(answer_of(row))),
+                *(where_of({**row, "file": Path(row["file"]).name}), marking.is_right(row)),
+                *map(scores_of(row).get, names),
             ]
-            for row in rows[:SHOWN_RECORDS]
+            for row in rows
+            if id(row) in worst
         ]
-        table = self._wandb.Table(["step", "images", "prompt", "reference", "answer"], shown, allow_mixed_types=True)
+        columns = ["step", "images", "prompt", "reference", "answer", "record", "right"]
+        table = self._wandb.Table([*columns, *(f"eval/{name}" for name in names)], shown, allow_mixed_types=True)
         self._run.log({"step": step, "answers": table})
 
     def close(self, ending: Ending) -> None:

@@ -22,12 +22,16 @@ class Report:
         self._watched, self._thumbnails = watched, Thumbnails(watched.validation)
         # The page that an interrupted run left says that it has ended.
         self._due = -math.inf if watched.resumed_at else time.monotonic() + _SECONDS_BETWEEN_WRITES
+        self._cost = 0.0  # of the last write, in seconds of a core
 
     def metrics(self, metrics: Row) -> None:
-        if (began := time.monotonic()) > self._due:
+        if time.monotonic() > self._due:
+            began, before = time.thread_time(), self._cost
             self._write(None)
-            # A long run's report takes longer, and may cost it no more than a hundredth of a core.
-            self._due = began + max(_SECONDS_BETWEEN_WRITES, 100 * (time.monotonic() - began))
+            self._cost = time.thread_time() - began
+            # A long run's report takes longer, and may cost it no more than a hundredth of a core. One write that is
+            # slow says nothing, since the first imports matplotlib, and one after an evaluation may shrink new images.
+            self._due = time.monotonic() + max(_SECONDS_BETWEEN_WRITES, 100 * min(before, self._cost))
 
     def answers(self, step: int, rows: Sequence[Row]) -> None:
         """They are read from their file."""

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
-from vltrain.training.evaluation.metrics.rows import lower_is_better, whole_of
+from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better, whole_of
 from vltrain.training.report.rows import Row, has_failed
 
 # What a right answer reaches. No box is ever exact, and an IoU of a half is what counts as found.
@@ -36,6 +36,12 @@ def scores_of(row: Row) -> dict[str, float]:
     return {name: score for name, score in scores.items() if score is not None and math.isfinite(score)}
 
 
+def reported_names(rows: Sequence[Row]) -> list[str]:
+    """Of the rows' scores, with only the fields that are common enough to be reported."""
+    reported, names = aggregate(rows), dict.fromkeys(name for row in rows for name in scores_of(row))
+    return [name for name in names if name in reported or "/" not in name]
+
+
 def _among(row: Row, metrics: Collection[str] | None) -> list[tuple[str, float]]:
     return [(name, score) for name, score in scores_of(row).items() if metrics is None or name in metrics]
 
@@ -53,8 +59,10 @@ class Marking:
         """The score that is right, for each metric that has one."""
 
     def _target(self, name: str, values: Sequence[float]) -> float | None:
-        if name in _TARGETS or name in _UNBOUNDED:
-            return _TARGETS.get(name)
+        if name in _UNBOUNDED:
+            return None
+        if name in _TARGETS and (_TARGETS[name] or self.sign(name) < 0):  # a user's own cer may not say that it is ours
+            return _TARGETS[name]
         is_share = min(values) >= 0 and max(values) <= 1 + _ROUNDING
         if self.sign(name) < 0:
             return 0.0 if is_share or min(values) == 0 else None
@@ -75,15 +83,16 @@ class Marking:
         return False if False in marks else True if True in marks else None
 
     def merit(self, row: Row, metrics: Collection[str] | None = None) -> tuple[float, ...]:
-        """Orders records from the worst to the best."""
+        """Orders records from the worst to the best. The loss only breaks ties, since it doesn't score the answer."""
         scores = {name: self.sign(name) * score for name, score in _among(row, metrics)}
+        loss = scores.pop("loss", 0.0)
         wholes = {name: score for name, score in scores.items() if "/" not in name or whole_of(name) not in scores}
         marked = [
             score - self.sign(name) * self.targets[name] for name, score in wholes.items() if name in self.targets
         ]
         others = [score for name, score in wholes.items() if name not in self.targets]
         rank = -1 if has_failed(row) else {False: 0, None: 1, True: 2}[self.is_right(row, metrics)]
-        return rank, fmean(marked or [0]), sum(others)
+        return rank, fmean(marked or [0]), sum(others), loss
 
     def count(self, rows: Iterable[Row], metrics: Collection[str] | None = None) -> tuple[int, int]:
         """How many are wrong, and how many are marked at all."""

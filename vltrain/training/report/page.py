@@ -18,9 +18,8 @@ from vltrain.platform.paths import cause_and_cure, write_whole
 from vltrain.training.callbacks import numbers
 from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.evaluation.evaluator import Evaluation
-from vltrain.training.evaluation.metrics.rows import aggregate
 from vltrain.training.report.cards import cards, shared_system
-from vltrain.training.report.marking import Marking
+from vltrain.training.report.marking import Marking, reported_names
 from vltrain.training.report.rows import Row, shortened, with_class_names
 from vltrain.training.report.thumbnails import SHOWN_MEDIA, Thumbnails
 
@@ -122,7 +121,6 @@ def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails
     rows, shown = list(answered.values())[-1], cards(answered, marking, thumbnails)
     wrong, marked = marking.count(rows)
     wholes = {name: target for name, target in marking.targets.items() if "/" not in name}
-    reported = aggregate(rows)  # which has only the most common fields
     return {
         "cards": shown,
         "titles": list(answered),
@@ -131,7 +129,7 @@ def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails
         "marked": marked,
         "wrong_shown": sum(card["attempts"][-1].is_right is False for card in shown),
         "targets": wholes or marking.targets,
-        "metrics": {name: marking.sign(name) for name in marking.names if name in reported or "/" not in name},
+        "metrics": {name: marking.sign(name) for name in reported_names(rows)},
         "system": shortened(shared_system(rows)),
         "has_differences": any(attempt.differences for card in shown for attempt in card["attempts"]),
     }

@@ -3,6 +3,7 @@
 import base64
 import io
 from functools import cached_property
+from itertools import accumulate
 
 from PIL import Image
 
@@ -45,9 +46,10 @@ class Thumbnails:
         return images
 
     def urls(self, rows: list[Row]) -> list[list[str]]:
-        """For each row. Where they are few, they are large enough for a scan to be read."""
-        is_few = sum(min(len(row["media"]), SHOWN_MEDIA) for row in rows) <= _READABLE_IMAGES
-        keys = [(place_of(row), len(row["media"]), _READABLE_SIDE if is_few else _SIDE) for row in rows]
+        """For each row. The first ones are large enough for a scan to be read."""
+        totals = accumulate(min(len(row["media"]), SHOWN_MEDIA) for row in rows)
+        sides = [_READABLE_SIDE if total <= _READABLE_IMAGES else _SIDE for total in totals]
+        keys = [(place_of(row), len(row["media"]), side) for row, side in zip(rows, sides, strict=True)]
         self._urls = {key: self._urls.get(key) or list(map(_url, self.images(*key))) for key in keys}
         return [self._urls[key] for key in keys]
 

@@ -1,4 +1,4 @@
-"""One side of a comparison: the rows of a run, of a checkpoint or of a file."""
+"""What is compared: the rows of a run's or a checkpoint's evaluation, or of a file."""
 
 import json
 import shlex
@@ -52,7 +52,7 @@ _NEEDS = {"chosen": {"rejected"}, "probs": {"logits", "label", "labels"}, "refer
 
 
 @dataclass(frozen=True)
-class Side:
+class Results:
     name: str  # as it was typed
     rows: list[Row]
     step: int | None = None  # none for a file
@@ -60,26 +60,29 @@ class Side:
     logged: Row = field(default_factory=dict)  # its evaluation in metrics.jsonl, without eval/
 
 
-def eval_command(model: str, output: str) -> str:
-    return f"vltrain eval {shlex.quote(model)} --input FILE --output {output}"
+def eval_command(model: str, output: str, records: str = " --input FILE") -> str:
+    return f"vltrain eval {shlex.quote(model)}{records} --output {output}"
 
 
-def read_side(name: str) -> Side:
+def read_results(name: str) -> Results:
     path = typed_path(name)
     try:
         if not path.exists():
             raise UserError(f"{name} doesn't exist. Name a run folder, a checkpoint, or a file of answers or scores.")
-        return _of_run(name, path.resolve()) if path.is_dir() else Side(name, _read_rows(path))
+        return _of_run(name, path.resolve()) if path.is_dir() else Results(name, _read_rows(path))
     except OSError as error:
         raise UserError(f"{error.filename or name} can't be read {cause_and_cure(error)}.") from None
 
 
-def _of_run(name: str, path: Path) -> Side:
-    cure = f"Compare the file that this writes: {eval_command(name, 'answers.jsonl')}"
+def _of_run(name: str, path: Path) -> Results:
+    def cure(has_validation: bool = False) -> str:
+        command = eval_command(name, shlex.quote(f"{path.name}.jsonl"), "" if has_validation else " --input FILE")
+        return f"Compare the file that this writes: {command}"
+
     is_checkpoint = (path / "checkpoint.json").is_file()
     run = path.parent.parent if is_checkpoint else path.parent if _is_result(path) else path
     if not (run / "run.json").is_file():
-        raise UserError(f"{name} is neither a run folder nor in one, so it has no evaluation. {cure}")
+        raise UserError(f"{name} is neither a run folder nor in one, so it has no evaluation. {cure()}")
     objects = map(_parsed, (run / "metrics.jsonl").read_bytes().splitlines())  # run.folder's reader imports torch
     logged = {each["step"]: each for each in objects if isinstance(each, dict) and "eval/loss" in each}
     if is_checkpoint:
@@ -90,11 +93,11 @@ def _of_run(name: str, path: Path) -> Side:
             why = "its last evaluation" + (f"; the exported step {step} was not evaluated" if step else "")
             step = max(logged, default=None)
     if step not in logged:
-        raise UserError(f"{name} was not evaluated{f' at step {step}' if step else ''}. {cure}")
+        raise UserError(f"{name} was not evaluated{f' at step {step}' if step else ''}. {cure(bool(logged))}")
     if not (file := run / "generations" / f"step-{step}.jsonl").is_file():
-        raise UserError(f"{name} has no generations/{file.name}, and so no results by record. {cure}")
+        raise UserError(f"{name} has no generations/{file.name}, and so no results by record. {cure(True)}")
     metrics = {key.removeprefix("eval/"): value for key, value in logged[step].items() if key.startswith("eval/")}
-    return Side(name, _read_rows(file), step, why, metrics)
+    return Results(name, _read_rows(file), step, why, metrics)
 
 
 def _is_result(path: Path) -> bool:
