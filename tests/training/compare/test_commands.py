@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.reports import cards, opened
 from tests.support.runs import recipe_for, run
-from tests.support.samples import noise, write_records
+from tests.support.samples import noise, read_rows, write_records
 from vltrain.cli import main
 
 
@@ -62,3 +62,14 @@ def test_a_moved_and_reversed_file_gives_the_run_s_results(
     page = opened(browser, report)
     assert len(cards(page)) == page.locator("article img").count() == 4
     assert f"{printed[f'eval/{metric}']:.4f}" in page.inner_text("#results")
+
+
+@pytest.mark.full
+def test_generated_answers_are_scored_without_the_reference_s_special_tokens(tiny, tmp_path, vltrain):
+    data = write_records(tmp_path / "x.jsonl", [{"question": "Go.", "answer": "<|box_start|>tin"}])
+    given = (tiny("qwen2_vl"), "--input", data, "--output")
+    vltrain("eval", *given, tmp_path / "a.jsonl", "--max-new-tokens", 1)
+    vltrain("generate", *given, tmp_path / "b.jsonl", "--max-tokens", 1)
+    write_records(tmp_path / "b.jsonl", [row | {"answer": "tin"} for row in read_rows(tmp_path / "b.jsonl")])
+    result = json.loads(vltrain("compare", tmp_path / "a.jsonl", tmp_path / "b.jsonl", "--json"))
+    assert result["metrics"]["exact_match"]["b"] == 1

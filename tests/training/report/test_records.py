@@ -92,6 +92,7 @@ def test_the_controls(tmp_path, browser, no_charts):
 
     assert "stopped by eval.patience after step 40" in page.inner_text("#status")
     assert page.locator("#results thead th").all_text_contents()[:3] == ["step 10", "step 20 (best)", "step 40"]
+    assert "reaches cer 0 and json_field_accuracy/total 1." in page.inner_text("#count")
     assert [after("Sort", each) for each in ("best", "file", "worst")] == ["123", "123", "321"]
     assert [after("Show", each) for each in ("right", "fixed", "broken", "wrong")] == ["1", "1", "2", "32"]
     assert [after("Metric", each) for each in ("json_field_accuracy/total", "cer", "")] == ["2", "32", "32"]

@@ -10,7 +10,7 @@ from vltrain.training.compare.reading import Results, eval_command, read_results
 from vltrain.training.compare.scoring import with_same_metrics
 from vltrain.training.compare.statistics import statistics_of
 from vltrain.training.evaluation.coverage import COUNTS
-from vltrain.training.evaluation.metrics.rows import finite, question_in, whole_of
+from vltrain.training.evaluation.metrics.rows import finite, question_in, whole_of, without_fields
 from vltrain.training.report.marking import Marking, scores_of
 from vltrain.training.report.rows import Row, answer_of, has_failed, place_of, reference_of, where_of
 
@@ -110,7 +110,7 @@ def _changes(pairs: Sequence[Pair], marking: Marking, metrics: set[str]) -> dict
             size = [-abs(each) for each in gain]
             found["better" if gain > (0,) * len(gain) else "worse"].append((size, _change(pair, shared)))
     return {
-        "marked_by": [name for name in marking.targets if name in metrics],
+        "marked_by": list(without_fields({name: own for name, own in marking.targets.items() if name in metrics})),
         **{kind: [each for _, each in sorted(own, key=lambda each: each[0])] for kind, own in found.items()},
         "both_right": both[True, True],
         "both_wrong": both[False, False],

@@ -1,8 +1,10 @@
 """A comparison as text for the terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
+from vltrain.training.evaluation.metrics.rows import without_fields
 from vltrain.training.report.rows import where_of
 
 _WIDTH, _LEAD = 100, 30
@@ -57,7 +59,9 @@ def _overview(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         return
     names = [name for name in results[0]["metrics"] if all(name in each["metrics"] for each in results)]
     verdicts = {"better": "(better) ", "worse": "(worse) "}
-    table = [["metric", *(each["name"] for each in (results[0]["a"], *(result["b"] for result in results))), ""]]
+    titles = [results[0]["a"]["name"], *(each["b"]["name"] for each in results)]
+    folder = commonprefix([title.rstrip("/") for title in titles]).rfind("/") + 1
+    table = [["metric", *(title[folder:] for title in titles), ""]]
     for name in names:
         own = [each["metrics"][name] for each in results]
         values = [verdicts.get(each["verdict"], "") + _number(each["b"]) for each in own]
@@ -77,10 +81,9 @@ def _number(value: float | None, sign: str = "") -> str:
 
 def _records(result: Mapping[str, Any], shown: int) -> Iterator[str]:
     if result["marked_by"]:
-        names = [name for name in result["marked_by"] if "/" not in name] or result["marked_by"]
         yield ""
         yield (
-            f"By {', '.join(names)}: {len(result['fixed'])} fixed, {len(result['broken'])} broken, "
+            f"By {', '.join(result['marked_by'])}: {len(result['fixed'])} fixed, {len(result['broken'])} broken, "
             f"{result['both_right']} right in both, and {result['both_wrong']} wrong in both."
         )
     for kind, heading in _HEADINGS.items():
@@ -101,7 +104,7 @@ def _change(change: Mapping[str, Any]) -> Iterator[str]:
     if texts[0]:
         yield f"    reference  {_excerpt(texts[0], start)}"
     for key, text in zip("ab", texts[1:], strict=True):
-        scores = ", ".join(f"{name} {score:.4g}" for name, score in change[key]["scores"].items() if "/" not in name)
+        scores = ", ".join(f"{name} {score:.4g}" for name, score in without_fields(change[key]["scores"]).items())
         yield f"    {key.upper()}          " + "  ".join(
             filter(None, [_excerpt(text, start), scores and f"({scores})"])
         )

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
-from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better, whole_of
+from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better, whole_of, without_fields
 from vltrain.training.report.rows import Row, has_failed
 
 # What a right answer reaches. No box is ever exact, and an IoU of a half is what counts as found.
@@ -86,7 +86,7 @@ class Marking:
         """Orders records from the worst to the best. The loss only breaks ties, since it doesn't score the answer."""
         scores = {name: self.sign(name) * score for name, score in _among(row, metrics)}
         loss = scores.pop("loss", 0.0)
-        wholes = {name: score for name, score in scores.items() if "/" not in name or whole_of(name) not in scores}
+        wholes = without_fields(scores)
         marked = [
             score - self.sign(name) * self.targets[name] for name, score in wholes.items() if name in self.targets
         ]

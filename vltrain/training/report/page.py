@@ -18,6 +18,7 @@ from vltrain.platform.paths import cause_and_cure, write_whole
 from vltrain.training.callbacks import numbers
 from vltrain.training.evaluation.coverage import COUNTS
 from vltrain.training.evaluation.evaluator import Evaluation
+from vltrain.training.evaluation.metrics.rows import without_fields
 from vltrain.training.report.cards import cards, shared_system
 from vltrain.training.report.marking import Marking, reported_names
 from vltrain.training.report.rows import Row, shortened, with_class_names
@@ -120,7 +121,6 @@ def _results(
 def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails: Thumbnails) -> dict[str, Any]:
     rows, shown = list(answered.values())[-1], cards(answered, marking, thumbnails)
     wrong, marked = marking.count(rows)
-    wholes = {name: target for name, target in marking.targets.items() if "/" not in name}
     return {
         "cards": shown,
         "titles": list(answered),
@@ -128,7 +128,7 @@ def _records(answered: Mapping[str, Sequence[Row]], marking: Marking, thumbnails
         "wrong": wrong,
         "marked": marked,
         "wrong_shown": sum(card["attempts"][-1].is_right is False for card in shown),
-        "targets": wholes or marking.targets,
+        "targets": without_fields(marking.targets),
         "metrics": {name: marking.sign(name) for name in reported_names(rows)},
         "system": shortened(shared_system(rows)),
         "has_differences": any(attempt.differences for card in shown for attempt in card["attempts"]),

@@ -17,6 +17,11 @@ def whole_of(name: str) -> str:
     return name.partition("/")[0]
 
 
+def without_fields(scores: Mapping[str, float]) -> dict[str, float]:
+    """A metric stands for its parts. A custom metric's mapping has only its keys, which stay."""
+    return {name: score for name, score in scores.items() if "/" not in name or whole_of(name) not in scores}
+
+
 def question_in(row: Mapping[str, Any]) -> str:
     return next((turn["content"] for turn in reversed(row.get("prompt", ())) if turn["role"] == "user"), "")
 
