@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.support.reports import cards, opened
-from tests.support.runs import recipe_for, run
+from tests.support.runs import recipe_for, run, train_before
 from tests.support.samples import noise, read_rows, write_records
 from vltrain.cli import main
 
@@ -62,6 +62,16 @@ def test_a_moved_and_reversed_file_gives_the_run_s_results(
     page = opened(browser, report)
     assert len(cards(page)) == page.locator("article img").count() == 4
     assert f"{printed[f'eval/{metric}']:.4f}" in page.inner_text("#results")
+
+
+@pytest.mark.full
+def test_an_unfinished_run_stands_for_its_best_step(tiny, tmp_path, vltrain):
+    data = write_records(tmp_path / "x.jsonl", [{"question": "Go.", "answer": "tin"}])
+    settings = {"every": 1, "best": "exact_match", "max_new_tokens": 1}  # always 0, so the earliest is the best
+    sections = {"data": {"validation": data}, "eval": settings, "train": {"steps": 4, "save_every": 1}}
+    train_before(4, recipe_for(tiny("llama"), data, folder := tmp_path / "run", **sections))
+    result = json.loads(vltrain("compare", folder, folder / "checkpoints/step-3", "--json"))
+    assert (result["a"]["step"], result["b"]["step"]) == (1, 3)
 
 
 @pytest.mark.full

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +37,8 @@ def recipe(tiny, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{key}", str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("exit", "excepthook"):  # wandb replaces them for good
+        monkeypatch.setattr(sys, name, getattr(sys, name))
     return recipe
 
 

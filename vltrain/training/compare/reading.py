@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from vltrain.checkpoint.runs.ranking import export_order, manifests_in
 from vltrain.errors import UserError
 from vltrain.platform.paths import cause_and_cure, typed_path
 from vltrain.training.report.rows import Row, with_class_names
@@ -89,6 +91,8 @@ def _of_run(name: str, path: Path) -> Results:
         step, why = _read_object(path / "checkpoint.json").get("progress", {}).get("step"), ""
     else:
         step, why = _read_object(run / "run.json").get("exported_step"), "which it exported"
+        if step is None and path == run:
+            step, why = _best_so_far(run / "checkpoints"), "its best so far"
         if step not in logged and path == run:
             why = "its last evaluation" + (f"; the exported step {step} was not evaluated" if step else "")
             step = max(logged, default=None)
@@ -98,6 +102,16 @@ def _of_run(name: str, path: Path) -> Results:
         raise UserError(f"{name} has no generations/{file.name}, and so no results by record. {cure(True)}")
     metrics = {key.removeprefix("eval/"): value for key, value in logged[step].items() if key.startswith("eval/")}
     return Results(name, _read_rows(file), step, why, metrics)
+
+
+def _best_so_far(folder: Path) -> int | None:
+    """The step that serving or exporting an unfinished run would take, if that goes by eval.best."""
+    if not (manifests := manifests_in(folder)):
+        return None
+    with suppress(UserError):  # none has a value
+        paths, metric = export_order(folder, next(iter(manifests.values()))["origin"]["recipe"])
+        return int(manifests[paths[0]]["progress"]["step"]) if metric else None
+    return None
 
 
 def _is_result(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """A comparison as text for the terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from os.path import commonprefix
+from pathlib import PurePath
 from typing import Any
 
 from vltrain.training.evaluation.metrics.rows import without_fields
@@ -60,8 +60,8 @@ def _overview(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     names = [name for name in results[0]["metrics"] if all(name in each["metrics"] for each in results)]
     verdicts = {"better": "(better) ", "worse": "(worse) "}
     titles = [results[0]["a"]["name"], *(each["b"]["name"] for each in results)]
-    folder = commonprefix([title.rstrip("/") for title in titles]).rfind("/") + 1
-    table = [["metric", *(title[folder:] for title in titles), ""]]
+    ends = [PurePath(title).name for title in titles]
+    table = [["metric", *(ends if len(set(ends)) == len(ends) else titles), ""]]
     for name in names:
         own = [each["metrics"][name] for each in results]
         values = [verdicts.get(each["verdict"], "") + _number(each["b"]) for each in own]

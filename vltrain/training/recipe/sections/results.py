@@ -34,7 +34,7 @@ class Eval(Section):
     split_by: Name | None = None
     """The name of a column. Each metric is also reported for each value in that column."""
     reward_model: Place | None = None
-    """The export of a reward model, which scores the generated answers as `eval/reward`."""
+    """A reward model (an export, a finished run or a checkpoint) that scores the answers as `eval/reward`."""
     best: Name | None = None
     """`loss` or the name of a metric. The [best checkpoint](checkpoints.md#the-best-step) by that measure is kept and
     exported."""
