@@ -49,6 +49,7 @@ def letters(folder, answers, options=COLOURS, **columns):
         {"options": ["(A) red", "(B) green", "(C) blue"], "answer": "(C) blue"},
         {"A": "red", "B": "green", "C": "blue", "D": "nan", "answer": "C"},
         {"Option 1": "red", "Option 2": "green", "Option 3": "blue", "Correct answer": "blue"},
+        {"opa": "red", "opb": "green", "opc": "blue", "cop": 3},
         {"question": ASKED, "choices": COLOURS, "answer": "blue"},
     ],
 )

@@ -11,7 +11,7 @@ from vltrain.errors import UserError
 LIST_COLUMNS = ("choices", "options", "answer_choices", "answer_options")
 ANSWER_COLUMNS = (
     *("answer_key", "answer_letter", "answer_index", "answer_idx", "correct_answer", "correct_option"),
-    *("correct_choice", "correct_index", "correct", "gold"),
+    *("correct_choice", "correct_choice_idx", "correct_index", "correct", "gold", "cop"),
 )
 FORMS = {
     "answer_letter": "an option's letter",
