@@ -209,3 +209,10 @@ def test_a_name_that_fits_two_files_is_refused_until_one_is_gone(folder, tiny):
     Path("x/1.jpg").unlink()
     with opened(image="id") as inputs:
         assert [path for path, _ in inputs.train.stamps(0)] == ["x/1.png"]
+
+
+def test_a_run_s_question_is_not_asked_of_nothing(folder):
+    Path("a.csv").write_text("scan_id,total\nX51,9.40\n")
+    run = RunSettings(sources=[{"columns": {"image": "filename", "answer": ("total",)}, "question": "Fields?"}])
+    with pytest.raises(UserError, match="no media and no question of its own; its fields are scan_id, total"):
+        next(find_files("a.csv", run=run)[0].records()).conversation()

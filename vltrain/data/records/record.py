@@ -19,7 +19,7 @@ from vltrain.data.records.media import MEDIA_FIELDS, SIZE_SETTINGS, Message, ref
 from vltrain.data.records.messages import PLAIN
 from vltrain.data.records.reading import Reading, folded, media_folder
 from vltrain.data.records.settings import refuse_bad_answer, refuse_masked, variables_of, weight_of
-from vltrain.data.records.unread import refuse_empty_question, refuse_near_misses, refuse_unread
+from vltrain.data.records.unread import refuse_bare_question, refuse_empty_question, refuse_near_misses, refuse_unread
 from vltrain.errors import UserError
 from vltrain.inputs.boxes import UNITS
 from vltrain.inputs.conversation import Turn, parse_conversation
@@ -89,6 +89,7 @@ class Record:
         refuse_near_misses(self.fields)
         refuse_empty_question(self.fields)
         refuse_empty_cell(self.fields, self.file)
+        refuse_bare_question(self.fields)
         return self.turns(messages, processor)
 
     def demonstration(self, processor: Processor | None = None) -> list[Turn]:

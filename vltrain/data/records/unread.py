@@ -124,6 +124,17 @@ def refuse_empty_question(fields: Fields) -> None:
         )
 
 
+def refuse_bare_question(fields: Fields) -> None:
+    """The question that a model remembers is about something, which the record must supply."""
+    own = {name for name in fields.key_of if is_filled(fields[name])}
+    is_bare = own.isdisjoint(("question", "input", "system", "history", "choices", "images", "videos", "chosen"))
+    if is_bare and fields.is_table and fields.reading.asks_in_messages:
+        raise UserError(
+            f"the record has no media and no question of its own; its fields are {', '.join(fields.given)[:200]}. "
+            "Name its columns, as in --column image=scan."
+        )
+
+
 def refuse_near_misses(fields: Fields) -> None:
     """Columns that are named almost like a field that the record lacks, and any text beside a missing question."""
     is_asked = "question" in fields.key_of

@@ -45,7 +45,7 @@ def _stored_for(name: str) -> Any:
     """Of an adapter, a checkpoint or a run folder."""
     run, path, settings = None, typed_path(name), None
     with suppress(UserError):  # it is reported where its weights are opened
-        run, path = find_run(path) or (run_around(path), find_adapter(name))
+        run, path = find_run(path, checks_files=False) or (run_around(path), find_adapter(name))
         settings = run.step.origin["export_files"] if run and run.step else {}
         settings = settings.get(SETTINGS_FILE) or read_json(path / SETTINGS_FILE)
     return (run and stored_in_run(run.folder)) or _handed_on(settings)
