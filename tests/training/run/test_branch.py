@@ -23,6 +23,7 @@ from tests.support.samples import chat, pairs_of, write_records
 from vltrain import train
 from vltrain.data.plan import Plan
 from vltrain.training import guards
+from vltrain.training.run.checkpoints import Checkpoint
 from vltrain.training.trainer import Trainer
 
 RECORDS = [chat([f"Which is {number}?"], "x" * number + "!") for number in range(10)]
@@ -61,6 +62,8 @@ def test_an_unchanged_branch_is_the_run_itself_and_leaves_it_alone(parent, branc
     assert column(finished, "step") == [3, 4] and column(finished, "loss") == column(parent, "loss")[2:]
     assert (finished.export / "model.safetensors").read_bytes() == (parent.export / "model.safetensors").read_bytes()
     assert snapshot(parent.folder) == before
+    origins = [Checkpoint.open(each.folder / "checkpoints/step-4").manifest.origin for each in (parent, finished)]
+    assert origins[0].started == origins[1].started, "the date that a template shows"
 
 
 @pytest.mark.full_except("1")

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import time
+from unittest.mock import patch
 
 import pytest
 
@@ -70,9 +72,12 @@ def test_the_time_limit_saves_and_the_same_recipe_goes_on(recipe, ranks, caplog)
     assert column(run, "step") == [1] and kept(run) == ["step-1"] and not run.is_finished
     assert facts(run)["stopped_by"] == "train.max_hours" and not run.export.exists()
     assert column(train(limited), "step") == [1, 1, 2, 2] and run.is_finished and "stopped_by" not in facts(run)
-    assert column(run, "loss") == pytest.approx(column(train(recipe("whole", {"steps": 2})), "loss"), rel=1e-5)
     assert "earlier step" not in caplog.text
-    assert not train(limited, {"train.steps": 4}).is_finished and "is still that of an earlier step" in caplog.text
+    with patch("vltrain.training.api.time", monotonic=lambda: time.monotonic() - 2 * 3600):  # it began two hours ago
+        whole = train(recipe("whole", {"steps": 2, "max_hours": 2.5}))
+        assert column(run, "loss") == pytest.approx(column(whole, "loss"), rel=1e-5)
+        assert not train(limited, {"train.steps": 4, "train.max_hours": 1.9}).is_finished
+    assert "is still that of an earlier step" in caplog.text
 
 
 class Steering(Callback):
@@ -83,7 +88,7 @@ class Steering(Callback):
         self.heard.append(f"step {metrics['step']}")
         if metrics["step"] == 1:
             self.request_save()
-        if metrics["step"] == 3:
+        if metrics["step"] == 5:
             self.request_stop()
         metrics.clear()
 
@@ -92,26 +97,35 @@ class Steering(Callback):
 
     def on_evaluation(self, metrics, records):
         self.heard.append(f"evaluation {metrics['step']} of {metrics['eval/records']}")
+        if metrics["step"] == 2:
+            self.request_save()
+        metrics.clear()
 
     def on_end(self, ending):
         self.heard.append((ending.step, ending.stopped_by, ending.error, Run(self.folder).export.exists()))
 
 
 def steered(recipe):
-    train(recipe, callbacks=[callback := Steering(recipe.output)])
+    (callback := Steering(recipe.output)).request_stop()  # as an earlier run has left it
+    train(recipe, callbacks=[callback, second := Steering(recipe.output)])
+    assert second.heard == callback.heard, "what one does to the metrics is its own affair"
     return callback.heard
 
 
 @pytest.mark.full_except("1")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_callback_hears_everything_and_may_save_and_stop(recipe, ranks):
-    heard, *others = run_ranks(ranks, steered, recipe()) if ranks > 1 else [steered(recipe())]
-    ending = (3, "the callback Steering", None, True)
-    assert heard == ["step 1", "step-1", "step 2", "step 3", "step-3", "evaluation 3 of 6", ending]
-    run = Run(recipe().output)
-    assert not any(others) and kept(run) == ["step-1", "step-3"] and trained_steps(run) == [1, 2, 3]
-    assert not run.is_finished and facts(run)["exported_step"] == 3
-    assert trained_steps(train(recipe(train={"steps": 8}))) == list(range(1, 9))
+    recipe = recipe(every=2, train={"steps": 6})
+    heard, *others = run_ranks(ranks, steered, recipe) if ranks > 1 else [steered(recipe)]
+    assert heard == [
+        *("step 1", "step-1", "step 2", "step-2", "evaluation 2 of 6", "step 3"),
+        *("step 4", "step-4", "evaluation 4 of 6", "step 5", "step-5", "evaluation 5 of 6"),
+        (5, "the callback Steering", None, True),
+    ]
+    run = Run(recipe.output)
+    assert not any(others) and kept(run) == ["step-1", "step-2", "step-5"] and trained_steps(run) == [1, 2, 3, 4, 5]
+    assert not run.is_finished and facts(run)["exported_step"] == 5
+    assert trained_steps(train(recipe)) == [1, 2, 3, 4, 5, 6] and "stopped_by" not in facts(run)
 
 
 def failure(recipe, overrides):
