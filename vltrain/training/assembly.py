@@ -162,7 +162,9 @@ class Assembly:
     def _progress(self) -> Progress:
         recipe, resumed = self.recipe, self.resumed
         evaluates_first = recipe.eval.at_start and bool(self.inputs.validation)
-        progress = Progress(awaiting_gradient=list(recipe.tune.trained()), awaits_evaluation=evaluates_first)
+        # A starting adapter's vision LoRA stays as it is on records without media.
+        reached = [name for name in recipe.tune.trained() if name == "language" or any(self.inputs.train.patches)]
+        progress = Progress(awaiting_gradient=reached, awaits_evaluation=evaluates_first)
         if resumed:
             progress = resumed.manifest.progress.model_copy()
             self.inputs.train.skipped.update(dict.fromkeys(progress.skipped))

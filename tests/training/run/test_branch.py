@@ -62,8 +62,8 @@ def test_an_unchanged_branch_is_the_run_itself_and_leaves_it_alone(parent, branc
     assert column(finished, "step") == [3, 4] and column(finished, "loss") == column(parent, "loss")[2:]
     assert (finished.export / "model.safetensors").read_bytes() == (parent.export / "model.safetensors").read_bytes()
     assert snapshot(parent.folder) == before
-    origins = [Checkpoint.open(each.folder / "checkpoints/step-4").manifest.origin for each in (parent, finished)]
-    assert origins[0].started == origins[1].started, "the date that a template shows"
+    old, new = (Checkpoint.open(each.folder / "checkpoints/step-4").manifest for each in (parent, finished))
+    assert (new.origin.started, new.progress.updates) == (old.origin.started, 4), "a template's date, and Adam's count"
 
 
 @pytest.mark.full_except("1")

@@ -105,13 +105,15 @@ def _is_as_asked(recipe: Recipe, finished: Finished, run: Run) -> bool:
 
 
 def _other_ending(recipe: Recipe, finished: Finished) -> list[str]:
-    """The changes that would stop the run at another step, or export another."""
+    """The changes that would stop the run at another step, or export something else."""
     before, changes = Recipe.model_validate(finished.recipe), []
     patience = [(each.eval.patience, each.eval.best) for each in (before, recipe)]
     if finished.facts.get("stopped_by") == PATIENCE and patience[0] != patience[1]:
         changes.append(f"it was stopped early by a patience of {before.eval.patience} for {before.eval.best}")
     if (before.exports_best and before.eval.best) != (recipe.exports_best and recipe.eval.best):
         changes.append("eval.best or export.checkpoint now chooses another step")
+    if before.export.base_model != recipe.export.base_model:
+        changes.append("export.base_model now names another base")
     return changes
 
 
