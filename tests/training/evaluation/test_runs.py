@@ -98,8 +98,7 @@ def test_a_run_and_its_checkpoint_give_the_numbers_of_training(trained, capsys, 
 
 
 VARIANTS = {
-    # The default LoRA. Serving folds the scale into B and parts the tower's qkv, so others round differently.
-    "bfloat16": ("sft", {}, {"train": {"dtype": "bfloat16"}}),
+    "bfloat16": ("sft", LORA, {"train": {"dtype": "bfloat16"}}),
     "bfloat16-full": ("sft", FULL, {"train": {"dtype": "bfloat16"}}),
     "narrower-export": ("sft", FULL, {"export": {"dtype": "bfloat16"}}),
     "qlora": ("dpo", {"quantize": "nf4"}, {}),
