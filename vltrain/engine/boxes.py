@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.inputs.boxes import Frame
 from vltrain.inputs.media.images import ImageSource
 from vltrain.inputs.pipeline import Pipeline
@@ -22,7 +22,7 @@ class Boxes:
     """
 
     def __init__(self, model: str | Path, max_image_tokens: int | None = None) -> None:
-        self._processor = Pipeline(ModelFolder(model), MediaSettings(max_image_tokens)).processor
+        self._processor = Pipeline(OpenedModel(model).folder, MediaSettings(max_image_tokens)).processor
 
     def to_pixels(self, answer: str, image: Picture) -> list[tuple[float, ...]]:
         """The answer's boxes, as left, top, right and bottom, and its points, in the order in which it has them."""

@@ -33,7 +33,7 @@ def load_named(spelling: str, kind: str) -> tuple[Any, str]:
         raise UserError(f"{home} has no {kind} '{name}'. {suggestion(name, known)}")
     with suppress(OSError):
         (note := _note(spelling, kind)).parent.mkdir(0o700, parents=True, exist_ok=True)
-        note.touch()
+        note.touch(0o600)
     return function, hashlib.sha256(source).hexdigest()
 
 
@@ -52,7 +52,7 @@ def _file_of(home: str) -> Path | None:
 
 def _note(spelling: str, kind: str) -> Path:
     home, _, name = spelling.rpartition(":")
-    source = path.read_bytes() if (path := _file_of(home)) else b""
+    source = path.read_bytes() if (path := _file_of(home)) and path.is_file() else b""
     # Code that knows its own place may load what lies beside it.
     place = home if not path else str(path.resolve()) if b"__file__" in source else None
     return cache_folder() / "code" / hashlib.sha256(ascii((kind, name, source, place)).encode()).hexdigest()

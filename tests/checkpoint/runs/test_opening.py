@@ -170,7 +170,7 @@ def test_a_base_that_has_changed_is_not_used(trained, tmp_path, monkeypatch, cap
         weights.write_bytes(stored)
 
 
-@pytest.mark.full_except("lora-1")
+@pytest.mark.full
 @pytest.mark.parametrize(("tuning", "ranks"), [("lora", 1), pytest.param("full", 2, marks=pytest.mark.gpus(2))])
 def test_a_base_that_has_moved_can_be_named(trained, tmp_path, tuning, ranks):
     folder = trained(tuning)

@@ -146,12 +146,28 @@ def test_other_records_are_all_measured_and_flags_come_first(trained, tmp_path):
     with pytest.raises(UserError, match="Name another --report"):
         vltrain.evaluate(finished, report=tmp_path / "report.html")
 
+    with pytest.raises(UserError, match="is no folder that you may write to"):
+        vltrain.evaluate(finished, report=tmp_path / "report.html/a.html")
+
     for row in rows:
         shutil.copy(data_of(finished).with_name("scans") / row["scan"], tmp_path / f"new-{row['scan']}")
     beside = write_records(tmp_path / "new.jsonl", [row | {"scan": f"new-{row['scan']}"} for row in rows])
     assert vltrain.evaluate(finished.adapter, beside, metrics=[])["eval/loss"] == pytest.approx(in_root["eval/loss"])
     other = vltrain.evaluate(finished, beside, metrics=[], system="")
     assert other["eval/loss"] != pytest.approx(in_root["eval/loss"]) and "eval/cer" not in other
+
+
+@pytest.mark.full
+def test_the_validation_file_has_its_own_media_root(tiny, tmp_path):
+    (root := tmp_path / "far/away/scans").mkdir(parents=True)
+    for number in range(6):
+        noise(40, 30, 10 + number).save(root / f"{number}.png")
+    (project := tmp_path / "a/b/project").mkdir(parents=True)
+    validation = write_records(project.with_name("validation.jsonl"), SHEET)
+    data = {"validation": {"path": validation, "media_root": root}, "media_root": tmp_path / "train"}
+    (tmp_path / "train").symlink_to(project / "scans")
+    finished = train_in(project, tiny("qwen2_5_vl"), "sft", LORA, data=data)
+    assert_as_in_training(vltrain.evaluate(finished, validation), finished)
 
 
 @pytest.mark.full

@@ -10,6 +10,7 @@ from typing import Any
 
 from vltrain.checkpoint.adapters.opening import OpenedModel
 from vltrain.checkpoint.folder import ModelFolder
+from vltrain.checkpoint.hub import is_folder
 from vltrain.checkpoint.runs.stored import StoredRun
 from vltrain.data.formats.files import DataFile
 from vltrain.data.formats.sources import find_files
@@ -39,6 +40,10 @@ def files_for(opened: OpenedModel, source: str, reading: Reading, split: str | N
         own = same[0] if len(same) == 1 else {}
         if encoding := reading.encoding or own.get("encoding") or run.recipe["data"].get("encoding"):
             reading = replace(reading, encoding=encoding)
+        # Another source's root may have files of the same names.
+        root = own and not reading.media_root and (own.get("media_root") or run.recipe["data"].get("media_root"))
+        if root and is_folder(typed_path(run.place(root))):
+            reading = replace(reading, media_root=run.place(root))
     settings, split = run_settings_of(opened.folder, run), split or own.get("split")
     return find_files(source, "validation", reading, split, own.get("config"), settings, own.get("revision"))
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -67,8 +68,8 @@ class Request:
 def evaluate_model(model: str, request: Request, options: EngineOptions) -> dict[str, Any]:
     """The result has the keys of metrics.jsonl."""
     for flag, path in (("--output", request.output), ("--report", request.report)):
-        if path and path.exists():
-            raise UserError(f"{path} already exists. Name another {flag}.")
+        if path:
+            _require_new(path, flag)
     if request.output and request.report and request.output.resolve() == request.report.resolve():
         raise UserError("--output and --report are one file. Give each its own.")
     opened, device = OpenedModel(model, options.base_model, options.revision), claim_device()
@@ -110,6 +111,15 @@ def evaluate_model(model: str, request: Request, options: EngineOptions) -> dict
             write_evaluation_report(request.report, model, evaluation, data)
             logger.info("The report is %s.", request.report)
     return {"records": len(data), **{f"eval/{name}": value for name, value in evaluation.metrics.items()}}
+
+
+def _require_new(path: Path, flag: str) -> None:
+    """Now, and not once the records have been measured."""
+    nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    if nearest == path:
+        raise UserError(f"{path} already exists. Name another {flag}.")
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"{path} can't be written, since {nearest} is no folder that you may write to. Name another.")
 
 
 def _files(opened: OpenedModel, request: Request) -> list[DataFile]:
