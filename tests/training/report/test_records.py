@@ -117,8 +117,9 @@ def test_only_writes_that_stay_slow_are_made_less_often(costs, minutes):
     clock, written = SimpleNamespace(wall=0, core=0), []
 
     def write(_):
-        clock.core += costs[len(written)]
+        cost = costs[len(written)]
         written.append(clock.wall // 60)
+        clock.core, clock.wall = clock.core + cost, clock.wall + cost
 
     report = Report(Watched(None, None, None, None, resumed_at=1))
     timer = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.core)
