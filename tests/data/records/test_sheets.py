@@ -196,16 +196,16 @@ def test_a_name_needs_no_suffix(folder):
 
 
 def test_a_name_that_fits_two_files_is_refused_until_one_is_gone(folder, tiny):
-    lay_out(folder, {"x/1.png": A, "x/1.jpg": B, "a.csv": "id,answer\n1,a\n"})
+    lay_out(folder, {"x/1.png": A, "x/1.jpg": B, "x/2.png": A, "a.csv": "id,answer\n1,a\n2,b\n"})
 
     def opened(**columns):
         made = recipe_for(tiny("idefics3"), "a.csv", "o", data={"media_root": "x", "question": "?", "columns": columns})
-        return closing(prepare(made, open_model(made)))
+        return closing(prepare(made, open_model(made), on_fault=lambda _: None))
 
     with pytest.raises(UserError, match="no record has an image or a video"):
         opened()
-    with pytest.raises(UserError, match=r"It may be 1\.jpg or 1\.png"):
-        opened(image="id")
+    with opened(image="id") as inputs:
+        assert "It may be 1.jpg or 1.png" in next(iter(inputs.train.skipped))
     Path("x/1.jpg").unlink()
     with opened(image="id") as inputs:
         assert [path for path, _ in inputs.train.stamps(0)] == ["x/1.png"]
