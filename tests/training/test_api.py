@@ -37,6 +37,7 @@ def test_overrides_change_only_their_keys_and_leave_the_recipe_alone():
     changed = Recipe.of(recipe, {"train": {"lr": {"vision": 0.2}}, "tune.lora": {"rank": 2}}, ["train.seed=4"])
     assert changed.train.model_dump(exclude_unset=True) == {"steps": 3, "lr": {"vision": 0.2}, "seed": 4}
     assert (changed.tune.lora.rank, recipe.tune.lora.rank, recipe.train.lr) == (2, 16, {"language": 0.1})
+    assert Recipe.of(recipe, {"train.resume_from": Run("runs/a")}).train.resume_from == "runs/a"
     with pytest.raises(UserError, match=r"the override train\.rate: unknown key"):
         train(recipe, {"train.rate": 1})
     with pytest.raises(UserError, match="Records are given as data="):

@@ -1,9 +1,10 @@
 """`vltrain train`, and what each launched rank runs."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +34,11 @@ def _stoppable(verbose: bool = True) -> Iterator[None]:
         raise SystemExit(128 + stop.signal) from None
 
 
+def _importing_torch() -> AbstractContextManager[None]:
+    """Told only to a person who waits, so that a log holds nothing but the error if the recipe has one."""
+    return activity("Importing torch") if os.isatty(2) else nullcontext()
+
+
 def train(
     recipe: RecipeFile,
     overrides: Overrides = None,
@@ -43,7 +49,8 @@ def train(
 ) -> None:
     """Fine-tune a model as a recipe says."""
     with _stoppable():
-        from vltrain.training.distributed.processes import ranks_to_start, run_ranks
+        with _importing_torch():
+            from vltrain.training.distributed.processes import ranks_to_start, run_ranks
 
         task = read_placement()
         if (count := ranks_to_start(task, num_gpus)) > 1:
@@ -64,12 +71,12 @@ def train_rank(
     with command_line():
         placement = read_placement()
     with _stoppable(verbose=placement.rank == 0):
-        from vltrain import Recipe
-
         try:
-            parsed = Recipe.from_file(recipe, overrides or ())
+            with _importing_torch():
+                from vltrain import Recipe
 
-            with activity("Importing torch and DeepSpeed"):
+                parsed = Recipe.from_file(recipe, overrides or ())
+            with activity("Importing DeepSpeed"):
                 from vltrain import train
 
             train(parsed)
