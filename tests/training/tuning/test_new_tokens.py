@@ -304,6 +304,14 @@ def test_a_frozen_language_model_and_a_tokenizer_that_is_too_long_are_refused(ti
         prepared(edited_copy(tiny(TIED), tmp_path / "model", vocab_size=264), data, "unused")
 
 
+def test_a_tokenizer_that_would_add_a_space_after_them_is_refused(tiny, data, tmp_path):
+    """As that of Llama 2 does in its legacy mode."""
+    prefixing = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
+    model = edited_copy(tiny(TIED), tmp_path / "model", "tokenizer.json", pre_tokenizer=prefixing)
+    with pytest.raises(UserError, match="would put a space after each '<total>'"):
+        prepared(model, data, "unused")
+
+
 def test_a_token_that_the_model_has_keeps_its_id_and_an_unused_one_is_named(tiny, data, caplog):
     with caplog.at_level(logging.INFO, "vltrain"):
         settings = {"tune": {"lora": {"trainable_tokens": False}}}

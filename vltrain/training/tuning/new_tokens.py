@@ -9,7 +9,7 @@ from vltrain.checkpoint.new_tokens import all_new_tokens, with_new_tokens
 from vltrain.data.dataset import Dataset
 from vltrain.errors import UserError, located
 from vltrain.inputs.pipeline import Pipeline
-from vltrain.inputs.tokenizer import check_text
+from vltrain.inputs.tokenizer import Vocabulary, check_text
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.tuning.trainable_tokens import sampled_records
 
@@ -36,6 +36,8 @@ def pipeline_with_new_tokens(
     with located(where):
         for text in texts:
             _check_token(text, special, markers, text in fresh and not recipe.chat_template)
+            if text in fresh and text not in markers:
+                _check_spacing(text, vocabulary)
     if known := [text for text in texts if text not in fresh]:
         logger.info("The model has %s already, so only the rows are trained.", ", ".join(map(repr, known)))
     if not (framing := fresh & markers.keys()):
@@ -71,6 +73,16 @@ def _check_token(text: str, special: Collection[str], markers: Collection[str], 
     for marker in markers:
         if marker != text and (marker in text or (text in marker and text in markers)):
             raise UserError(f"the new token {text!r} overlaps the template's marker {marker}. Spell it otherwise.")
+
+
+def _check_spacing(text: str, vocabulary: Vocabulary) -> None:
+    """Some tokenizers take what follows an added token for the start of a text, and so put a space before it."""
+    if vocabulary.decode(vocabulary.ids_of(f"{text}1", False), False).endswith(f"{text} 1"):
+        raise UserError(
+            f"the model's tokenizer would put a space after each {text!r}, and the model would learn to write it. In a "
+            'copy of the model, set "legacy" to false in tokenizer_config.json if it has that key. Or do without '
+            "new_tokens."
+        )
 
 
 def check_records(recipe: Recipe, data: Dataset) -> None:
