@@ -25,6 +25,12 @@ from vltrain.training.run.retention import find_checkpoint
 TOLERANCE = 1e-4
 _ROUNDING = 2e-7  # of a float32 weight itself
 _STEPS = 3
+# The tiny copy starts from no stored weights, runs all its steps, and tells nobody of them.
+_LEFT_OUT: dict[str, Any] = {
+    **dict.fromkeys(("adapter", "eval", "export", "log", "callbacks"), True),
+    "data": {"validation", "validation_split", "max_records"},
+    "train": {"resume_from", "max_hours", "warmup_ratio", "profile"},
+}
 _LAYER = re.compile(r"^.*?\b\d+\.")
 
 
@@ -60,13 +66,11 @@ def verify(recipe: Recipe, data: Dataset, ranks: int) -> None:
 
 
 def _short_recipe(recipe: Recipe, output: Path, batch_size: int, keeps_layout: bool) -> dict[str, Any]:
-    values = recipe.model_dump(mode="json", exclude_unset=True, exclude={"eval", "export", "log"})
-    values["data"]["validation"] = None
+    values = recipe.model_dump(mode="json", exclude_unset=True, exclude=_LEFT_OUT)
     # The tiny model has neither an adapter's sizes nor its layers, so a name stands for that module in every layer.
     lora = values.get("tune", {}).get("lora", {})
     lora |= {key: [_LAYER.sub("", name) for name in lora[key]] for key in ("targets", "modules_to_save") if key in lora}
     lora |= {key: {_LAYER.sub("", name): own for name, own in lora[key].items()} for key in lora if "pattern" in key}
-    values.pop("adapter", None)
     # A large epsilon keeps Adam from hiding a gradient's scale, and a low limit keeps clipping active.
     adam = {"lr": 0.05, "adam_eps": 0.1, "max_grad_norm": 0.1, "schedule": "constant", "warmup_steps": 0}
     length = {"steps": _STEPS, "batch_size": max(1, batch_size), "save_every": _STEPS}

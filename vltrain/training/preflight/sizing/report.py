@@ -158,7 +158,7 @@ def _cheaper_tunings(execution: ExecutionPlan) -> Iterator[tuple[str, ExecutionP
     tunings = {"LoRA": to_lora} if to_lora else {}
     if not execution.is_quantised:
         tunings["QLoRA"] = {**to_lora, "quantize": "nf4"}
-    for name, changes in tunings.items():
+    for name, changes in () if execution.recipe.adapter else tunings.items():  # an adapter decides its tuning
         other = execution.changed(tune=changes)
         try:
             _ = other.skeleton
