@@ -88,6 +88,17 @@ def test_peft_s_adapter_goes_on_as_in_peft(tiny, tmp_path, case):
     assert shapes_of(finished.adapter) == shapes_of(start)
 
 
+def test_an_adapter_of_the_tower_too_goes_on_with_text_alone(tiny, tmp_path):
+    model, data = tiny("idefics3"), write_records(tmp_path / "a.jsonl", TEXTS)
+    from_peft(model, start := tmp_path / "start", target_modules=["q_proj"])
+    finished = run(from_(start, model, data, tmp_path / "run", train={"weight_decay": 0, "steps": 1}))
+    before, after = (load_file(each / "adapter_model.safetensors") for each in (start, finished.adapter))
+    assert {("vision" in name, value.equal(after[name])) for name, value in before.items()} == {
+        (True,) * 2,
+        (False,) * 2,
+    }
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("case", "layout"),
@@ -320,7 +331,11 @@ def test_the_wrong_base_is_refused(plain, tmp_path):
 def test_check_and_verify(tiny, tmp_path):
     model, data = tiny("llama-biased"), write_records(tmp_path / "a.jsonl", TEXTS * 2)
     from_peft(model, tmp_path / "start", r=4, **CASES["patterns"][1])
-    recipe = write_recipe(from_(tmp_path / "start", model, data, tmp_path / "run"), tmp_path / "recipe.yaml")
+    parent = run(from_(tmp_path / "start", model, data, tmp_path / "parent", train={"steps": 1}))
+    branch = from_(tmp_path / "start", model, data, tmp_path / "run", train={"resume_from": parent.folder})
+    (tmp_path / "own.py").write_text("import vltrain\nclass Fails(vltrain.Callback):\n    on_step = None\n")
+    branch.callbacks = [f"{tmp_path}/own.py:Fails"]
+    recipe = write_recipe(branch, tmp_path / "recipe.yaml")
     status, output = call_forked("check", recipe, "--verify")
     assert status == 0 and "The layout matches one process" in output, output
     assert "tune.lora.rank is 9" in call_forked("check", recipe, "tune.lora.rank=9")[1]

@@ -117,6 +117,7 @@ def test_autopeftmodel_opens_an_adapter(tiny, tmp_path, name):
 def test_autopeftmodel_opens_a_reward_adapter(tiny, tmp_path):
     model, pairs = tiny("qwen2"), pairs_of(conversations(with_images=False))
     data = write_records(tmp_path / "a.jsonl", pairs)
+    run(recipe_for(model, data, tmp_path / "run", task="reward"))  # its base is named afterwards
     finished = run(recipe_for(model, data, tmp_path / "run", task="reward", export={"base_model": str(model)}))
     oracle = ScoreOracle(finished.export)
     expected, padding = oracle.scores(sides_of(pairs)), json.loads((finished.export / "config.json").read_text())

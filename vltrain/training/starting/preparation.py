@@ -137,12 +137,8 @@ def prepare(
     check_records(recipe, train)
     if validation:
         groups_of(validation, recipe)
-    for component in recipe.tune.trained():
-        if component != "language" and not any(train.patches):
-            raise UserError(
-                f"{recipe.where(f'tune.{component}')}: tune.{component} would get no gradient, since no training "
-                "record has an image or video. Set it to frozen."
-            )
+    if scope.only is None and not any(train.patches):
+        _check_without_media(recipe)
     warn_of_idle_settings(recipe, folder)
     # A run that has nothing to do with video leaves the model's own frame sampling alone.
     samples_frames = "video" in recipe.media.model_fields_set or any(
@@ -153,6 +149,19 @@ def prepare(
     run = run_settings(recipe, files, train)
     _tell_of_dropped_settings(recipe, pipeline.run_settings, run)
     return RunInputs(pipeline, train, validation, pipeline.export_files(samples_frames, run))
+
+
+def _check_without_media(recipe: Recipe) -> None:
+    """What a starting adapter has tuned can't be frozen, and stays in the run's adapter."""
+    trained = recipe.tune.trained()
+    for component in (each for each in trained if each != "language"):
+        fault = f"tune.{component} would get no gradient, since no training record has an image or video."
+        if not recipe.adapter:
+            raise UserError(f"{recipe.where(f'tune.{component}')}: {fault} Set it to frozen.")
+        if "language" not in trained:
+            cure = "The adapter tunes no language model, so merge it with vltrain export, and name that as model."
+            raise UserError(f"{recipe.where('adapter')}: {fault} {cure}")
+        logger.info("No training record has an image or video, so the adapter's %s weights get no gradient.", component)
 
 
 def _frame_sampling(recipe: Recipe, folder: ModelFolder, earlier_files: Files | None) -> FrameSampling:
