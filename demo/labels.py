@@ -1,6 +1,6 @@
 """Draw shipping labels, and write them as a dataset.
 
-`python -m demo.labels` writes the scans and the two tables that docs/walkthrough.md starts from.
+`python -m demo.labels` writes scans and two sheets with which to follow docs/walkthrough.md.
 """
 
 import csv
@@ -69,22 +69,21 @@ def write_dataset(path: Path, count: int, seed: int) -> None:
             print(json.dumps({"messages": messages, "images": [image]}), file=file)
 
 
-def write_table(path: Path, count: int, seed: int) -> None:
-    """A CSV file with each scan's path and its answer, as a spreadsheet would give it."""
-    chance = random.Random(seed)
+def write_sheet(path: Path, numbers: range) -> None:
+    """Each scan's name and fields, as a spreadsheet would give them. Later rows come without the header."""
+    chance = random.Random(numbers.start)
     with path.open("x", encoding="utf-8", newline="") as file:
         (path.parent / "scans").mkdir(exist_ok=True)
-        table = csv.writer(file)
-        table.writerow(["image", "answer"])
-        for number in range(count):
-            fields, image = random_fields(chance), f"scans/{path.stem}-{number}.png"
-            draw_label(fields, chance).save(path.parent / image)
-            table.writerow([image, json.dumps(fields)])
+        sheet = csv.writer(file)
+        for number in numbers:
+            fields, name = random_fields(chance), f"label-{number}.png"
+            draw_label(fields, chance).save(path.parent / "scans" / name)
+            sheet.writerows([["filename", *fields]] * (number == 0) + [[name, *fields.values()]])
 
 
 if __name__ == "__main__":
     try:
-        write_table(Path("train.csv"), 64, seed=0)
-        write_table(Path("validation.csv"), 16, seed=1)
+        write_sheet(Path("labels.csv"), range(80))
+        write_sheet(Path("more.csv"), range(80, 160))
     except FileExistsError as error:
         raise SystemExit(f"{error.filename} already exists. Move it away first.") from None
