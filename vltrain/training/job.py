@@ -18,9 +18,11 @@ from vltrain.platform.device import DTYPES, choose_dtype, describe, release_memo
 from vltrain.platform.paths import typed_path
 from vltrain.platform.terminal import activity
 from vltrain.training.assembly import Assembly
-from vltrain.training.callbacks import Callback
+from vltrain.training.callbacks import Callback, Ending
 from vltrain.training.distributed.world import World, join_world, launched_ranks
 from vltrain.training.export.exporter import Exporter
+from vltrain.training.monitors import report_failure
+from vltrain.training.monitors.base import Watched
 from vltrain.training.recipe.checks import check_ranks
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.run.checkpoints import Checkpoint, Checkpoints, Origin
@@ -196,8 +198,14 @@ class Job:
             # What a callback has stopped goes on when it is started again.
             self.folder.mark(finished=self.stopped_by in (None, PATIENCE), exported_step=chosen.step)
 
-        with activity("Writing and checking the export"):
-            self.world.on_first(write)
+        try:
+            with activity("Writing and checking the export"):
+                self.world.on_first(write)
+        except Exception as error:
+            if self.world.rank == 0:
+                watched = Watched(self.recipe, self.origin, self.inputs.validation, self.run.folder, last.step)
+                report_failure(watched, Ending(last.step).after(error))
+            raise
 
     def _warn_if_worse_than_start(self, chosen: Checkpoint, last: Checkpoint) -> None:
         """The evaluation before the first step may be the best, but it has no checkpoint."""

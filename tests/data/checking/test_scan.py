@@ -91,7 +91,8 @@ def splice(path, start, end, *lines):
 def test_the_number_of_workers_changes_nothing(pipeline, path, result, checked):
     splice(path, 9, 9, '{"question": "No answer"}')
     splice(path, 7, 7, "{")
-    alone = result(afresh=True)
+    with on_cores(1):
+        alone = result(afresh=True)
     assert {pid for pid, _ in checked()} == {str(os.getpid())} and alone[0]["estimated"] == 14
     with on_cores(3):
         assert result(afresh=True) == alone

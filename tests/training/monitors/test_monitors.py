@@ -13,9 +13,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.data import said
-from tests.support.runs import column, recipe_for, run, train_before
+from tests.support.runs import column, recipe_for, refusal, run, train_before
 from tests.support.samples import noise, read_rows, write_records
-from vltrain import Recipe
+from vltrain import Recipe, UserError
+from vltrain.training.export.exporter import Exporter
 from vltrain.training.monitors.base import Watched
 from vltrain.training.monitors.loggers import WeightsAndBiases
 
@@ -121,3 +122,9 @@ def test_no_failure_or_hang_stops_training(recipe, tmp_path):
         for thread in (each for each in threading.enumerate() if each.name.startswith("vltrain-wandb")):
             thread.join()
     assert init.called and len(column(finished, "loss")) == 3 and finished.export.is_dir()
+
+
+def test_the_report_says_when_the_export_failed(recipe, tmp_path):
+    with patch.object(Exporter, "write_export", side_effect=UserError("the disk is full.")):
+        assert refusal(recipe(report=True)) == "the disk is full."
+    assert "The run failed after step 3: the disk is full." in (tmp_path / "run/report.html").read_text()

@@ -14,7 +14,7 @@ NAMESAKES = {
     "models/heads.py": {"reward"},
     "checkpoint/score_head.py": {"reward", "classify"},
     "checkpoint/adapters/reading.py": {"reward"},
-    "training/evaluation/answer_metrics.py": {"reward"},
+    "training/evaluation/coverage.py": {"reward"},
 }
 
 

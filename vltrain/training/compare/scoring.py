@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vltrain.errors import UserError
 from vltrain.training.compare.pairing import Pair
+from vltrain.training.evaluation.coverage import JUDGE_METRIC
 from vltrain.training.evaluation.metrics.rows import question_in, whole_of
 from vltrain.training.report.rows import Row, is_generated, where_of
 
@@ -17,7 +18,7 @@ def with_same_metrics(pairs: Sequence[Pair], asked: Sequence[str]) -> tuple[list
     first, second = _held([pair.a for pair in pairs]), _held([pair.b for pair in pairs])
     scorable = [pair for pair in pairs if _is_scorable(pair.a) and _is_scorable(pair.b)]
     wanted = [each if ":" in each else whole_of(each) for each in asked] or [*(first | second)]
-    if not wanted and scorable and not all("reward" in row for pair in pairs for row in pair[:2]):
+    if not wanted and scorable and not all(JUDGE_METRIC in row for pair in pairs for row in pair[:2]):
         has_json = any(pair.a["reference"].lstrip().startswith(("{", "[", "```", "<tool_call>")) for pair in scorable)
         wanted = ["exact_match", *["json_field_accuracy"] * has_json]
     lacking = [each for each in dict.fromkeys(wanted) if not (each in first and each in second)]

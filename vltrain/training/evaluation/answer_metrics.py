@@ -16,7 +16,6 @@ from vltrain.training.evaluation.metrics.rows import whole_of
 from vltrain.training.evaluation.metrics.text import anls, cer, exact_match, relaxed_accuracy, rouge_l, wer, word_count
 from vltrain.training.user_code import load_named
 
-JUDGE_METRIC = "reward"  # what eval.reward_model gives
 _OURS: Sequence[Callable[[str, str], float | None]] = (
     *(exact_match, anls, relaxed_accuracy, json_field_accuracy, valid_json),
     *(rouge_l, cer, wer, box_iou, multiple_choice),

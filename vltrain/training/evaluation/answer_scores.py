@@ -15,9 +15,10 @@ from vltrain.inputs.conversation import Turn
 from vltrain.models.media_encoder import FeatureCache
 from vltrain.models.model import Model
 from vltrain.training.distributed.world import World
-from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, AnswerMetric, Context, score_answer
+from vltrain.training.evaluation.answer_metrics import AnswerMetric, Context, score_answer
 from vltrain.training.evaluation.answering import Answerer, answer_format, question_of
 from vltrain.training.evaluation.comparison import Functions, Response, read_answer, read_reference
+from vltrain.training.evaluation.coverage import JUDGE_METRIC
 from vltrain.training.evaluation.judge import Judge
 from vltrain.training.evaluation.metrics.rows import aggregate, finite, question_in, whole_of
 from vltrain.training.evaluation.readable import Readable

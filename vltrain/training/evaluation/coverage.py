@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 COUNTS = ("records", "records_total", "cut_answers", "failed_answers")
+JUDGE_METRIC = "reward"  # what eval.reward_model gives
 LOWER_IS_BETTER = frozenset({"loss", "sft_loss", "mse"})
 
 

@@ -12,7 +12,6 @@ from vltrain.engine.offline.json_schema import read_schema
 from vltrain.errors import UserError, located, suggestion
 from vltrain.training.evaluation.answer_metrics import (
     ANSWER_METRICS,
-    JUDGE_METRIC,
     AnswerMetric,
     Context,
     is_answer_metric,
@@ -21,7 +20,7 @@ from vltrain.training.evaluation.answer_metrics import (
     score_answer,
 )
 from vltrain.training.evaluation.comparison import read_reference
-from vltrain.training.evaluation.coverage import COUNTS
+from vltrain.training.evaluation.coverage import COUNTS, JUDGE_METRIC
 from vltrain.training.evaluation.judge import open_judge
 from vltrain.training.evaluation.metrics.rows import aggregate, whole_of
 from vltrain.training.recipe.checks import why_no_answers

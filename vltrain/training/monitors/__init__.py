@@ -63,8 +63,8 @@ class _Worker:
 class Monitors(Callback):
     """The one callback that feeds them all."""
 
-    def __init__(self, watched: Watched) -> None:
-        self._workers = [_Worker(key, watched) for key in usable_monitors(watched.recipe)]
+    def __init__(self, watched: Watched, keys: Sequence[str] | None = None) -> None:
+        self._workers = [_Worker(key, watched) for key in keys or usable_monitors(watched.recipe)]
 
     def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._send("metrics", dict(metrics))
@@ -84,3 +84,9 @@ class Monitors(Callback):
     def _send(self, *event: Any) -> None:
         for worker in self._workers:
             worker.events.put(event)
+
+
+def report_failure(watched: Watched, ending: Ending) -> None:
+    """One that comes after the loop, when the report already says that training has finished."""
+    if watched.recipe.log.report:
+        Monitors(watched, ["report"]).on_end(ending)

@@ -11,7 +11,8 @@ from pydantic_core import ErrorDetails
 from vltrain.data.plan import Plan, Position
 from vltrain.errors import UserError, suggestion
 from vltrain.platform.paths import typed_path
-from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC, is_answer_metric
+from vltrain.training.evaluation.answer_metrics import is_answer_metric
+from vltrain.training.evaluation.coverage import JUDGE_METRIC
 from vltrain.training.recipe.file import Origins, Overrides, override, read_recipe
 from vltrain.training.recipe.kinds import Kind
 from vltrain.training.recipe.other_tools import our_name_for

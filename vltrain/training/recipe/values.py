@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from vltrain.data.records.fields import COLUMNS, checked_column
 from vltrain.errors import suggestion
-from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, JUDGE_METRIC, is_answer_metric
+from vltrain.training.evaluation.answer_metrics import ANSWER_METRICS, is_answer_metric
+from vltrain.training.evaluation.coverage import JUDGE_METRIC
 from vltrain.training.recipe.kinds import number_in
 from vltrain.training.tasks import metrics_of_tasks
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from vltrain.training.evaluation.coverage import LOWER_IS_BETTER
+from vltrain.training.evaluation.coverage import JUDGE_METRIC, LOWER_IS_BETTER
 from vltrain.training.evaluation.metrics.rows import aggregate, lower_is_better, whole_of, without_fields
 from vltrain.training.report.rows import Row, has_failed
 
 # What a right answer reaches. No box is ever exact, and an IoU of a half is what counts as found.
 _TARGETS = {"box_iou": 0.5, "cer": 0.0, "wer": 0.0}
-_UNBOUNDED = ("loss", "margin", "mse", "reward")
+_UNBOUNDED = ("loss", "margin", "mse", JUDGE_METRIC)
 _ROUNDING = 1e-9
 
 
@@ -25,7 +25,7 @@ def regression_targets(row: Row) -> list[float] | None:
 
 def scores_of(row: Row) -> dict[str, float]:
     """The record's own part in the evaluation's metrics, under their names. Classes must have their names."""
-    scores = {**row.get("metrics", {}), **{name: row[name] for name in ("reward", "loss") if name in row}}
+    scores = {**row.get("metrics", {}), **{name: row[name] for name in (JUDGE_METRIC, "loss") if name in row}}
     if "chosen" in row:
         margin = row["chosen"]["score"] - row["rejected"]["score"]
         scores |= {"accuracy": float(margin > 0), "margin": margin}

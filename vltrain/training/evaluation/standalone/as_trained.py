@@ -14,7 +14,7 @@ from vltrain.data.index import Facts
 from vltrain.data.items import ItemReader
 from vltrain.inputs.run_settings import RunSettings
 from vltrain.platform.paths import typed_path
-from vltrain.training.evaluation.answer_metrics import JUDGE_METRIC
+from vltrain.training.evaluation.coverage import JUDGE_METRIC
 from vltrain.training.recipe.file import Origins
 from vltrain.training.recipe.schema import Recipe
 from vltrain.training.user_code import has_been_loaded
