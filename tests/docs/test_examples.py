@@ -19,7 +19,7 @@ from tests.support.commands import BIN, ROOT, call, free_port
 from tests.support.data import dataset_of
 from tests.support.models.ours import pipeline_of
 from tests.support.runs import recipe_for, run
-from tests.support.samples import chat, noise, pairs_of, write_records, write_video
+from tests.support.samples import chat, noise, pairs_of, read_rows, write_records, write_video
 from tests.support.server import answers, eventually
 from tests.training.export.hub import mock_hub
 from vltrain import Engine
@@ -147,14 +147,24 @@ def test_the_walkthrough(tiny, tmp_path, monkeypatch):
     shown = "".join(blocks("console", [ROOT / "docs/walkthrough.md"]))
 
     runpy.run_path(str(ROOT / "demo/labels.py"), run_name="__main__")
-    assert "\n".join((tmp_path / "train.csv").read_text().splitlines()[:3]) in shown
-    for arguments in re.findall(r"(?m)^\$ vltrain (.*)", shown):
-        vltrain(*shlex.split(arguments))
+    for command in re.findall(r"(?m)^\$ ((?:vltrain (?!serve)|cat ).*)", shown):
+        if command.startswith("cat "):
+            subprocess.run(command, shell=True, check=True)
+        else:
+            vltrain(*shlex.split(command)[1:])
 
-    recipe = re.search(r"(?ms)^model: .*?\n\n", shown)[0]
-    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text()) == yaml.safe_load(recipe)
-    assert (tmp_path / "runs/mine/generations/step-16.jsonl").is_file()
-    assert (tmp_path / "runs/mine/export/server.py").is_file()
+    expected = yaml.safe_load(re.search(r"(?ms)^model: .*?\n\n", shown)[0])
+    written = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
+    for recipe in (expected, written):  # the labels have other fields than the receipts
+        del recipe["data"]["question"], recipe["data"]["columns"]["answer"]
+    assert written == expected
+    first, second = (
+        {row["line"] for row in read_rows(tmp_path / "runs" / name / "generations/step-0.jsonl")}
+        for name in ("mine", "more")
+    )
+    assert len(first) == 8 and first < second and min(second - first) > 81
+    with Engine("runs/more") as engine:
+        assert engine.chat([chat([tmp_path / "scans/label-0.png"])], max_tokens=2)[0].finish_reason
 
 
 def test_the_table_of_keys_is_current():

@@ -47,6 +47,8 @@ def _metrics(result: Mapping[str, Any]) -> Iterator[str]:
         values = [_number(own["a"]), _number(own["b"]), _number(own["difference"], "+")]
         interval = " to ".join(_number(end, "+") for end in own["interval"] or ())
         verdict = {"better": "B is better", "worse": "B is worse", "unclear": "no clear difference", None: ""}
+        if own["interval"] and (min(own["interval"]) > 0 or max(own["interval"]) < 0):
+            verdict["unclear"] = "too few changes to tell"  # the permutation test overrules the interval
         remarks = [verdict[own["verdict"]], f"on {own['records']} records" * (own["records"] < result["records"])]
         label = name + " (lower is better)" * own["lower_is_better"]
         table.append([label, *values, interval, ", ".join(filter(None, remarks))])
