@@ -29,7 +29,7 @@ def pipeline(tiny):
 def test_every_item_comes_once_and_a_larger_sample_holds_a_smaller(count, size):
     from vltrain.data.sampling import in_sample_order
 
-    order, larger = (list(in_sample_order(lambda: range(count), each)) for each in (size, size + 7))
+    order, larger = (list(in_sample_order([(lambda: range(count), 1.0)], each)) for each in (size, size + 7))
     assert sorted(order) == list(range(count)) and order[:size] == sorted(order[:size])
     assert set(order[:size]) <= set(larger[: size + 7])
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vltrain import UserError
-from vltrain.data.sampling import in_mixed_sample_order
+from vltrain.data.sampling import in_sample_order
 from vltrain.data.split import Keys, SplitHistory, groups_of, hold_out
 
 RECORDS = st.lists(st.sets(st.integers(-12, 12), min_size=1, max_size=2), min_size=1, max_size=16)
@@ -121,5 +121,5 @@ def test_a_damaged_history_is_refused(stored):
 
 def test_a_mixture_s_sample_follows_its_weights_and_makes_up_for_a_small_part():
     parts = [(lambda: "a" * 500, 3), (lambda: "b" * 500, 1), (lambda: "cc", 5), (lambda: "d" * 500, 1e-9)]
-    order = "".join(in_mixed_sample_order(parts, 43))
+    order = "".join(in_sample_order(parts, 43))
     assert order[:43] == "a" * 30 + "b" * 10 + "ccd" and len(order) == 1502

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from vltrain.errors import UserError, suggestion
-
 if TYPE_CHECKING:
     from vltrain.data.records.reading import Reading
 
@@ -38,14 +36,10 @@ BoxesInText = Annotated[
 
 def reading_of(flags: Mapping[str, Any]) -> "Reading":
     """From a command's arguments."""
-    from vltrain.data.records.fields import COLUMNS
+    from vltrain.data.records.fields import given_columns
     from vltrain.data.records.reading import Reading, known_encoding
 
-    named = [each.partition("=")[::2] for each in flags["columns"] or ()]
-    for ours, theirs in named:
-        if ours not in COLUMNS or not theirs:
-            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
-            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
+    named = given_columns(flags["columns"])
     encoding = flags["encoding"] and known_encoding(flags["encoding"])
     return Reading(
         tuple(named),

@@ -10,19 +10,15 @@ T = TypeVar("T")
 Read = Callable[[], Iterable[T]]
 
 
-def in_sample_order(read: Read[T], size: int, content: Callable[[T], bytes] | None = None) -> Iterator[T]:
-    """A sample of `size` items, in their own order, and then the others at random, to stand in for bad ones.
-
-    The seed is fixed, so that every run and command measures the same records. `read` is called once for the sample.
-    An item is drawn by its place, or else by its `content`, which outlasts the adding and sorting of items.
-    """
-    return in_mixed_sample_order([(read, 1.0)], size, content)
-
-
-def in_mixed_sample_order(
+def in_sample_order(
     parts: Sequence[tuple[Read[T], float]], size: int, content: Callable[[T], bytes] | None = None
 ) -> Iterator[T]:
-    """Each part gives its weight's share, and at least one item. The others make up for a part that has too few."""
+    """A sample of `size` items, in their own order, and then the others at random, to stand in for bad ones.
+
+    Each part gives its weight's share, and at least one item. The others make up for a part that has too few.
+    The seed is fixed, so that every run and command measures the same records. A part is read once for the sample.
+    An item is drawn by its place, or else by its `content`, which outlasts the adding and sorting of items.
+    """
 
     def turns(part: int, read: Read[T], weight: float) -> Iterator[tuple[float, int, int, T]]:
         return ((rank / weight, part, *each) for rank, each in enumerate(_shuffled(read, size, content)))

@@ -23,7 +23,7 @@ from vltrain.data.records.fields import named_columns
 from vltrain.data.records.reading import folded
 from vltrain.data.records.record import Record
 from vltrain.data.records.spec import RecordSpec
-from vltrain.data.sampling import in_mixed_sample_order
+from vltrain.data.sampling import in_sample_order
 from vltrain.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ class _Writer:
             return self._records(range(len(self._files)))
         parts = [(partial(self._records, numbers), weight) for numbers, weight in self._parts]
         # Held-out records are drawn by their text, so that a later run with more rows evaluates many of the same.
-        return in_mixed_sample_order(parts, scope.sample, None if scope.places is None else _text_of)
+        return in_sample_order(parts, scope.sample, None if scope.places is None else _text_of)
 
     def _records(self, numbers: range) -> Iterator[tuple[int, Record]]:
         places = self._scope.places

@@ -14,7 +14,7 @@ from typing import Any
 from vltrain.data.formats.choices import ANSWER_COLUMNS, FORMS, LIST_COLUMNS, option_columns
 from vltrain.data.records.literals import python_literal
 from vltrain.data.records.reading import Column, Reading, folded
-from vltrain.errors import UserError
+from vltrain.errors import UserError, suggestion
 from vltrain.inputs.conversation import THOUGHT_KEYS
 from vltrain.inputs.coordinates import find_coordinates
 from vltrain.inputs.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES, find_media
@@ -218,6 +218,16 @@ def named_columns(reading: Reading) -> list[tuple[str, str]]:
 
 def _listed(ours: str, theirs: str | tuple[str, ...]) -> Sequence[str]:
     return theirs if isinstance(theirs, tuple) else theirs.split(",") if ours == UNUSED else [theirs]
+
+
+def given_columns(columns: Mapping[str, Any] | Sequence[str] | None) -> list[tuple[str, Any]]:
+    """From `--column` flags, or from a Python caller's mapping."""
+    named = columns.items() if isinstance(columns, Mapping) else [each.partition("=")[::2] for each in columns or ()]
+    for ours, theirs in named:
+        if ours not in COLUMNS or not theirs:
+            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
+            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
+    return list(named)
 
 
 def checked_column(ours: str, theirs: str | Sequence[str]) -> Column:

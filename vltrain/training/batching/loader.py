@@ -47,7 +47,7 @@ class _Share(NamedTuple):
     faults: Faults
     micro_batches: int
     counts: tuple[int, int, float, int, int]  # records, tokens, weight, records that learn from media, loss tokens
-    digest: str  # of its tokens and media
+    digest: str  # of its tokens and media, where it has tensor-parallel peers to agree with
 
 
 class _Decoding(NamedTuple):
@@ -124,9 +124,8 @@ class Loader:
             weight = sum(self._task.weight(example.item) for example in examples)
             media = sum(example.learns_from_media for example in examples)
             loss_tokens = sum(self._task.loss_tokens(example.item) for example in examples)
-            yield _Share(
-                faults, len(bins), (len(examples), sum(lengths), weight, media, loss_tokens), _digest(examples)
-            )
+            digest = _digest(examples) if self.world.mesh.tensor.size > 1 else ""
+            yield _Share(faults, len(bins), (len(examples), sum(lengths), weight, media, loss_tokens), digest)
             for items in bins:
                 yield self._begin([examples[item] for item in items])
 

@@ -7,6 +7,9 @@ from itertools import count
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from vltrain.data.split import Keys, groups_of
 from vltrain.training.report.rows import SYSTEM_ROLES, Row, system_of
 
 Media = Callable[[Row], list[str]]
@@ -111,16 +114,7 @@ def clusters(pairs: Sequence[Pair]) -> list[int]:
     everywhere = set.intersection(*(set(pair.media) for pair in pairs))
     if any(set(pair.media) == everywhere for pair in pairs):
         everywhere = set()  # otherwise it is part of the prompt, like a worked example, and links nothing
-    parents: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while (parent := parents.setdefault(key, key)) != key:
-            parents[key] = key = parents[parent]
-        return key
-
     links = [[each for each in pair.media if each not in everywhere] or [pair.question] for pair in pairs]
-    for own in links:
-        for other in own[1:]:
-            parents[root(other)] = root(own[0])
     numbers: dict[str, int] = {}
-    return [numbers.setdefault(root(own[0]), len(numbers)) for own in links]
+    keys = [(record, numbers.setdefault(key, len(numbers))) for record, own in enumerate(links) for key in own]
+    return list(groups_of(Keys(*np.array(keys).T), len(pairs)).tolist())

@@ -25,7 +25,6 @@ from vltrain.training.evaluation.answering import FAILED
 from vltrain.training.evaluation.readable import Readable
 from vltrain.training.objective import Objective, Totals
 from vltrain.training.tasks.base import Result, Task
-from vltrain.training.tasks.sft import RecordLosses, Supervised
 
 
 @dataclass
@@ -67,8 +66,7 @@ def measure_loss(
             encoder.cache.preload(example.media)
         return example
 
-    if isinstance(task, Supervised):
-        task = RecordLosses()
+    task = task.by_record()
     objective, totals, findings = Objective(encoder), Totals(), Findings()
     items: dict[int, Item] = {}
     for group in fill_in_order([dataset.lengths[index] for index in share], pass_tokens):

@@ -18,7 +18,7 @@ from vltrain.data.formats.files import DataFile
 from vltrain.data.index import Scope
 from vltrain.data.items import ItemReader
 from vltrain.data.records.remembered import source_settings
-from vltrain.data.sampling import in_mixed_sample_order
+from vltrain.data.sampling import in_sample_order
 from vltrain.data.split import SplitHistory, hold_out
 from vltrain.data.transform import Transform
 from vltrain.errors import UserError, located
@@ -210,7 +210,7 @@ def _divided(recipe: Recipe, whole: Dataset, earlier: SplitHistory) -> Dataset:
     if (most := recipe.data.max_records) and most < len(trained):
         own = [np.flatnonzero(~is_held & (parts == number)).tolist() for number in range(len(portions))]
         reads = [(each.copy, portion.weight) for each, portion in zip(own, portions, strict=True)]
-        trained = list(islice(in_mixed_sample_order(reads, most), most))
+        trained = list(islice(in_sample_order(reads, most), most))
     return whole.training_split(trained, held_out)
 
 

@@ -79,11 +79,10 @@ def open_base(recipe: Recipe, earlier_path: str | None = None, commit: str | Non
 def open_model(
     recipe: Recipe,
     base: ModelFolder | None = None,
-    earlier_path: str | None = None,
     adapter: StartingAdapter | None = None,
 ) -> ModelFolder:
     """The recipe's new tokens, and a head whose outputs are the data's labels, are added only in `prepare`."""
-    folder = base or open_base(recipe, earlier_path)
+    folder = base or open_base(recipe)
     folder = adapter.laid_over(folder) if adapter else folder
     check_against_model(recipe, folder)
     check_targets(recipe, folder)

@@ -101,6 +101,10 @@ class Task:
         """For a loss with a second term, which is a mean over these tokens of a step's records."""
         return 0
 
+    def by_record(self) -> "Task":
+        """The task that evaluates this one, with outputs for each record."""
+        return self
+
     def for_step(self, weight: float, loss_tokens: int) -> "Task":
         """The task of a step whose records have these sums, over all ranks."""
         return self

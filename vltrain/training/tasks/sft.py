@@ -29,6 +29,9 @@ class Supervised(Task):
     def weight(self, item: Item) -> float:
         return sum(map(len, item.rows))
 
+    def by_record(self) -> Task:
+        return RecordLosses()
+
     def __call__(self, model: Model, micro: MicroBatch, decode: Decode) -> Outcome:
         decoded = decode()  # the head computes the loss in chunks, so that the logits are never held whole
         return Outcome(model.decoder.head(decoded.hidden, micro.targets, weights=micro.weights), decoded)

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 from vltrain.data.formats.sources.in_memory import store_records
-from vltrain.data.records.fields import COLUMNS, checked_column
+from vltrain.data.records.fields import checked_column, given_columns
 from vltrain.data.records.reading import Reading, known_encoding
 from vltrain.engine.offline.json_schema import is_pydantic, schema_of
 from vltrain.engine.options import EngineOptions
@@ -54,11 +54,7 @@ def evaluate(
     keywords are the flags of `vltrain eval`, and `json_schema` may also be a mapping or a pydantic class.
     """
     options = EngineOptions.of({name: value for name, value in locals().items() if name in EngineOptions.model_fields})
-    named = columns.items() if isinstance(columns, Mapping) else [each.partition("=")[::2] for each in columns or ()]
-    for ours, theirs in named:
-        if ours not in COLUMNS or not theirs:
-            cure = "" if ours in COLUMNS else f" {suggestion(ours, COLUMNS)}"
-            raise UserError(f"--column takes a record's field and the file's column, as in question=ask.{cure}")
+    named = given_columns(columns)
     if boxes not in (None, *(units := get_args(BoxUnit))):
         raise UserError(f"boxes is '{boxes}'. {suggestion(str(boxes), units)}")
     reading = Reading(
