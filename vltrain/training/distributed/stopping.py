@@ -170,6 +170,8 @@ class StopRequest:
                         return
                     if signal.getsignal(byte[0]) == self._handle:
                         self._count(byte[0])
+                elif self._is_repeated and not self._is_raised:
+                    self._wake_main_thread()  # a signal that lands just before a blocking call doesn't interrupt it
                 elif self._launcher.is_gone():
                     self.ask(signal.SIGTERM)
                 if self.signal and self._may_exit:
